@@ -1,0 +1,11 @@
+package codec
+
+// IsFramingField reports whether a header concerns one hop's framing or connection.
+// Codecs derive these from the message and never copy them from its Header.
+func IsFramingField(name string) bool {
+	switch name {
+	case "connection", "content-length", "host", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade":
+		return true
+	}
+	return false
+}

@@ -1,0 +1,98 @@
+package codec
+
+import "time"
+
+// Options configure either side of a connection, in either protocol. A zero duration,
+// or a zero MaxRequests, means no limit. Start from [DefaultOptions].
+type Options struct {
+	// IdleTimeout closes a connection that has had no request under way for this long.
+	IdleTimeout time.Duration
+	// MaxDuration and MaxRequests drain the connection.
+	MaxDuration time.Duration
+	MaxRequests int
+	// The limits on each header or trailer block that we receive.
+	MaxHeaderCount        int
+	MaxRequestHeaderBytes int
+	// MaxResponseHeaderBytes is 0 for Envoy's default: 80 KiB in HTTP/1, 60 KiB in HTTP/2.
+	MaxResponseHeaderBytes int
+
+	// RequestHeadersTimeout bounds the time from a request's first byte to the end of
+	// its headers. StreamIdleTimeout bounds each pause within them.
+	RequestHeadersTimeout, StreamIdleTimeout time.Duration
+	// DrainTimeout is the longest that a server waits between its two GOAWAY frames.
+	DrainTimeout time.Duration
+	// DelayedClose is how long a server waits for the client to close first, so that
+	// unread input does not turn our last reply into a TCP reset.
+	DelayedClose time.Duration
+
+	HTTP1 HTTP1Options
+	HTTP2 HTTP2Options
+}
+
+// HTTP1Options are those of Envoy's Http1ProtocolOptions.
+type HTTP1Options struct {
+	AcceptHTTP10       bool
+	DefaultHostFor10   string
+	AllowAbsoluteURL   bool
+	AllowCustomMethods bool
+	// EnableTrailers passes trailers on, which are otherwise read and dropped.
+	EnableTrailers bool
+	// ProperCase writes names as "Content-Type".
+	ProperCase bool
+	// SendAbsoluteURL writes requests as to a forward proxy.
+	SendAbsoluteURL bool
+}
+
+// HTTP2Options are those of Envoy's Http2ProtocolOptions.
+type HTTP2Options struct {
+	HPACKTableSize       uint32
+	MaxConcurrentStreams uint32
+	// StreamWindow is the most that a stream's receive window grows to.
+	StreamWindow     uint32
+	ConnectionWindow uint32
+	// AllowConnect accepts extended CONNECT, which carries upgrades.
+	AllowConnect bool
+
+	MaxOutboundFrames            uint32
+	MaxOutboundControlFrames     uint32
+	MaxConsecutiveEmptyFrames    uint32
+	MaxPriorityFramesPerStream   uint32
+	MaxWindowUpdatesPerDataFrame uint32
+
+	Keepalive Keepalive
+}
+
+// Keepalive is Envoy's connection_keepalive. It is off if Timeout is zero.
+type Keepalive struct {
+	// Interval between PINGs, each lengthened by up to Jitter, a fraction of it.
+	Interval time.Duration
+	Jitter   float64
+	// Timeout closes the connection if a PING goes unanswered.
+	Timeout time.Duration
+	// IdleInterval has a client send a PING with the first request after so long a pause.
+	IdleInterval time.Duration
+}
+
+// DefaultOptions returns Envoy's defaults.
+func DefaultOptions() Options {
+	return Options{
+		IdleTimeout:           time.Hour,
+		MaxHeaderCount:        100,
+		MaxRequestHeaderBytes: 60 << 10,
+		StreamIdleTimeout:     5 * time.Minute,
+		DrainTimeout:          5 * time.Second,
+		DelayedClose:          time.Second,
+		HTTP1:                 HTTP1Options{AllowAbsoluteURL: true},
+		HTTP2: HTTP2Options{
+			HPACKTableSize:               4096,
+			MaxConcurrentStreams:         1024,
+			StreamWindow:                 16 << 20,
+			ConnectionWindow:             24 << 20,
+			MaxOutboundFrames:            10000,
+			MaxOutboundControlFrames:     1000,
+			MaxConsecutiveEmptyFrames:    1,
+			MaxPriorityFramesPerStream:   100,
+			MaxWindowUpdatesPerDataFrame: 10,
+		},
+	}
+}

@@ -1,0 +1,107 @@
+package compile
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	"golang.org/x/net/http/httpguts"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+)
+
+// MaxFileSize bounds a file that configuration names: a key, a CA bundle, a reply's body.
+const MaxFileSize = 16 << 20
+
+// ReadFile returns a file of at most [MaxFileSize] bytes.
+func ReadFile(name string) ([]byte, error) {
+	file, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, MaxFileSize+1))
+	if len(data) > MaxFileSize {
+		return nil, fmt.Errorf("%s is larger than %d MiB", name, MaxFileSize>>20)
+	}
+	return data, err
+}
+
+// DataSource returns the bytes that source holds or names, read once.
+func DataSource(s Scope, source *corev3.DataSource) (data []byte, ok bool) {
+	switch specifier := source.GetSpecifier().(type) {
+	case *corev3.DataSource_InlineBytes:
+		return specifier.InlineBytes, true
+	case *corev3.DataSource_InlineString:
+		return []byte(specifier.InlineString), true
+	case *corev3.DataSource_Filename:
+		data, err := ReadFile(specifier.Filename)
+		if err != nil {
+			s.Field("filename").Fail(err.Error(), "name a readable file; a relative path starts at the working directory")
+		}
+		return data, err == nil
+	case *corev3.DataSource_EnvironmentVariable:
+		value, ok := s.LookupEnv(specifier.EnvironmentVariable)
+		if !ok {
+			s.Field("environment_variable").Failf("set it before starting the proxy", "variable %s is not set", specifier.EnvironmentVariable)
+		}
+		return []byte(value), ok
+	}
+	s.Fail("no data is given", "set filename, inline_string, inline_bytes or environment_variable")
+	return nil, false
+}
+
+// Address returns a *net.TCPAddr for an IP address and port, or a *net.UnixAddr for a pipe.
+func Address(s Scope, address *corev3.Address) (addr net.Addr, ok bool) {
+	if pipe := address.GetPipe(); pipe != nil {
+		return &net.UnixAddr{Net: "unix", Name: pipe.GetPath()}, true
+	}
+	socket := address.GetSocketAddress()
+	if socket == nil {
+		s.Fail("no address is given", "set socket_address or pipe")
+		return nil, false
+	}
+	ip, err := netip.ParseAddr(socket.GetAddress())
+	if err != nil {
+		s.Field("socket_address").Field("address").Failf(
+			"write an IP address; only STRICT_DNS and LOGICAL_DNS clusters take a host name",
+			"%q is not an IP address", socket.GetAddress())
+		return nil, false
+	}
+	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, uint16(socket.GetPortValue()))), true
+}
+
+// HeaderName returns name in lower case, if it can be the name of a regular header.
+func HeaderName(s Scope, name string) string {
+	if !httpguts.ValidHeaderFieldName(name) {
+		s.Failf("use letters, digits and hyphens", "%q is not a valid header name", name)
+	}
+	return strings.ToLower(name)
+}
+
+// TypeName returns the full name of the message in an Any.
+func TypeName(packed *anypb.Any) string {
+	url := packed.GetTypeUrl()
+	return url[strings.LastIndexByte(url, '/')+1:]
+}
+
+// Unpack fills into from packed, which must hold a message of that type. s is packed's position.
+func Unpack(s Scope, packed *anypb.Any, into proto.Message) bool {
+	want := into.ProtoReflect().Descriptor().FullName()
+	fix := fmt.Sprintf(`set "@type" to type.googleapis.com/%s`, want)
+	switch {
+	case packed.GetTypeUrl() == "":
+		s.Fail("no type is given", fix)
+	case !packed.MessageIs(into):
+		s.Failf(fix, "type %s is not supported here", TypeName(packed))
+	case packed.UnmarshalTo(into) != nil:
+		s.Failf("check what produced it", "the value is not a valid %s", want)
+	default:
+		return true
+	}
+	return false
+}

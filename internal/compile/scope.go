@@ -1,0 +1,69 @@
+package compile
+
+import (
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"github.com/sendling/sendling/internal/warmup"
+)
+
+// Scope is the position of one field in a resource that is being compiled.
+type Scope struct {
+	resource *Resource
+	path     Path
+}
+
+// Field descends into a field, by its name in the .proto file.
+func (s Scope) Field(name string) Scope { return Scope{s.resource, s.path.Field(name)} }
+
+// Index descends into an element of a list.
+func (s Scope) Index(i int) Scope { return Scope{s.resource, s.path.Index(i)} }
+
+// Key descends into an entry of a map.
+func (s Scope) Key(key string) Scope { return Scope{s.resource, s.path.Key(key)} }
+
+// Path returns the position.
+func (s Scope) Path() Path { return s.path }
+
+// Log returns the proxy's logger.
+func (s Scope) Log() *slog.Logger { return s.resource.env.Log }
+
+// LookupEnv reads an environment variable.
+func (s Scope) LookupEnv(name string) (string, bool) { return s.resource.env.LookupEnv(name) }
+
+// Fail refuses the resource, saying what is wrong here and what to do about it. Neither
+// text may quote a secret.
+func (s Scope) Fail(cause, fix string) {
+	s.resource.problems = append(s.resource.problems, &Problem{Path: s.path, Cause: cause, Fix: fix})
+}
+
+// Failf is Fail with a formatted cause, which therefore comes last.
+func (s Scope) Failf(fix, causeFormat string, args ...any) {
+	s.Fail(fmt.Sprintf(causeFormat, args...), fix)
+}
+
+// Harmless records that this field is left out, and why that changes nothing that matters.
+func (s Scope) Harmless(reason string) {
+	s.resource.notes = append(s.resource.notes, Note{Path: s.path, Text: reason, Harmless: true})
+}
+
+// Warn records that this field is honoured but probably not what was meant.
+func (s Scope) Warn(text string) {
+	s.resource.notes = append(s.resource.notes, Note{Path: s.path, Text: text})
+}
+
+// Await keeps the resource warming until the gate is settled.
+func (s Scope) Await(gate *warmup.Gate) {
+	if !slices.Contains(s.resource.gates, gate) {
+		s.resource.gates = append(s.resource.gates, gate)
+	}
+}
+
+// OnStart runs start if the resource is accepted, and never when only validating.
+func (s Scope) OnStart(start func() error) { s.resource.starts = append(s.resource.starts, start) }
+
+// OnRelease runs release when the resource is discarded, whether or not it was started.
+func (s Scope) OnRelease(release func()) {
+	s.resource.releases = append(s.resource.releases, release)
+}

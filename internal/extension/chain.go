@@ -1,0 +1,104 @@
+package extension
+
+import (
+	"fmt"
+	"slices"
+
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/support"
+)
+
+func chainTables() []support.Table {
+	return []support.Table{
+		support.Honour(&hcmv3.HttpFilter{}, "name", "typed_config", "is_optional", "disabled"),
+		support.Honour(&listenerv3.Filter{}, "name", "typed_config"),
+	}
+}
+
+// CompileHTTPChain compiles a connection manager's filters. ctx is the list's position.
+func (r *Registry) CompileHTTPChain(ctx Context, filters []*hcmv3.HttpFilter) message.Handler {
+	return compileHTTPChain(ctx, &r.httpFilters, filters)
+}
+
+// CompileUpstreamChain compiles a cluster's or a router's upstream filters, which end
+// by calling the request's Endpoint. It returns nil if there are none.
+func (r *Registry) CompileUpstreamChain(ctx Context, filters []*hcmv3.HttpFilter) message.Handler {
+	if len(filters) == 0 {
+		return nil
+	}
+	return compileHTTPChain(ctx, &r.upstreamFilters, filters)
+}
+
+func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.HttpFilter) message.Handler {
+	var chain []message.NamedFilter
+	for i, cfg := range filters {
+		last := i == len(filters)-1
+		if last && cfg.GetDisabled() {
+			ctx.Index(i).Field("disabled").Fail("the last filter cannot be disabled", "remove this field")
+		}
+		// A chain must have an end, so its last filter is never optional.
+		if filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last); ok {
+			chain = append(chain, message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()})
+		}
+	}
+	p.requireAny(ctx, len(filters))
+	return message.Chain(chain)
+}
+
+// CompileNetworkChain compiles a filter chain's filters. ctx is the list's position.
+func (r *Registry) CompileNetworkChain(ctx Context, filters []*listenerv3.Filter) message.ConnHandler {
+	var chain []message.NetworkFilter
+	for i, cfg := range filters {
+		if filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1); ok {
+			chain = append(chain, filter)
+		}
+	}
+	r.networkFilters.requireAny(ctx, len(filters))
+	var next message.ConnHandler
+	for _, filter := range slices.Backward(chain) {
+		next = networkLink{filter, next}
+	}
+	return next
+}
+
+type networkLink struct {
+	filter message.NetworkFilter
+	next   message.ConnHandler
+}
+
+func (l networkLink) Serve(conn *message.Conn) { l.filter.Serve(conn, l.next) }
+
+type filterConfig interface {
+	GetName() string
+	GetTypedConfig() *anypb.Any
+}
+
+func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, last bool) (filter Product, ok bool) {
+	typed := ctx.Field("typed_config")
+	typed.FilterName = cfg.GetName()
+	found, ok := p.find(typed, cfg.GetTypedConfig(), optional)
+	if !ok {
+		return filter, false
+	}
+	switch {
+	case found.terminal && !last:
+		ctx.Failf("move it to the end", "filter %q ends the chain, so those after it would never run", cfg.GetName())
+	case !found.terminal && last:
+		ctx.Failf(p.terminalFix(), "filter %q cannot end the chain", cfg.GetName())
+	}
+	return found.compile(typed, cfg.GetTypedConfig()), true
+}
+
+func (p *place[Product]) requireAny(ctx Context, filters int) {
+	if filters == 0 {
+		ctx.Fail("there are no filters", p.terminalFix())
+	}
+}
+
+func (p *place[Product]) terminalFix() string {
+	return fmt.Sprintf("end the list with a terminal filter such as %s", p.terminalType)
+}

@@ -1,0 +1,58 @@
+package extension
+
+import (
+	"context"
+	"net"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// Clusters finds clusters by name.
+type Clusters interface {
+	// Get takes no lock. Call it for each request, since a cluster may be replaced.
+	Get(name string) (Cluster, bool)
+	// Require fails s unless the configuration defines the cluster, before or after s.
+	Require(s compile.Scope, name string)
+	// Handler carries the proxy's own requests, such as for SDS, keys and tokens. It
+	// waits for the cluster to be warm, and fills in a missing scheme.
+	Handler(name string) message.Handler
+}
+
+// Cluster is a group of upstream endpoints.
+type Cluster interface {
+	Name() string
+	// Send makes one attempt: it picks an endpoint, runs the upstream filters, and uses
+	// a pooled connection. It records the endpoint in req.Info.Upstream and counts the
+	// response. Besides a codec's errors, it fails with message.ErrNoHealthyUpstream.
+	Send(req *message.Request, opts SendOptions) (*message.Response, error)
+	// Dial opens a connection, which has CloseWrite, and records the endpoint in
+	// info.Upstream. It fails as Send does.
+	Dial(ctx context.Context, info *message.Info) (net.Conn, error)
+	// ReserveRetry asks the circuit breaker for room. Call release when the retry has ended.
+	ReserveRetry(highPriority bool) (release func(), ok bool)
+	// Count records an event that only the router can see.
+	Count(event RouterEvent)
+}
+
+// SendOptions are a route's say in an attempt.
+type SendOptions struct {
+	HighPriority bool
+	// AutoHostRewrite sets the authority to the endpoint's host name, if it has one.
+	AutoHostRewrite bool
+	// Filters is the router's upstream chain, or nil. A cluster's own takes its place.
+	Filters message.Handler
+}
+
+// RouterEvent is the name of a cluster's counter.
+type RouterEvent string
+
+// The events that the router counts.
+const (
+	RetryStarted       RouterEvent = "upstream_rq_retry"
+	RetrySucceeded     RouterEvent = "upstream_rq_retry_success"
+	RetryLimitExceeded RouterEvent = "upstream_rq_retry_limit_exceeded"
+	RetryAbandoned     RouterEvent = "retry_or_shadow_abandoned"
+	RouteTimedOut      RouterEvent = "upstream_rq_timeout"
+	PerTryTimedOut     RouterEvent = "upstream_rq_per_try_timeout"
+)

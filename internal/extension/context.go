@@ -1,0 +1,49 @@
+package extension
+
+import (
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/jwks"
+	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// Services are the parts of one proxy that outlive any listener or cluster.
+type Services struct {
+	Registry *Registry
+	Clusters Clusters
+	Secrets  *secret.Store
+	KeySets  *jwks.Cache
+	LogSinks *accesslog.Sinks
+	// RootStats has no prefix.
+	RootStats stats.Scope
+}
+
+// Context is a position in the configuration, with all that an extension can use there.
+type Context struct {
+	compile.Scope
+	*Services
+	// Stats is where a filter's statistics go: below its connection manager's prefix,
+	// its cluster's for an upstream filter, or its listener's for a network filter.
+	Stats stats.Scope
+	// FilterName is the name that the configuration gives the filter being compiled.
+	FilterName string
+}
+
+// Field descends into a field.
+func (c Context) Field(name string) Context {
+	c.Scope = c.Scope.Field(name)
+	return c
+}
+
+// Index descends into an element of a list.
+func (c Context) Index(i int) Context {
+	c.Scope = c.Scope.Index(i)
+	return c
+}
+
+// Key descends into an entry of a map.
+func (c Context) Key(key string) Context {
+	c.Scope = c.Scope.Key(key)
+	return c
+}

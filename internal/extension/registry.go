@@ -1,0 +1,133 @@
+// Package extension is how filters plug in: what a filter package registers, what it is
+// given when its configuration is compiled, and how chains of filters are built.
+package extension
+
+import (
+	"fmt"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/support"
+)
+
+// Extension is all that a filter package registers.
+type Extension struct {
+	// Tables cover every message that only this extension reads.
+	Tables []support.Table
+	// Terminal filters end their chain, and are given no next handler.
+	Terminal bool
+
+	// Each factory that is set lets the extension stand in that place.
+	NetworkFilter      *Factory[message.NetworkFilter]
+	HTTPFilter         *Factory[message.Filter]
+	UpstreamHTTPFilter *Factory[message.Filter]
+	// RouteConfig compiles the filter's typed_per_filter_config.
+	RouteConfig *Factory[message.FilterConfig]
+}
+
+// Factory compiles one type of message.
+type Factory[Product any] struct {
+	typeName string
+	compile  func(Context, *anypb.Any) Product
+}
+
+// NewFactory returns the factory for the type of message that build takes.
+func NewFactory[Config proto.Message, Product any](build func(Context, Config) Product) *Factory[Product] {
+	var none Config
+	messageType := none.ProtoReflect().Type()
+	return &Factory[Product]{
+		typeName: string(messageType.Descriptor().FullName()),
+		compile: func(ctx Context, packed *anypb.Any) (product Product) {
+			if cfg := messageType.New().Interface().(Config); compile.Unpack(ctx.Scope, packed, cfg) {
+				product = build(ctx, cfg)
+			}
+			return product
+		},
+	}
+}
+
+// Registry is the set of extensions that a proxy knows.
+type Registry struct {
+	tables          []support.Table
+	networkFilters  place[message.NetworkFilter]
+	httpFilters     place[message.Filter]
+	upstreamFilters place[message.Filter]
+	routeConfigs    place[message.FilterConfig]
+}
+
+// NewRegistry panics if two extensions claim one type in one place.
+func NewRegistry(extensions ...Extension) *Registry {
+	r := &Registry{}
+	r.networkFilters.noun = "a network filter"
+	r.httpFilters.noun = "an HTTP filter"
+	r.upstreamFilters.noun = "an upstream HTTP filter"
+	r.routeConfigs.noun = "a route's filter configuration"
+	for _, e := range extensions {
+		r.tables = append(r.tables, e.Tables...)
+		r.networkFilters.add(e.NetworkFilter, e.Terminal)
+		r.httpFilters.add(e.HTTPFilter, e.Terminal)
+		r.upstreamFilters.add(e.UpstreamHTTPFilter, e.Terminal)
+		r.routeConfigs.add(e.RouteConfig, false)
+	}
+	return r
+}
+
+// Tables returns the tables of every extension, and of the chains that hold them.
+func (r *Registry) Tables() []support.Table { return append(chainTables(), r.tables...) }
+
+// CompileRouteConfig compiles one value of typed_per_filter_config, at ctx. It returns
+// nil for a type that is unknown and optional.
+func (r *Registry) CompileRouteConfig(ctx Context, packed *anypb.Any, optional bool) message.FilterConfig {
+	found, ok := r.routeConfigs.find(ctx, packed, optional)
+	if !ok {
+		return nil
+	}
+	return found.compile(ctx, packed)
+}
+
+// place holds the extensions that can stand in one kind of position.
+type place[Product any] struct {
+	noun   string
+	byType map[string]registered[Product]
+	// terminalType is suggested when a chain has no end.
+	terminalType string
+}
+
+type registered[Product any] struct {
+	*Factory[Product]
+	terminal bool
+}
+
+func (p *place[Product]) add(factory *Factory[Product], terminal bool) {
+	if factory == nil {
+		return
+	}
+	if _, taken := p.byType[factory.typeName]; taken {
+		panic(fmt.Sprintf("extension: %s is registered twice as %s", factory.typeName, p.noun))
+	}
+	if p.byType == nil {
+		p.byType = make(map[string]registered[Product])
+	}
+	p.byType[factory.typeName] = registered[Product]{factory, terminal}
+	if terminal && p.terminalType == "" {
+		p.terminalType = factory.typeName
+	}
+}
+
+func (p *place[Product]) find(ctx Context, packed *anypb.Any, optional bool) (registered[Product], bool) {
+	name := compile.TypeName(packed)
+	found, ok := p.byType[name]
+	switch {
+	case ok:
+	case optional:
+		ctx.Warn(fmt.Sprintf("type %s is not supported as %s, and is skipped because it is optional", name, p.noun))
+	case name == "":
+		ctx.Fail("no type is given", `add typed_config with an "@type": an extension is chosen by its type, not its name`)
+	default:
+		ctx.Failf("remove it; docs/compatibility.md lists what is supported", "type %s is not supported as %s", name, p.noun)
+	}
+	return found, ok
+}

@@ -1,0 +1,154 @@
+package message
+
+import (
+	"net"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/protobuf/types/known/structpb"
+)
+
+// Info is what the proxy knows about a request, or about a proxied TCP connection,
+// beyond what is on the wire. Apart from its atomic fields, it belongs to the goroutine
+// that runs the filter chain.
+type Info struct {
+	// Start, Protocol, the byte counts and RequestEnded are kept by the server codec.
+	Start    time.Time
+	Protocol Protocol
+	// The byte counts cover bodies only.
+	BytesReceived, BytesSent atomic.Int64
+	// RequestEnded is set once the client has sent its whole request.
+	RequestEnded atomic.Bool
+
+	// Conn is the client's connection. It is nil for the proxy's own requests.
+	Conn *Conn
+	// ClientIP is the peer's address, or the one that trusted proxies reported.
+	ClientIP netip.Addr
+	// Internal is true if the client may steer the proxy with x-envoy-* headers.
+	Internal bool
+	// BufferLimit is the most of a body that may be held in memory, as for a retry.
+	BufferLimit int
+
+	Routes RouteTable
+	// Route is nil if none matched.
+	Route Route
+
+	Upstream UpstreamInfo
+	Flags    Flags
+	// Details says why the reply was what it was, as %RESPONSE_CODE_DETAILS%.
+	Details string
+	// Metadata is Envoy's dynamic metadata, by namespace. Its values may be shared
+	// between requests, and so are replaced rather than changed.
+	Metadata map[string]*structpb.Struct
+}
+
+// SetMetadata sets one key of a namespace of dynamic metadata.
+func (i *Info) SetMetadata(namespace, key string, value *structpb.Value) {
+	if i.Metadata == nil {
+		i.Metadata = make(map[string]*structpb.Struct)
+	}
+	if i.Metadata[namespace] == nil {
+		i.Metadata[namespace] = &structpb.Struct{Fields: make(map[string]*structpb.Value)}
+	}
+	i.Metadata[namespace].Fields[key] = value
+}
+
+// UpstreamInfo describes the latest attempt to reach an upstream.
+type UpstreamInfo struct {
+	Cluster string
+	// Host is the endpoint's address, and Hostname its DNS name if it has one.
+	Host, Hostname string
+	LocalAddr      net.Addr
+	Protocol       Protocol
+	// TransportFailure says why no connection could be made.
+	TransportFailure string
+	Attempts         int
+	// Answered is when the response's headers arrived.
+	Answered time.Time
+}
+
+// RouteTable picks a request's route.
+type RouteTable interface {
+	// Match returns nil if no route matches.
+	Match(req *Request) Route
+}
+
+// Route is a matched route, as filters and logs see it.
+type Route interface {
+	Name() string
+	VirtualHostName() string
+	// FilterDisabled reports whether the route turns the named filter off or on, and
+	// whether it says anything about that.
+	FilterDisabled(filter string) (disabled, decided bool)
+	// FilterConfig returns the most specific configuration for the named filter, or nil.
+	FilterConfig(filter string) FilterConfig
+}
+
+// FilterConfig is a filter's compiled typed_per_filter_config. Only that filter knows its type.
+type FilterConfig interface {
+	IsFilterConfig()
+}
+
+// Flags are Envoy's response flags.
+type Flags uint32
+
+// The flags, in the order in which logs list them.
+const (
+	NoHealthyUpstream Flags = 1 << iota
+	UpstreamRequestTimeout
+	LocalReset
+	UpstreamRemoteReset
+	UpstreamConnectionFailure
+	UpstreamConnectionTermination
+	UpstreamOverflow
+	NoRouteFound
+	DownstreamConnectionTermination
+	UpstreamRetryLimitExceeded
+	StreamIdleTimeout
+	DownstreamProtocolError
+	DurationTimeout
+	UpstreamProtocolError
+	NoClusterFound
+	DownstreamRemoteReset
+)
+
+var flagNames = [...]struct{ short, long string }{
+	{"UH", "NoHealthyUpstream"},
+	{"UT", "UpstreamRequestTimeout"},
+	{"LR", "LocalReset"},
+	{"UR", "UpstreamRemoteReset"},
+	{"UF", "UpstreamConnectionFailure"},
+	{"UC", "UpstreamConnectionTermination"},
+	{"UO", "UpstreamOverflow"},
+	{"NR", "NoRouteFound"},
+	{"DC", "DownstreamConnectionTermination"},
+	{"URX", "UpstreamRetryLimitExceeded"},
+	{"SI", "StreamIdleTimeout"},
+	{"DPE", "DownstreamProtocolError"},
+	{"DT", "DurationTimeout"},
+	{"UPE", "UpstreamProtocolError"},
+	{"NC", "NoClusterFound"},
+	{"DR", "DownstreamRemoteReset"},
+}
+
+// String returns the short names, such as "UF,URX".
+func (f Flags) String() string { return f.join(false) }
+
+// LongString returns the full names.
+func (f Flags) LongString() string { return f.join(true) }
+
+func (f Flags) join(long bool) string {
+	var names []string
+	for bit, name := range flagNames {
+		switch {
+		case f&(1<<bit) == 0:
+		case long:
+			names = append(names, name.long)
+		default:
+			names = append(names, name.short)
+		}
+	}
+	return strings.Join(names, ",")
+}

@@ -1,0 +1,34 @@
+package support
+
+import (
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
+)
+
+// CoreTables covers the small messages that many compilers share.
+func CoreTables() []Table {
+	return []Table{
+		Honour(&corev3.Address{}, "socket_address", "pipe"),
+		Honour(&corev3.SocketAddress{}, "address", "port_value", "ipv4_compat").Only("protocol", "TCP"),
+		Honour(&corev3.Pipe{}, "path", "mode"),
+		Honour(&corev3.CidrRange{}, "address_prefix", "prefix_len"),
+		Honour(&corev3.DataSource{}, "filename", "inline_bytes", "inline_string", "environment_variable").
+			Harmless("a secret's files are always watched; other files are read once", "watched_directory"),
+		Honour(&corev3.WatchedDirectory{}, "path"),
+		Honour(&corev3.TypedExtensionConfig{}, "name", "typed_config"),
+		Honour(&corev3.HeaderValue{}, "key", "value"),
+		Honour(&corev3.HttpUri{}, "uri", "cluster", "timeout"),
+		Honour(&corev3.RetryPolicy{}, "retry_back_off", "num_retries").
+			Harmless("every failed fetch is retried", "retry_on"),
+		Honour(&corev3.BackoffStrategy{}, "base_interval", "max_interval"),
+		Honour(&corev3.Locality{}, "region", "zone", "sub_zone"),
+		Honour(&corev3.RuntimeUInt32{}, "default_value").Harmless(noRuntime, "runtime_key"),
+		Honour(&corev3.RuntimeDouble{}, "default_value").Harmless(noRuntime, "runtime_key"),
+		Honour(&corev3.RuntimeFractionalPercent{}, "default_value").Harmless(noRuntime, "runtime_key"),
+		Honour(&typev3.Percent{}, "value"),
+		Honour(&typev3.FractionalPercent{}, "numerator", "denominator"),
+		Honour(&typev3.Int64Range{}, "start", "end"),
+	}
+}
+
+const noRuntime = "no runtime layer can set the key, so the default applies"

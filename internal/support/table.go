@@ -1,0 +1,64 @@
+// Package support sees that no configuration is ignored silently. Beside each compiler
+// stands a [Table] for each message that it reads, and one walk refuses every field
+// that is set and that no table accounts for.
+package support
+
+import (
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+// Table says what becomes of each field of one message type. A type has one table,
+// wherever it is used; a compiler refuses by hand what does not apply in its place.
+//
+// The walk descends into honoured fields only, and into the message inside an Any.
+type Table struct {
+	message protoreflect.MessageDescriptor
+	fields  map[protoreflect.Name]rule
+}
+
+type verdict uint8
+
+const (
+	refused verdict = iota
+	honoured
+	harmless
+)
+
+type rule struct {
+	verdict verdict
+	// text is a harmless field's reason, or a refused field's fix.
+	text string
+	// values, if any, are the only enum values that are honoured.
+	values []string
+}
+
+// Honour starts the table of msg's type with the fields that its compiler acts on.
+func Honour(msg proto.Message, fields ...string) Table {
+	t := Table{message: msg.ProtoReflect().Descriptor(), fields: make(map[protoreflect.Name]rule, len(fields))}
+	return t.with(rule{verdict: honoured}, fields)
+}
+
+// Only honours an enum field for the named values, and refuses the others.
+func (t Table) Only(field string, values ...string) Table {
+	return t.with(rule{verdict: honoured, values: values}, []string{field})
+}
+
+// Harmless accepts fields that are left out. That is for tuning and telemetry alone: never
+// for what changes who gets in, where a request goes, what it carries or how TLS is verified.
+func (t Table) Harmless(reason string, fields ...string) Table {
+	return t.with(rule{verdict: harmless, text: reason}, fields)
+}
+
+// Refused gives fields, which are refused like any that are not listed, a better fix
+// than removing them.
+func (t Table) Refused(fix string, fields ...string) Table {
+	return t.with(rule{verdict: refused, text: fix}, fields)
+}
+
+func (t Table) with(r rule, fields []string) Table {
+	for _, field := range fields {
+		t.fields[protoreflect.Name(field)] = r
+	}
+	return t
+}

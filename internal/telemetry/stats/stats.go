@@ -1,0 +1,121 @@
+// Package stats keeps counters, gauges and histograms under Envoy's names.
+//
+// Look a statistic up when compiling and keep the pointer: updating it is one atomic
+// operation, while the look-up takes a lock.
+package stats
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Label is a variable part of a statistic's name, such as a cluster's.
+type Label struct{ Name, Value string }
+
+// Identity names a statistic.
+type Identity struct {
+	// Name is the whole dotted name: cluster.billing.upstream_rq_total.
+	Name string
+	// Family is Name without its labels: cluster.upstream_rq_total.
+	Family string
+	Labels []Label
+}
+
+// Entry is a statistic in a [Store].
+type Entry[T Counter | Gauge | Histogram] struct {
+	Identity
+	Stat *T
+}
+
+// Store holds one proxy's statistics. The zero value is ready.
+type Store struct {
+	counters   table[Counter]
+	gauges     table[Gauge]
+	histograms table[Histogram]
+}
+
+// Root returns the scope with no prefix.
+func (s *Store) Root() Scope { return Scope{store: s} }
+
+// Counters returns every counter, sorted by name.
+func (s *Store) Counters() []Entry[Counter] { return s.counters.sorted() }
+
+// Gauges returns every gauge, sorted by name.
+func (s *Store) Gauges() []Entry[Gauge] { return s.gauges.sorted() }
+
+// Histograms returns every histogram, sorted by name.
+func (s *Store) Histograms() []Entry[Histogram] { return s.histograms.sorted() }
+
+type table[T Counter | Gauge | Histogram] struct {
+	mu      sync.Mutex
+	entries map[string]Entry[T]
+}
+
+func (t *table[T]) get(id Identity) *T {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	entry, ok := t.entries[id.Name]
+	if !ok {
+		if t.entries == nil {
+			t.entries = make(map[string]Entry[T])
+		}
+		entry = Entry[T]{Identity: id, Stat: new(T)}
+		t.entries[id.Name] = entry
+	}
+	return entry.Stat
+}
+
+func (t *table[T]) sorted() []Entry[T] {
+	t.mu.Lock()
+	entries := slices.Collect(maps.Values(t.entries))
+	t.mu.Unlock()
+	slices.SortFunc(entries, func(a, b Entry[T]) int { return cmp.Compare(a.Name, b.Name) })
+	return entries
+}
+
+// Scope is a prefix of names. Asking twice for one name gives the same statistic.
+type Scope struct {
+	store  *Store
+	prefix Identity
+}
+
+// Sub returns the scope below a fixed part of the name.
+func (s Scope) Sub(name string) Scope {
+	s.prefix = s.identity(name + ".")
+	return s
+}
+
+// Labelled returns the scope below a variable part, which Prometheus shows as a label.
+func (s Scope) Labelled(label, value string) Scope {
+	value = sanitise(value)
+	s.prefix.Name += value + "."
+	s.prefix.Labels = append(slices.Clip(s.prefix.Labels), Label{label, value})
+	return s
+}
+
+// Counter returns the named counter.
+func (s Scope) Counter(name string) *Counter { return s.store.counters.get(s.identity(name)) }
+
+// Gauge returns the named gauge.
+func (s Scope) Gauge(name string) *Gauge { return s.store.gauges.get(s.identity(name)) }
+
+// Histogram returns the named histogram.
+func (s Scope) Histogram(name string) *Histogram { return s.store.histograms.get(s.identity(name)) }
+
+func (s Scope) identity(name string) Identity {
+	name = sanitise(name)
+	return Identity{Name: s.prefix.Name + name, Family: s.prefix.Family + name, Labels: s.prefix.Labels}
+}
+
+// sanitise keeps a user's name from breaking the "name: value" lines of /stats.
+func sanitise(name string) string {
+	return strings.Map(func(r rune) rune {
+		if r == ':' || r < ' ' {
+			return '_'
+		}
+		return r
+	}, name)
+}

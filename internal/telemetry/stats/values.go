@@ -1,0 +1,80 @@
+package stats
+
+import (
+	"slices"
+	"sync/atomic"
+	"time"
+)
+
+// Counter only goes up.
+type Counter struct{ value atomic.Uint64 }
+
+// Inc adds one.
+func (c *Counter) Inc() { c.value.Add(1) }
+
+// Add adds n.
+func (c *Counter) Add(n uint64) { c.value.Add(n) }
+
+// Value returns the count.
+func (c *Counter) Value() uint64 { return c.value.Load() }
+
+// Gauge goes up and down.
+type Gauge struct {
+	value atomic.Int64
+	used  atomic.Bool
+}
+
+// Add adds n, which may be negative, and returns the new value.
+func (g *Gauge) Add(n int64) int64 {
+	if !g.used.Load() {
+		g.used.Store(true)
+	}
+	return g.value.Add(n)
+}
+
+// Set replaces the value.
+func (g *Gauge) Set(n int64) {
+	g.used.Store(true)
+	g.value.Store(n)
+}
+
+// Value returns the current value.
+func (g *Gauge) Value() int64 { return g.value.Load() }
+
+// Used reports whether the gauge was ever written.
+func (g *Gauge) Used() bool { return g.used.Load() }
+
+// bucketBounds are Envoy's default upper bounds, in milliseconds.
+var bucketBounds = [...]float64{
+	0.5, 1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000, 300000, 600000, 1800000, 3600000,
+}
+
+// Histogram counts durations in fixed buckets.
+type Histogram struct {
+	buckets [len(bucketBounds) + 1]atomic.Uint64
+	sum     atomic.Int64
+}
+
+// Observe records one duration.
+func (h *Histogram) Observe(d time.Duration) {
+	i, _ := slices.BinarySearch(bucketBounds[:], milliseconds(d))
+	h.buckets[i].Add(1)
+	h.sum.Add(d.Microseconds())
+}
+
+// Bucket is how many observations were at most UpperBound milliseconds.
+type Bucket struct {
+	UpperBound float64
+	Count      uint64
+}
+
+// Snapshot returns the cumulative buckets, the number of observations, and their sum in milliseconds.
+func (h *Histogram) Snapshot() (buckets []Bucket, count uint64, sum float64) {
+	for i, bound := range bucketBounds {
+		count += h.buckets[i].Load()
+		buckets = append(buckets, Bucket{bound, count})
+	}
+	return buckets, count + h.buckets[len(bucketBounds)].Load(), float64(h.sum.Load()) / 1000
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
