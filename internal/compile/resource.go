@@ -29,6 +29,8 @@ type Resource struct {
 	gates    []*warmup.Gate
 	starts   []func() error
 	releases []func()
+
+	carriesCredential bool
 }
 
 // NewResource returns a resource that stands at root in its document.

@@ -60,6 +60,12 @@ func (s Scope) Await(gate *warmup.Gate) {
 	}
 }
 
+// MarkCredential records that the resource adds a credential to requests.
+func (s Scope) MarkCredential() { s.resource.carriesCredential = true }
+
+// CarriesCredential reports whether anything compiled so far called MarkCredential.
+func (s Scope) CarriesCredential() bool { return s.resource.carriesCredential }
+
 // OnStart runs start if the resource is accepted, and never when only validating.
 func (s Scope) OnStart(start func() error) { s.resource.starts = append(s.resource.starts, start) }
 

@@ -26,6 +26,11 @@ type Filter interface {
 	RoundTrip(req *Request, next Handler) (*Response, error)
 }
 
+// SkipAware is a Filter with something to do even when a route turns it off.
+type SkipAware interface {
+	Skipped(req *Request)
+}
+
 // NamedFilter is a Filter under the name by which routes refer to it.
 type NamedFilter struct {
 	Name   string
@@ -51,6 +56,9 @@ type link struct {
 
 func (l *link) RoundTrip(req *Request) (*Response, error) {
 	if l.next != nil && l.disabledOn(req.Info.Route) {
+		if filter, ok := l.Filter.(SkipAware); ok {
+			filter.Skipped(req)
+		}
 		return l.next.RoundTrip(req)
 	}
 	return l.Filter.RoundTrip(req, l.next)
