@@ -1,5 +1,113 @@
-// Package jwks holds key sets.
+// Package jwks holds the keys that verify JWTs, for the whole proxy. Remote key sets are
+// fetched before readiness, refreshed in the background, and kept through an outage.
 package jwks
 
-// Cache holds the key sets of one proxy.
-type Cache struct{}
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	jwtv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/jwt_authn/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/fetch"
+)
+
+const defaultStalenessLimit = 24 * time.Hour
+
+// Options configure a Cache.
+type Options struct {
+	Log      *slog.Logger
+	Clusters fetch.Clusters
+	// StalenessLimit is how long keys serve after their last successful fetch. Zero means 24 hours.
+	StalenessLimit time.Duration
+}
+
+// Cache shares each remote key set among all who define it alike, so that a listener's
+// replacement neither fetches nor waits.
+type Cache struct {
+	opts    Options
+	running sync.WaitGroup
+
+	mu              sync.Mutex
+	remotes         map[definition]*remote
+	started, closed bool
+}
+
+// NewCache returns a cache that fetches nothing until Start.
+func NewCache(opts Options) *Cache {
+	opts.StalenessLimit = cmp.Or(opts.StalenessLimit, defaultStalenessLimit)
+	return &Cache{opts: opts, remotes: make(map[definition]*remote)}
+}
+
+// Start begins to fetch every remote key set, and from then on each new one at once.
+func (c *Cache) Start() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.started = true
+	for _, r := range c.remotes {
+		c.launch(r)
+	}
+}
+
+// Close stops all fetching and waits for that. Sources keep the keys that they have.
+func (c *Cache) Close() {
+	c.mu.Lock()
+	c.closed = true
+	for _, r := range c.remotes {
+		if r.cancel != nil {
+			r.cancel()
+		}
+	}
+	c.mu.Unlock()
+	c.running.Wait()
+}
+
+// Remote returns the source of a remote key set, which is held until s is released.
+func (c *Cache) Remote(s compile.Scope, cfg *jwtv3.RemoteJwks, counters Counters) *Source {
+	r := c.acquire(definition{
+		endpoint: fetch.Compile(s.Field("http_uri"), c.opts.Clusters, cfg.GetHttpUri()),
+		schedule: compileSchedule(s, cfg, c.opts.StalenessLimit),
+	}, counters)
+	s.OnRelease(func() { c.release(r, counters) })
+	if !cfg.GetAsyncFetch().GetFastListener() {
+		s.Await(r.gate)
+	}
+	return &r.source
+}
+
+func (c *Cache) acquire(def definition, counters Counters) *remote {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r, ok := c.remotes[def]
+	if !ok {
+		r = newRemote(def, c.opts)
+		c.remotes[def] = r
+	}
+	r.addUsers(counters, 1)
+	c.launch(r)
+	return r
+}
+
+func (c *Cache) release(r *remote, counters Counters) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r.addUsers(counters, -1) {
+		return
+	}
+	delete(c.remotes, r.definition)
+	if r.cancel != nil {
+		r.cancel()
+	}
+}
+
+func (c *Cache) launch(r *remote) {
+	if !c.started || c.closed || r.cancel != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	r.cancel = cancel
+	c.running.Go(func() { r.run(ctx) })
+}

@@ -1,0 +1,177 @@
+package jwks
+
+import (
+	"crypto"
+	"crypto/ecdsa"
+	"crypto/ed25519"
+	"crypto/rsa"
+	"crypto/sha256"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+
+	"github.com/go-jose/go-jose/v4"
+	"github.com/go-jose/go-jose/v4/json"
+)
+
+// minRSABits is the least that crypto/rsa verifies with.
+const minRSABits = 1024
+
+// Set is an immutable key set with at least one key.
+type Set struct {
+	keys []key
+	// digest is that of the document, so that an unchanged one keeps its Set.
+	digest [sha256.Size]byte
+}
+
+type key struct {
+	id         string
+	algorithms []string
+	material   crypto.PublicKey
+}
+
+// Has reports whether a key has this ID.
+func (s *Set) Has(kid string) bool {
+	return slices.ContainsFunc(s.keys, func(k key) bool { return k.id == kid })
+}
+
+// Candidates yields the keys that may have signed a token with this header, in the forms
+// that golang-jwt takes. IDs are compared only when both the token and the key have one.
+func (s *Set) Candidates(alg, kid string) iter.Seq[crypto.PublicKey] {
+	return func(yield func(crypto.PublicKey) bool) {
+		for _, k := range s.keys {
+			if (kid == "" || k.id == "" || k.id == kid) && slices.Contains(k.algorithms, alg) && !yield(k.material) {
+				return
+			}
+		}
+	}
+}
+
+// parseSet skips the keys that it cannot use, and returns previous, which may be nil, if
+// that came from the same document. Its errors quote nothing, since a key may be a secret.
+func parseSet(document []byte, previous *Set) (*Set, error) {
+	set := &Set{digest: sha256.Sum256(document)}
+	if previous != nil && previous.digest == set.digest {
+		return previous, nil
+	}
+	var listed struct {
+		Keys []json.RawMessage `json:"keys"`
+	}
+	if json.Unmarshal(document, &listed) != nil || listed.Keys == nil {
+		return nil, errors.New(`the key set is not a JSON object with a list of "keys"`)
+	}
+	var firstProblem error
+	for i, raw := range listed.Keys {
+		if k, err := parseKey(raw); err == nil {
+			set.keys = append(set.keys, k)
+		} else if firstProblem == nil {
+			firstProblem = fmt.Errorf("keys[%d] %w", i, err)
+		}
+	}
+	switch {
+	case len(set.keys) > 0:
+		return set, nil
+	case firstProblem != nil:
+		return nil, fmt.Errorf("the key set has no usable key: %w", firstProblem)
+	}
+	return nil, errors.New("the key set is empty")
+}
+
+// members are the parts of a JWK that verifying needs. Leaving out the rest keeps a broken
+// certificate chain or thumbprint from spoiling a good key, and drops private halves.
+type members struct {
+	Type      string `json:"kty"`
+	ID        string `json:"kid,omitempty"`
+	Algorithm string `json:"alg,omitempty"`
+	Curve     string `json:"crv,omitempty"`
+	N         string `json:"n,omitempty"`
+	E         string `json:"e,omitempty"`
+	X         string `json:"x,omitempty"`
+	Y         string `json:"y,omitempty"`
+	K         string `json:"k,omitempty"`
+}
+
+func parseKey(raw []byte) (key, error) {
+	var m members
+	if json.Unmarshal(raw, &m) != nil {
+		return key{}, errors.New("is not an object with strings as its members")
+	}
+	m.normalise()
+	var jwk jose.JSONWebKey
+	if strict, err := json.Marshal(m); err != nil || jwk.UnmarshalJSON(strict) != nil {
+		return key{}, errors.New("is not a valid RSA, EC, Ed25519 or oct key")
+	}
+	algorithms := algorithmsFor(jwk.Key)
+	switch {
+	case len(algorithms) == 0:
+		return key{}, errors.New("is too short, or of a type that signs no JWT")
+	case m.Algorithm == "":
+	case slices.Contains(algorithms, m.Algorithm):
+		algorithms = []string{m.Algorithm}
+	default:
+		return key{}, errors.New(`has an "alg" that is not a signature algorithm of its type`)
+	}
+	return key{id: m.ID, algorithms: algorithms, material: jwk.Key}, nil
+}
+
+// algorithmsFor keeps a token from choosing how a key is read, as by making an HMAC
+// secret of a public key.
+func algorithmsFor(material crypto.PublicKey) []string {
+	switch k := material.(type) {
+	case *rsa.PublicKey:
+		if k.N.BitLen() >= minRSABits {
+			return []string{"RS256", "RS384", "RS512", "PS256", "PS384", "PS512"}
+		}
+	case *ecdsa.PublicKey:
+		for _, c := range curves {
+			if c.name == k.Params().Name {
+				return []string{c.algorithm}
+			}
+		}
+	case ed25519.PublicKey:
+		return []string{"EdDSA"}
+	case []byte:
+		if len(k) > 0 {
+			return []string{"HS256", "HS384", "HS512"}
+		}
+	}
+	return nil
+}
+
+var curves = [...]struct {
+	name, algorithm string
+	coordinateSize  int
+}{{"P-256", "ES256", 32}, {"P-384", "ES384", 48}, {"P-521", "ES512", 66}}
+
+// normalise mends what providers get wrong and Envoy accepts: padded or standard base64,
+// a curve left for the algorithm to imply, and coordinates that are not of full width.
+func (m *members) normalise() {
+	toURLAlphabet := strings.NewReplacer("+", "-", "/", "_")
+	for _, encoded := range []*string{&m.N, &m.E, &m.X, &m.Y, &m.K} {
+		*encoded = toURLAlphabet.Replace(strings.TrimRight(*encoded, "="))
+	}
+	if m.Type != "EC" {
+		return
+	}
+	for _, c := range curves {
+		if m.Curve == c.name || m.Curve == "" && (m.Algorithm == c.algorithm || m.Algorithm == "") {
+			m.Curve, m.X, m.Y = c.name, resize(m.X, c.coordinateSize), resize(m.Y, c.coordinateSize)
+			return
+		}
+	}
+}
+
+// resize adds or drops the leading zeros of an encoded number.
+func resize(encoded string, size int) string {
+	number, err := base64.RawURLEncoding.DecodeString(encoded)
+	for len(number) > size && number[0] == 0 {
+		number = number[1:]
+	}
+	if err != nil || len(number) > size {
+		return encoded
+	}
+	return base64.RawURLEncoding.EncodeToString(append(make([]byte, size-len(number)), number...))
+}
