@@ -1,6 +1,8 @@
 package extension
 
 import (
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/secret"
@@ -10,6 +12,7 @@ import (
 
 // Services are the parts of one proxy that outlive any listener or cluster.
 type Services struct {
+	Node     *corev3.Node
 	Registry *Registry
 	Clusters Clusters
 	Secrets  *secret.Store

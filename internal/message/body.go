@@ -41,6 +41,23 @@ func (*bytesBody) Ready() bool      { return true }
 func (*bytesBody) Trailer() *Header { return nil }
 func (*bytesBody) Close()           {}
 
+// OnEnd returns body, calling ended when it reaches io.EOF. That happens on the consumer's goroutine.
+func OnEnd(body Body, ended func()) Body { return &endingBody{Body: body, ended: ended} }
+
+type endingBody struct {
+	Body
+	ended func()
+}
+
+func (b *endingBody) Next() ([]byte, error) {
+	chunk, err := b.Body.Next()
+	if err == io.EOF && b.ended != nil {
+		b.ended()
+		b.ended = nil
+	}
+	return chunk, err
+}
+
 // BodyReader returns body, which may be nil, as an io.Reader.
 func BodyReader(body Body) io.Reader {
 	if body == nil {
