@@ -1,0 +1,160 @@
+package route
+
+import (
+	"slices"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	"google.golang.org/protobuf/types/known/anypb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/matcher"
+)
+
+const defaultMaxDirectResponseBody = 4096
+
+// Options are what depends on where a route configuration came from.
+type Options struct {
+	// ValidateClusters applies if the configuration does not set validate_clusters.
+	ValidateClusters bool
+}
+
+// Compile compiles the route configuration at ctx.
+func Compile(ctx extension.Context, cfg *routev3.RouteConfiguration, opts Options) *Table {
+	c := &compiler{
+		table:            &Table{ignorePort: cfg.GetIgnorePortInHostMatching()},
+		validateClusters: compile.Bool(cfg.GetValidateClusters(), opts.ValidateClusters),
+		mostSpecificWins: cfg.GetMostSpecificHeaderMutationsWins(),
+		maxBody:          compile.Uint32(cfg.GetMaxDirectResponseBodySizeBytes(), defaultMaxDirectResponseBody),
+		matchOptions:     matchOptions{ignorePathParameters: cfg.GetIgnorePathParametersInPathMatching(), dice: newDice()},
+	}
+	for i, name := range cfg.GetInternalOnlyHeaders() {
+		c.table.internalOnly = append(c.table.internalOnly, compile.HeaderName(ctx.Scope.Field("internal_only_headers").Index(i), name))
+	}
+	top := c.descend(ctx, cfg, inherited{retry: compileRetryPolicy(ctx.Scope, nil)})
+	for i, host := range cfg.GetVirtualHosts() {
+		c.addVirtualHost(ctx.Field("virtual_hosts").Index(i), host, top)
+	}
+	return c.table
+}
+
+type compiler struct {
+	table            *Table
+	validateClusters bool
+	mostSpecificWins bool
+	maxBody          uint32
+	matchOptions     matchOptions
+}
+
+// inherited is what the levels compiled so far hand down to a route.
+type inherited struct {
+	requestEdits, responseEdits headerEdits
+	filters                     filterSettings
+	retry                       *RetryPolicy
+	bufferLimit                 optional[uint64]
+	host                        *routev3.VirtualHost
+}
+
+// level is a route configuration, a virtual host, a route or a weighted cluster.
+type level interface {
+	GetRequestHeadersToAdd() []*corev3.HeaderValueOption
+	GetRequestHeadersToRemove() []string
+	GetResponseHeadersToAdd() []*corev3.HeaderValueOption
+	GetResponseHeadersToRemove() []string
+	GetTypedPerFilterConfig() map[string]*anypb.Any
+}
+
+func compileLevelEdits(s compile.Scope, cfg level) (request, response headerEdits) {
+	return compileEdits(s, "request", cfg.GetRequestHeadersToAdd(), cfg.GetRequestHeadersToRemove()),
+		compileEdits(s, "response", cfg.GetResponseHeadersToAdd(), cfg.GetResponseHeadersToRemove())
+}
+
+// descend adds a level's header edits and filter settings to those above it.
+func (c *compiler) descend(ctx extension.Context, cfg level, in inherited) inherited {
+	request, response := compileLevelEdits(ctx.Scope, cfg)
+	in.requestEdits, in.responseEdits = c.order(in.requestEdits, request), c.order(in.responseEdits, response)
+	in.filters = c.filterSettings(ctx.Field("typed_per_filter_config"), cfg.GetTypedPerFilterConfig(), in.filters)
+	return in
+}
+
+// order puts last the level that is to win.
+func (c *compiler) order(outer, inner headerEdits) headerEdits {
+	switch {
+	case len(inner) == 0:
+		return outer
+	case c.mostSpecificWins:
+		return slices.Concat(outer, inner)
+	}
+	return slices.Concat(inner, outer)
+}
+
+func (c *compiler) addVirtualHost(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) {
+	in = c.descend(ctx, cfg, in)
+	in.host, in.bufferLimit = cfg, bufferLimit(cfg, in.bufferLimit)
+	if cfg.GetRetryPolicy() != nil {
+		in.retry = compileRetryPolicy(ctx.Scope.Field("retry_policy"), cfg.GetRetryPolicy())
+	}
+	host := &virtualHost{internalPlaintext: cfg.GetRequireTls() == routev3.VirtualHost_EXTERNAL_ONLY}
+	if cfg.GetRequireTls() != routev3.VirtualHost_NONE {
+		host.tlsRedirect = &Entry{
+			virtualHost: cfg.GetName(),
+			reply:       &Reply{status: 301, redirect: true, location: location{scheme: "https"}},
+		}
+	}
+	for i, route := range cfg.GetRoutes() {
+		host.rules = append(host.rules, c.rule(ctx.Field("routes").Index(i), route, in))
+	}
+	for i, domain := range cfg.GetDomains() {
+		if !c.table.hosts.add(domain, host) {
+			ctx.Field("domains").Index(i).Failf("list each domain once in a route configuration", "domain %q is already taken", domain)
+		}
+	}
+}
+
+func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited) rule {
+	in = c.descend(ctx, cfg, in)
+	in.bufferLimit = bufferLimit(cfg, in.bufferLimit)
+	entry := &Entry{name: cfg.GetName(), virtualHost: in.host.GetName(), filters: in.filters, responseEdits: in.responseEdits}
+	r := rule{match: compileMatch(ctx.Scope.Field("match"), cfg.GetMatch(), c.matchOptions), entry: entry}
+	switch action := cfg.GetAction().(type) {
+	case *routev3.Route_Redirect:
+		entry.reply = compileRedirect(ctx.Scope.Field("redirect"), action.Redirect, cfg.GetMatch())
+	case *routev3.Route_DirectResponse:
+		entry.reply = compileDirectResponse(ctx.Scope.Field("direct_response"), action.DirectResponse, c.maxBody)
+	case *routev3.Route_Route:
+		at := ctx.Field("route")
+		entry.forwarding = compileForwarding(at.Scope, cfg, in)
+		if weighted := action.Route.GetWeightedClusters(); weighted != nil {
+			r.entry, r.weighted = nil, c.weighted(at.Field("weighted_clusters"), weighted, entry)
+		} else {
+			c.setCluster(at.Field("cluster"), entry.forwarding, action.Route.GetCluster(), action.Route.GetClusterHeader())
+		}
+	}
+	return r
+}
+
+// setCluster is given the position of the cluster's name.
+func (c *compiler) setCluster(ctx extension.Context, f *Forwarding, name, header string) {
+	f.cluster, f.clusterHeader = name, matcher.LowerASCII(header)
+	if name != "" && c.validateClusters {
+		ctx.Clusters.Require(ctx.Scope, name)
+	}
+}
+
+// bufferLimiter is a virtual host or a route.
+type bufferLimiter interface {
+	GetRequestBodyBufferLimit() *wrapperspb.UInt64Value
+	GetPerRequestBufferLimitBytes() *wrapperspb.UInt32Value
+}
+
+func bufferLimit(cfg bufferLimiter, outer optional[uint64]) optional[uint64] {
+	if limit := cfg.GetRequestBodyBufferLimit(); limit != nil {
+		return optional[uint64]{limit.GetValue(), true}
+	}
+	if limit := cfg.GetPerRequestBufferLimitBytes(); limit != nil {
+		return optional[uint64]{uint64(limit.GetValue()), true}
+	}
+	return outer
+}

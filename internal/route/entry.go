@@ -1,0 +1,87 @@
+package route
+
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/format"
+)
+
+// Entry is a matched route, or one cluster of a route with weighted clusters. It has
+// either a [Forwarding] or a [Reply].
+type Entry struct {
+	name, virtualHost string
+	filters           filterSettings
+	responseEdits     headerEdits
+	forwarding        *Forwarding
+	reply             *Reply
+}
+
+// Name returns the route's name, which may be empty.
+func (e *Entry) Name() string { return e.name }
+
+// VirtualHostName returns the name of the route's virtual host.
+func (e *Entry) VirtualHostName() string { return e.virtualHost }
+
+// Forwarding returns nil if the proxy answers the route itself.
+func (e *Entry) Forwarding() *Forwarding { return e.forwarding }
+
+// Reply returns nil if the route leads to a cluster.
+func (e *Entry) Reply() *Reply { return e.reply }
+
+// FilterDisabled reports whether the route turns the filter off or on, and whether it does either.
+func (e *Entry) FilterDisabled(filter string) (disabled, decided bool) {
+	setting, found := e.filters.find(filter)
+	return setting.disabled, found
+}
+
+// FilterConfig returns the filter's most specific configuration, or nil.
+func (e *Entry) FilterConfig(filter string) message.FilterConfig {
+	setting, _ := e.filters.find(filter)
+	return setting.config
+}
+
+// Upgrade reports whether the route allows a kind of upgrade, and whether it says
+// anything about it. The kind is in lower case, and is "connect" for CONNECT.
+func (e *Entry) Upgrade(kind string) (allowed, decided bool) {
+	if e.forwarding != nil {
+		allowed, decided = e.forwarding.upgrades[kind]
+	}
+	return allowed, decided
+}
+
+// IdleTimeout returns the stream idle timeout, if the route sets one. Zero turns it off.
+func (e *Entry) IdleTimeout() (time.Duration, bool) {
+	if e.forwarding == nil {
+		return 0, false
+	}
+	return e.forwarding.limits.idle.get()
+}
+
+// MaxStreamDuration returns how long req may take from its start, if the route sets
+// that. Zero turns the limit off.
+func (e *Entry) MaxStreamDuration(req *message.Request) (time.Duration, bool) {
+	if e.forwarding == nil {
+		return 0, false
+	}
+	return e.forwarding.limits.maxStreamDuration(req)
+}
+
+// EditResponse makes the configured changes to a response's headers.
+func (e *Entry) EditResponse(req *message.Request, resp *message.Response) {
+	if len(e.responseEdits) == 0 {
+		return
+	}
+	in := format.Input{Request: req, Response: resp, Info: req.Info}
+	if !resp.Local {
+		e.responseEdits.apply(&resp.Header, in)
+		return
+	}
+	// The content type of our own reply is a default that an edit replaces, unless gRPC needs it.
+	contentType, typed := resp.Header.Lookup("content-type")
+	resp.Header.Del("content-type")
+	e.responseEdits.apply(&resp.Header, in)
+	if typed && (req.IsGRPC() || !resp.Header.Has("content-type")) {
+		resp.Header.Set("content-type", contentType)
+	}
+}

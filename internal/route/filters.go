@@ -1,0 +1,71 @@
+package route
+
+import (
+	"maps"
+	"slices"
+
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// filterSettings is typed_per_filter_config, merged over every level. It is a list because
+// it is short, and usually empty.
+type filterSettings []filterSetting
+
+type filterSetting struct {
+	name     string
+	disabled bool
+	config   message.FilterConfig
+}
+
+func (f filterSettings) find(name string) (filterSetting, bool) {
+	for i := range f {
+		if f[i].name == name {
+			return f[i], true
+		}
+	}
+	return filterSetting{}, false
+}
+
+// with returns f under a more specific setting. One that only turns a filter on or off
+// keeps the configuration from the levels above.
+func (f filterSettings) with(setting filterSetting) filterSettings {
+	if outer, _ := f.find(setting.name); setting.config == nil {
+		setting.config = outer.config
+	}
+	others := slices.DeleteFunc(slices.Clone(f), func(s filterSetting) bool { return s.name == setting.name })
+	return append(others, setting)
+}
+
+// filterSettings compiles one level's typed_per_filter_config, at ctx, over those of the levels above.
+func (c *compiler) filterSettings(ctx extension.Context, configs map[string]*anypb.Any, settings filterSettings) filterSettings {
+	for _, name := range slices.Sorted(maps.Keys(configs)) {
+		at := ctx.Key(name)
+		at.FilterName = name
+		c.table.filterNames = append(c.table.filterNames, FilterName{Name: name, Scope: at.Scope})
+		settings = settings.with(compileFilterSetting(at, configs[name]))
+	}
+	return settings
+}
+
+func compileFilterSetting(ctx extension.Context, packed *anypb.Any) filterSetting {
+	setting := filterSetting{name: ctx.FilterName}
+	var wrapper routev3.FilterConfig
+	switch {
+	case !packed.MessageIs(&wrapper):
+		setting.config = ctx.Registry.CompileRouteConfig(ctx, packed, false)
+	case !compile.Unpack(ctx.Scope, packed, &wrapper):
+	case wrapper.GetDisabled():
+		setting.disabled = true
+	case wrapper.GetConfig() == nil:
+		ctx.Fail("it neither configures nor disables the filter",
+			"set disabled: true or a config; config: {} turns on a filter that is disabled by default")
+	case wrapper.GetConfig().GetTypeUrl() != "":
+		setting.config = ctx.Registry.CompileRouteConfig(ctx.Field("config"), wrapper.GetConfig(), wrapper.GetIsOptional())
+	}
+	return setting
+}

@@ -1,0 +1,108 @@
+package route
+
+import (
+	"slices"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/support"
+)
+
+// Tables lists the fields that this package handles.
+func Tables() []support.Table {
+	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables())
+}
+
+const unreadMetadata = "no supported filter or format string reads it"
+
+func levelTables() []support.Table {
+	honourLevel := func(msg proto.Message, fields ...string) support.Table {
+		return support.Honour(msg, append(fields, "typed_per_filter_config",
+			"request_headers_to_add", "request_headers_to_remove", "response_headers_to_add", "response_headers_to_remove")...)
+	}
+	return []support.Table{
+		honourLevel(&routev3.RouteConfiguration{},
+			"name", "virtual_hosts", "internal_only_headers", "most_specific_header_mutations_wins", "validate_clusters",
+			"max_direct_response_body_size_bytes", "ignore_port_in_host_matching", "ignore_path_parameters_in_path_matching").
+			Harmless(unreadMetadata, "metadata"),
+		honourLevel(&routev3.VirtualHost{},
+			"name", "domains", "routes", "require_tls", "retry_policy", "include_request_attempt_count",
+			"include_attempt_count_in_response", "include_is_timeout_retry_header",
+			"per_request_buffer_limit_bytes", "request_body_buffer_limit").
+			Harmless(unreadMetadata, "metadata").
+			Harmless("virtual clusters only add statistics", "virtual_clusters").
+			Refused("list the routes under routes", "matcher"),
+		honourLevel(&routev3.Route{},
+			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit").
+			Harmless(unreadMetadata, "metadata").
+			Harmless("requests are not traced", "decorator", "tracing").
+			Harmless("statistics are kept by cluster, not by route", "stat_prefix"),
+		honourLevel(&routev3.WeightedCluster_ClusterWeight{}, "name", "cluster_header", "weight", "host_rewrite_literal"),
+		support.Honour(&routev3.FilterConfig{}, "config", "is_optional", "disabled"),
+		support.Honour(&corev3.HeaderValueOption{}, "header", "append", "append_action", "keep_empty_value"),
+	}
+}
+
+func matchTables() []support.Table {
+	return []support.Table{
+		support.Honour(&routev3.RouteMatch{},
+			"prefix", "path", "safe_regex", "path_separated_prefix", "connect_matcher", "case_sensitive", "runtime_fraction",
+			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata").
+			Refused("use safe_regex", "path_match_policy"),
+		support.Honour(&routev3.RouteMatch_ConnectMatcher{}),
+		support.Honour(&routev3.RouteMatch_GrpcRouteMatchOptions{}),
+		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented").
+			Refused("match on presented, and let the listener refuse certificates that it does not trust", "validated"),
+		support.Honour(&routev3.QueryParameterMatcher{}, "name", "string_match", "present_match"),
+		support.Honour(&routev3.CookieMatcher{}, "name", "string_match", "invert_match"),
+		support.Honour(&matcherv3.MetadataMatcher{}, "filter", "path", "value", "invert"),
+		support.Honour(&matcherv3.MetadataMatcher_PathSegment{}, "key"),
+		support.Honour(&matcherv3.ValueMatcher{},
+			"null_match", "double_match", "string_match", "bool_match", "present_match", "list_match", "or_match"),
+		support.Honour(&matcherv3.ValueMatcher_NullMatch{}),
+		support.Honour(&matcherv3.DoubleMatcher{}, "range", "exact"),
+		support.Honour(&typev3.DoubleRange{}, "start", "end"),
+		support.Honour(&matcherv3.ListMatcher{}, "one_of"),
+		support.Honour(&matcherv3.OrMatcher{}, "value_matchers"),
+	}
+}
+
+func actionTables() []support.Table {
+	return []support.Table{
+		support.Honour(&routev3.RouteAction{},
+			"cluster", "cluster_header", "weighted_clusters", "cluster_not_found_response_code",
+			"prefix_rewrite", "regex_rewrite", "path_rewrite", "host_rewrite_literal", "auto_host_rewrite",
+			"host_rewrite_header", "host_rewrite_path_regex", "host_rewrite", "append_x_forwarded_host",
+			"timeout", "idle_timeout", "max_stream_duration", "max_grpc_timeout", "grpc_timeout_offset",
+			"priority", "retry_policy", "upgrade_configs").
+			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout").
+			Refused("use regex_rewrite", "path_rewrite_policy"),
+		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name").
+			Harmless("as in Envoy, the total is the sum of the weights", "total_weight").
+			Harmless("no runtime layer can set the keys, so the weights apply", "runtime_key_prefix"),
+		support.Honour(&routev3.RouteAction_MaxStreamDuration{}, "max_stream_duration", "grpc_timeout_header_max", "grpc_timeout_header_offset"),
+		support.Honour(&routev3.RouteAction_UpgradeConfig{}, "upgrade_type", "enabled").
+			Refused("remove it to pass the CONNECT on to an upstream proxy", "connect_config"),
+		support.Honour(&matcherv3.RegexMatchAndSubstitute{}, "pattern", "substitution"),
+		support.Honour(&routev3.RedirectAction{},
+			"https_redirect", "scheme_redirect", "host_redirect", "port_redirect", "path_redirect",
+			"prefix_rewrite", "regex_rewrite", "path_rewrite", "response_code", "strip_query"),
+		support.Honour(&routev3.DirectResponseAction{}, "status", "body"),
+	}
+}
+
+func retryTables() []support.Table {
+	return []support.Table{
+		support.Honour(&routev3.RetryPolicy{},
+			"retry_on", "num_retries", "per_try_timeout", "per_try_idle_timeout", "retriable_status_codes",
+			"retriable_headers", "retriable_request_headers", "retry_back_off", "rate_limited_retry_back_off").
+			Harmless("without a retry_host_predicate, no endpoint is ever picked again", "host_selection_retry_max_attempts"),
+		support.Honour(&routev3.RetryPolicy_RetryBackOff{}, "base_interval", "max_interval"),
+		support.Honour(&routev3.RetryPolicy_RateLimitedRetryBackOff{}, "reset_headers", "max_interval"),
+		support.Honour(&routev3.RetryPolicy_ResetHeader{}, "name", "format"),
+	}
+}

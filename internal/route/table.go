@@ -1,0 +1,88 @@
+// Package route compiles a RouteConfiguration into an immutable table. Matching a request
+// yields an [Entry] in which everything inherited from the levels above is already merged.
+package route
+
+import (
+	"strings"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// Table is a compiled RouteConfiguration. It is safe for concurrent use.
+type Table struct {
+	hosts        hostIndex
+	ignorePort   bool
+	internalOnly []string
+	filterNames  []FilterName
+}
+
+// FilterName is a key of a typed_per_filter_config, and where it stands.
+type FilterName struct {
+	Name  string
+	Scope compile.Scope
+}
+
+// Match returns the request's *[Entry], or nil.
+func (t *Table) Match(req *message.Request) message.Route {
+	authority := req.Authority
+	if t.ignorePort {
+		authority, _ = splitPort(authority)
+	}
+	host := t.hosts.find(authority)
+	if host == nil {
+		return nil
+	}
+	if host.needsTLS(req) {
+		return host.tlsRedirect
+	}
+	for i := range host.rules {
+		if rule := &host.rules[i]; rule.match.Matches(req) {
+			return rule.pick(req)
+		}
+	}
+	return nil
+}
+
+// InternalOnlyHeaders returns, in lower case, the headers that external requests must lose.
+func (t *Table) InternalOnlyHeaders() []string { return t.internalOnly }
+
+// FilterNames returns every use of a filter's name, so that one that names no filter can be reported.
+func (t *Table) FilterNames() []FilterName { return t.filterNames }
+
+type virtualHost struct {
+	rules []rule
+	// tlsRedirect answers plaintext requests. It is nil if they are welcome.
+	tlsRedirect       *Entry
+	internalPlaintext bool
+}
+
+func (h *virtualHost) needsTLS(req *message.Request) bool {
+	if h.tlsRedirect == nil || (h.internalPlaintext && req.Info.Internal) {
+		return false
+	}
+	return req.Header.Get("x-forwarded-proto") != "https"
+}
+
+// rule is one configured route. It has either one entry or a weighted choice of them.
+type rule struct {
+	match    *Match
+	entry    *Entry
+	weighted *weightedEntries
+}
+
+func (r *rule) pick(req *message.Request) *Entry {
+	if r.weighted != nil {
+		return r.weighted.pick(req)
+	}
+	return r.entry
+}
+
+// splitPort leaves the colon with the port, and an IPv6 address in its brackets.
+func splitPort(authority string) (host, port string) {
+	colon := strings.LastIndexByte(authority, ':')
+	if colon < 0 || colon < strings.LastIndexByte(authority, ']') {
+		return authority, ""
+	}
+	return authority[:colon], authority[colon:]
+}

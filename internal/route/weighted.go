@@ -1,0 +1,76 @@
+package route
+
+import (
+	"math"
+	"slices"
+	"strconv"
+
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// weightedEntries shares a route's requests between clusters.
+type weightedEntries struct {
+	entries []*Entry
+	// ends holds the running total of the weights.
+	ends []uint64
+	dice dice
+	// header, if not empty, may carry the number to pick by, so that several proxies agree.
+	header string
+}
+
+func (w *weightedEntries) pick(req *message.Request) *Entry {
+	point := w.number(req) % w.ends[len(w.ends)-1]
+	i, _ := slices.BinarySearch(w.ends, point+1)
+	return w.entries[i]
+}
+
+func (w *weightedEntries) number(req *message.Request) uint64 {
+	if w.header != "" {
+		if text, found := req.Lookup(w.header); found {
+			if n, err := strconv.ParseUint(text, 10, 64); err == nil {
+				return n
+			}
+		}
+	}
+	return w.dice.roll(req)
+}
+
+// weighted makes an entry for each cluster out of the route's.
+func (c *compiler) weighted(ctx extension.Context, cfg *routev3.WeightedCluster, route *Entry) *weightedEntries {
+	w := &weightedEntries{dice: c.matchOptions.dice, header: matcher.LowerASCII(cfg.GetHeaderName())}
+	var total uint64
+	for i, cluster := range cfg.GetClusters() {
+		total += uint64(cluster.GetWeight().GetValue())
+		w.ends = append(w.ends, total)
+		w.entries = append(w.entries, c.weightedEntry(ctx.Field("clusters").Index(i), cluster, *route))
+	}
+	if total == 0 || total > math.MaxUint32 {
+		ctx.Field("clusters").Failf("make their sum at least 1 and at most 4294967295", "the weights add up to %d", total)
+	}
+	return w
+}
+
+func (c *compiler) weightedEntry(ctx extension.Context, cfg *routev3.WeightedCluster_ClusterWeight, entry Entry) *Entry {
+	if (cfg.GetName() == "") == (cfg.GetClusterHeader() == "") {
+		ctx.Fail("the cluster must be named in exactly one way", "set either name or cluster_header")
+	}
+	if cfg.GetWeight() == nil {
+		ctx.Fail("no weight is given", "set weight, which may be 0")
+	}
+	checkHost(ctx.Scope.Field("host_rewrite_literal"), cfg.GetHostRewriteLiteral())
+	forwarding := *entry.forwarding
+	c.setCluster(ctx.Field("name"), &forwarding, cfg.GetName(), cfg.GetClusterHeader())
+	forwarding.weightedHost = cfg.GetHostRewriteLiteral()
+
+	// Envoy applies these edits first, whatever most_specific_header_mutations_wins says.
+	request, response := compileLevelEdits(ctx.Scope, cfg)
+	forwarding.requestEdits = slices.Concat(request, forwarding.requestEdits)
+	entry.responseEdits = slices.Concat(response, entry.responseEdits)
+	entry.filters = c.filterSettings(ctx.Field("typed_per_filter_config"), cfg.GetTypedPerFilterConfig(), entry.filters)
+	entry.forwarding = &forwarding
+	return &entry
+}
