@@ -26,6 +26,9 @@ const (
 type Field struct {
 	Name, Value string
 	Secrecy     Secrecy
+	// Vouched marks what a filter copied from a token that it verified, so that another
+	// filter does not take it for the client's own.
+	Vouched bool
 }
 
 // Header is an ordered list of fields, without pseudo-headers or Host. Its methods take
