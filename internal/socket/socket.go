@@ -1,0 +1,106 @@
+// Package socket lets the codecs do what a net.Conn cannot: look at a connection without
+// waiting, send a request and await its answer in fewer system calls, and reset a peer.
+//
+// Its functions take any net.Conn, and find the socket beneath TLS by themselves.
+package socket
+
+import (
+	"errors"
+	"net"
+	"os"
+	"time"
+)
+
+// ErrUnexpectedData means that the peer sent something when it was not its turn.
+var ErrUnexpectedData = errors.New("the peer sent data on an idle connection")
+
+// Exchanger is a plaintext connection from [Wrap].
+type Exchanger interface {
+	// Exchange is [CheckIdle], a Write of request and a Read into reply, in which the
+	// check stands in for the read that would have found nothing yet. If the socket
+	// has no room for all of request, Exchange returns without an error or a reply.
+	Exchange(request, reply []byte) (written, read int, err error)
+}
+
+// prober is a socket that can be examined without waiting.
+type prober interface {
+	checkIdle(top net.Conn) error
+	pendingError() error
+}
+
+// LongAgo is a deadline that interrupts at once.
+func LongAgo() time.Time { return time.Unix(1, 0) }
+
+// CanProbe reports whether [CheckIdle] and [PendingError] see all that has reached conn.
+// If not, only a blocked Read notices what the peer does.
+func CanProbe(conn net.Conn) bool {
+	_, ok := bottom(conn).(prober)
+	return ok
+}
+
+// CheckIdle returns nil, without waiting, if conn is open and has nothing to be read.
+// After an error conn is of no more use. Nothing else may be reading it.
+//
+// It reads through TLS rather than peeking beneath it, so that a session ticket is not
+// taken for data, and an alert or a record that TLS had buffered is not missed.
+func CheckIdle(conn net.Conn) error {
+	if socket, ok := bottom(conn).(prober); ok {
+		return socket.checkIdle(conn)
+	}
+	// Whatever makes a deadline fail makes the read fail too, with a better error.
+	_ = conn.SetReadDeadline(LongAgo())
+	err := AwaitActivity(conn, make([]byte, 1))
+	_ = conn.SetReadDeadline(time.Time{})
+	return err
+}
+
+// AwaitActivity reads a connection that should be silent. It returns nil if the read
+// deadline passes first.
+func AwaitActivity(conn net.Conn, scratch []byte) error {
+	n, err := conn.Read(scratch)
+	switch {
+	case n > 0:
+		return ErrUnexpectedData
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return nil
+	}
+	return err
+}
+
+// PendingError reports, without reading, that conn was closed here or reset by the peer.
+func PendingError(conn net.Conn) error {
+	if socket, ok := bottom(conn).(prober); ok {
+		return socket.pendingError()
+	}
+	return nil
+}
+
+// CloseWrite ends conn's output and leaves its input open.
+func CloseWrite(conn net.Conn) error {
+	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+// Reset closes conn without waiting, and so that the peer cannot take it for an orderly
+// end: TCP sends a reset, and TLS no close_notify. A Unix socket has no such signal.
+func Reset(conn net.Conn) {
+	socket := bottom(conn)
+	if tcp, ok := socket.(lingerer); ok {
+		_ = tcp.SetLinger(0) // fails only if it is closed already
+	}
+	_ = socket.Close()
+}
+
+type lingerer interface{ SetLinger(seconds int) error }
+
+func bottom(conn net.Conn) net.Conn {
+	for {
+		layer, ok := conn.(interface{ NetConn() net.Conn })
+		if !ok {
+			return conn
+		}
+		conn = layer.NetConn()
+	}
+}

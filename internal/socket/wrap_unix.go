@@ -1,0 +1,181 @@
+//go:build unix
+
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+)
+
+// Wrap prepares a TCP or Unix socket for this package's functions. It goes beneath any
+// TLS. Other kinds of connection are returned as they are.
+func Wrap(conn net.Conn) net.Conn {
+	socket, ok := conn.(stream)
+	if !ok {
+		return conn
+	}
+	if _, wrapped := conn.(*rawConn); wrapped {
+		return conn
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return conn
+	}
+	c := &rawConn{stream: socket, raw: raw}
+	c.in.step, c.out.step, c.exchangeStep = c.tryRead, c.tryWrite, c.tryExchange
+	return c
+}
+
+type stream interface {
+	net.Conn
+	syscall.Conn
+	CloseWrite() error
+}
+
+// rawConn makes its own system calls, and leaves the waiting to the runtime's poller.
+type rawConn struct {
+	stream
+	raw          syscall.RawConn
+	in, out      transfer
+	exchangeStep func(fd uintptr) bool
+	// probing makes a Read that would wait time out instead.
+	probing atomic.Bool
+	scratch [1]byte
+}
+
+// transfer holds one direction's arguments and results, which a closure would allocate.
+type transfer struct {
+	sync.Mutex
+	step func(fd uintptr) (done bool)
+	buf  []byte
+	n    int
+	err  error
+}
+
+func (t *transfer) begin(buf []byte) {
+	t.Lock()
+	t.buf, t.n, t.err = buf, 0, nil
+}
+
+func (t *transfer) end(waitErr error) (int, error) {
+	defer t.Unlock()
+	t.buf = nil
+	if waitErr != nil {
+		return t.n, waitErr
+	}
+	return t.n, t.err
+}
+
+func (c *rawConn) Read(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	c.in.begin(p)
+	return c.in.end(c.raw.Read(c.in.step))
+}
+
+func (c *rawConn) tryRead(fd uintptr) bool {
+	n, errno := receive(fd, c.in.buf)
+	switch {
+	case errno == syscall.EINTR:
+		return c.tryRead(fd)
+	case errno == syscall.EAGAIN:
+		if !c.probing.Load() {
+			return false
+		}
+		c.in.err = os.ErrDeadlineExceeded // the one error that TLS recovers from
+	case errno != 0:
+		c.in.err = c.failure("read", errno)
+	case n == 0:
+		c.in.err = io.EOF
+	default:
+		c.in.n = n
+	}
+	return true
+}
+
+func (c *rawConn) Write(p []byte) (int, error) {
+	c.out.begin(p)
+	return c.out.end(c.raw.Write(c.out.step))
+}
+
+func (c *rawConn) tryWrite(fd uintptr) bool {
+	for c.out.n < len(c.out.buf) {
+		switch n, errno := send(fd, c.out.buf[c.out.n:]); errno {
+		case 0:
+			c.out.n += n
+		case syscall.EINTR:
+		case syscall.EAGAIN:
+			return false
+		default:
+			c.out.err = c.failure("write", errno)
+			return true
+		}
+	}
+	return true
+}
+
+// Exchange implements [Exchanger]. Neither slice may be empty.
+func (c *rawConn) Exchange(request, reply []byte) (written, read int, err error) {
+	c.in.begin(reply)
+	c.out.begin(request)
+	read, err = c.in.end(c.raw.Read(c.exchangeStep))
+	written, writeErr := c.out.end(nil)
+	if writeErr != nil {
+		err = writeErr
+	}
+	return written, read, err
+}
+
+func (c *rawConn) tryExchange(fd uintptr) bool {
+	if c.out.n > 0 {
+		return c.tryRead(fd)
+	}
+	if c.tryRead(fd) {
+		if c.in.n > 0 {
+			c.in.n, c.in.err = 0, ErrUnexpectedData
+		}
+		return true
+	}
+	// The poller is edge-triggered, so waiting is safe only because that read found nothing.
+	return !c.tryWrite(fd) || c.out.err != nil
+}
+
+func (c *rawConn) checkIdle(top net.Conn) error {
+	c.probing.Store(true)
+	defer c.probing.Store(false)
+	return AwaitActivity(top, c.scratch[:])
+}
+
+func (c *rawConn) pendingError() error {
+	var code int
+	var err error
+	if closed := c.raw.Control(func(fd uintptr) {
+		code, err = syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_ERROR)
+	}); closed != nil {
+		return closed
+	}
+	if code != 0 {
+		return c.failure("read", syscall.Errno(code))
+	}
+	return err
+}
+
+// SetLinger is that of a TCP connection.
+func (c *rawConn) SetLinger(seconds int) error {
+	if tcp, ok := c.stream.(lingerer); ok {
+		return tcp.SetLinger(seconds)
+	}
+	return errors.ErrUnsupported
+}
+
+// failure gives errno the form that package net would.
+func (c *rawConn) failure(op string, errno syscall.Errno) error {
+	local := c.LocalAddr()
+	return &net.OpError{Op: op, Net: local.Network(), Source: local, Addr: c.RemoteAddr(), Err: os.NewSyscallError(op, errno)}
+}
