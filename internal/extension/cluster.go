@@ -55,4 +55,5 @@ const (
 	RetryAbandoned     RouterEvent = "retry_or_shadow_abandoned"
 	RouteTimedOut      RouterEvent = "upstream_rq_timeout"
 	PerTryTimedOut     RouterEvent = "upstream_rq_per_try_timeout"
+	PerTryIdleTimedOut RouterEvent = "upstream_rq_per_try_idle_timeout"
 )

@@ -112,6 +112,7 @@ const (
 	UpstreamProtocolError
 	NoClusterFound
 	DownstreamRemoteReset
+	InvalidEnvoyRequestHeaders
 )
 
 var flagNames = [...]struct{ short, long string }{
@@ -131,6 +132,7 @@ var flagNames = [...]struct{ short, long string }{
 	{"UPE", "UpstreamProtocolError"},
 	{"NC", "NoClusterFound"},
 	{"DR", "DownstreamRemoteReset"},
+	{"IH", "InvalidEnvoyRequestHeaders"},
 }
 
 // String returns the short names, such as "UF,URX".
