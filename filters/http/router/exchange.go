@@ -1,0 +1,84 @@
+package router
+
+import (
+	"errors"
+	"strconv"
+	"time"
+
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/route"
+)
+
+// exchange is one request on its way to a cluster.
+type exchange struct {
+	router     *router
+	req        *message.Request
+	entry      *route.Entry
+	forwarding *route.Forwarding
+	cluster    extension.Cluster
+	plan       plan
+	// sent counts the attempts so far.
+	sent int
+}
+
+// sendOnce sends the request itself. It allocates only if the client is still sending its body.
+func (x *exchange) sendOnce() (*message.Response, error) {
+	var ended time.Time
+	switch {
+	case x.req.IsTunnel():
+	case hasEnded(x.req):
+		ended = time.Now()
+		startRouteTimeout(x.req, x.plan.route, ended)
+	default:
+		clock := newClock(x.req, x.plan.timeouts)
+		x.req.Body = message.OnEnd(x.req.Body, clock.requestEnded)
+		resp, err := x.send(x.req, 0)
+		clock.stopWith(resp)
+		return x.finish(resp, err, clock.started())
+	}
+	resp, err := x.send(x.req, 0)
+	return x.finish(resp, err, ended)
+}
+
+func hasEnded(req *message.Request) bool { return req.Body == nil || req.Info.RequestEnded.Load() }
+
+// send makes one attempt, with the request or a fork of it. Elapsed counts from the end of the request.
+func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*message.Response, error) {
+	x.sent++
+	attempt.Info.Upstream.Attempts = x.sent
+	if expected := x.plan.expected(elapsed); expected > 0 {
+		x.forwarding.AnnounceTimeout(attempt, expected, x.router.envoyHeaders)
+	}
+	if x.forwarding.AttemptCountInRequest {
+		attempt.Header.Set("x-envoy-attempt-count", strconv.Itoa(x.sent))
+	}
+	return x.cluster.Send(attempt, extension.SendOptions{
+		HighPriority:    x.forwarding.HighPriority,
+		AutoHostRewrite: x.forwarding.AutoHostRewrite,
+		Filters:         x.router.upstreamFilters,
+	})
+}
+
+// finish turns the last attempt's outcome into the router's. Ended is when the request did, or zero.
+func (x *exchange) finish(resp *message.Response, err error, ended time.Time) (*message.Response, error) {
+	switch {
+	case err != nil:
+		if errors.Is(err, message.RouteTimeout) {
+			x.cluster.Count(extension.RouteTimedOut)
+		}
+		if resp = x.replyToFailure(err); resp == nil {
+			return nil, err
+		}
+	case !resp.Local:
+		x.req.Info.Details = "via_upstream"
+		if x.router.envoyHeaders && !ended.IsZero() {
+			resp.Header.Set("x-envoy-upstream-service-time", strconv.FormatInt(time.Since(ended).Milliseconds(), 10))
+		}
+		x.entry.EditResponse(x.req, resp)
+	}
+	if x.forwarding.AttemptCountInResponse {
+		resp.Header.Set("x-envoy-attempt-count", strconv.Itoa(x.sent))
+	}
+	return resp, nil
+}

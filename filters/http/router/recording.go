@@ -1,0 +1,167 @@
+package router
+
+import (
+	"errors"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+var errSuperseded = errors.New("another attempt has taken over the request's body")
+
+// recording streams a request's body to one attempt at a time, and keeps a copy for the next.
+//
+// An attempt that was given up may still be blocked in the source's Next, where nothing
+// short of cancelling the whole request can interrupt it. Its successor waits for it, and
+// finds what it read in the copy.
+type recording struct {
+	source     message.Body
+	limit      int
+	onOverflow func()
+
+	mu sync.Mutex
+	// changed is signalled when a read of the source returns, and when a replay is superseded.
+	changed sync.Cond
+	reading bool
+	// current is the only replay that may read.
+	current *replay
+	data    []byte
+	// final means that there will be no more retries, so nothing more needs to be kept.
+	final bool
+	// err is how the source ended.
+	err     error
+	trailer *message.Header
+}
+
+func newRecording(source message.Body, limit int, onOverflow func()) *recording {
+	r := &recording{source: source, limit: limit, onOverflow: onOverflow}
+	r.changed.L = &r.mu
+	return r
+}
+
+// replay returns the body from its start. Any call but the first must follow a rewind.
+func (r *recording) replay() message.Body {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.current = &replay{recording: r}
+	return r.current
+}
+
+func (r *recording) replayable() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !r.final
+}
+
+// rewind takes the body from the current attempt, unless too much has been read to start again.
+func (r *recording) rewind() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.final {
+		return false
+	}
+	r.current = nil
+	r.changed.Broadcast()
+	return true
+}
+
+// stop leaves the current attempt to stream the rest.
+func (r *recording) stop() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.final = true
+}
+
+// failure returns the error that cut the source short, if one did.
+func (r *recording) failure() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if errors.Is(r.err, io.EOF) {
+		return nil
+	}
+	return r.err
+}
+
+// read is called with mu held, and lets go of it while it waits for the source.
+func (r *recording) read() []byte {
+	r.reading = true
+	r.mu.Unlock()
+	chunk, err := r.source.Next()
+	var trailer *message.Header
+	if errors.Is(err, io.EOF) {
+		trailer = cloneHeader(r.source.Trailer())
+	}
+	r.mu.Lock()
+	r.reading, r.err, r.trailer = false, err, trailer
+	r.changed.Broadcast()
+	if !r.final && len(r.data)+len(chunk) > r.limit {
+		r.final = true
+		r.onOverflow()
+	}
+	return chunk
+}
+
+func cloneHeader(header *message.Header) *message.Header {
+	if header == nil {
+		return nil
+	}
+	clone := header.Clone()
+	return &clone
+}
+
+// replay is one attempt's view of a recording.
+type replay struct {
+	recording *recording
+	offset    int
+	trailer   *message.Header
+}
+
+func (p *replay) Next() ([]byte, error) {
+	r := p.recording
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for {
+		switch {
+		case r.current != p:
+			return nil, errSuperseded
+		case p.offset < len(r.data) || r.err != nil:
+			// Bytes in the copy never change, so an attempt can go on using them once superseded.
+			chunk := slices.Clip(r.data[p.offset:])
+			p.offset = len(r.data)
+			return chunk, r.err
+		case r.reading:
+			r.changed.Wait()
+		default:
+			chunk := r.read()
+			if r.final && r.current == p {
+				r.data, p.offset = nil, 0
+				return chunk, r.err
+			}
+			// Even beyond the limit: a retry is under way, and would otherwise miss this chunk.
+			r.data = append(r.data, chunk...)
+		}
+	}
+}
+
+func (p *replay) Ready() bool {
+	r := p.recording
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.current != p || p.offset < len(r.data) || r.err != nil || (!r.reading && r.source.Ready())
+}
+
+// Trailer returns a copy, which this attempt's filters may change.
+func (p *replay) Trailer() *message.Header {
+	r := p.recording
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if p.trailer == nil {
+		p.trailer = cloneHeader(r.trailer)
+	}
+	return p.trailer
+}
+
+// Close leaves the source open for the next attempt.
+func (*replay) Close() {}
