@@ -34,8 +34,12 @@ func (r *Registry) CompileUpstreamChain(ctx Context, filters []*hcmv3.HttpFilter
 }
 
 func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.HttpFilter) message.Handler {
+	if ctx.httpFilterNames == nil {
+		ctx.httpFilterNames = make(map[string]bool)
+	}
 	var chain []message.NamedFilter
 	for i, cfg := range filters {
+		ctx.httpFilterNames[cfg.GetName()] = true
 		last := i == len(filters)-1
 		if last && cfg.GetDisabled() {
 			ctx.Index(i).Field("disabled").Fail("the last filter cannot be disabled", "remove this field")

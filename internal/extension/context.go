@@ -20,7 +20,13 @@ type Services struct {
 	LogSinks *accesslog.Sinks
 	// RootStats has no prefix.
 	RootStats stats.Scope
+
+	// httpFilterNames holds the name of every HTTP filter compiled so far.
+	httpFilterNames map[string]bool
 }
+
+// HasHTTPFilter reports whether a downstream or upstream filter of this name has been compiled.
+func (s *Services) HasHTTPFilter(name string) bool { return s.httpFilterNames[name] }
 
 // Context is a position in the configuration, with all that an extension can use there.
 type Context struct {
