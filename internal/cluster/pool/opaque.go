@@ -1,0 +1,92 @@
+package pool
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+)
+
+// Open dials a connection that the caller has to itself. It counts against the limits
+// on connections until it is closed, and has CloseWrite and NetConn.
+func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
+	if err := p.admitOpaque(); err != nil {
+		return nil, err
+	}
+	group := p.cfg.Group
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(group.ctx, func() { cancel(errClosed()) })()
+
+	socket, _, err := p.countedDial(ctx, Key{Protocol: Opaque})
+	if err != nil {
+		p.releaseOpaque()
+		return nil, err
+	}
+	c := &opaqueConn{Conn: socket, release: sync.OnceFunc(p.releaseOpaque)}
+	c.probation.begin(p.cfg, socket)
+	c.leaveGroup = context.AfterFunc(group.ctx, func() { _ = c.end() })
+	return c, nil
+}
+
+func (p *Pool) admitOpaque() error {
+	breakers := p.cfg.Breakers.For(false)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.hasRoomForConnection(breakers) {
+		p.cfg.Stats.connectionOverflow.Inc()
+		return errOverflow()
+	}
+	if !p.cfg.Group.join() {
+		return errClosed()
+	}
+	p.addConnection(breakers)
+	p.load.Add(1)
+	return nil
+}
+
+func (p *Pool) releaseOpaque() {
+	defer p.cfg.Group.leave()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.removeConnection(p.cfg.Breakers.For(false))
+	p.load.Add(-1)
+}
+
+type opaqueConn struct {
+	net.Conn
+	probation  probation
+	release    func()
+	leaveGroup func() bool
+}
+
+func (c *opaqueConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 {
+		c.probation.pass()
+	} else if err != nil {
+		err = c.probation.explain(err)
+	}
+	return n, err
+}
+
+// CloseWrite ends our half of the connection.
+func (c *opaqueConn) CloseWrite() error {
+	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return conn.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}
+
+// NetConn returns the connection below, as that of a tls.Conn does.
+func (c *opaqueConn) NetConn() net.Conn { return c.Conn }
+
+func (c *opaqueConn) Close() error {
+	c.leaveGroup()
+	return c.end()
+}
+
+func (c *opaqueConn) end() error {
+	defer c.release()
+	return c.Conn.Close()
+}

@@ -1,0 +1,37 @@
+package pool
+
+import "github.com/sendling/sendling/internal/telemetry/stats"
+
+// Stats are the statistics that the pools of one cluster share.
+type Stats struct {
+	connections, http1, http2, destroyed     *stats.Counter
+	connectFailed, connectTimedOut           *stats.Counter
+	connectionOverflow, requestOverflow      *stats.Counter
+	requests, replays                        *stats.Counter
+	pending, pendingFailed, cancelled        *stats.Counter
+	openConnections, openRequests, nowQueued *stats.Gauge
+	connectTime                              *stats.Histogram
+}
+
+// NewStats returns the statistics below a cluster's scope.
+func NewStats(cluster stats.Scope) *Stats {
+	return &Stats{
+		connections:        cluster.Counter("upstream_cx_total"),
+		http1:              cluster.Counter("upstream_cx_http1_total"),
+		http2:              cluster.Counter("upstream_cx_http2_total"),
+		destroyed:          cluster.Counter("upstream_cx_destroy"),
+		connectFailed:      cluster.Counter("upstream_cx_connect_fail"),
+		connectTimedOut:    cluster.Counter("upstream_cx_connect_timeout"),
+		connectionOverflow: cluster.Counter("upstream_cx_overflow"),
+		requestOverflow:    cluster.Counter("upstream_rq_pending_overflow"),
+		requests:           cluster.Counter("upstream_rq_total"),
+		replays:            cluster.Counter("upstream_rq_replayed"),
+		pending:            cluster.Counter("upstream_rq_pending_total"),
+		pendingFailed:      cluster.Counter("upstream_rq_pending_failure_eject"),
+		cancelled:          cluster.Counter("upstream_rq_cancelled"),
+		openConnections:    cluster.Gauge("upstream_cx_active"),
+		openRequests:       cluster.Gauge("upstream_rq_active"),
+		nowQueued:          cluster.Gauge("upstream_rq_pending_active"),
+		connectTime:        cluster.Histogram("upstream_cx_connect_ms"),
+	}
+}
