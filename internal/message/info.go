@@ -108,6 +108,7 @@ const (
 	UpstreamRetryLimitExceeded
 	StreamIdleTimeout
 	DownstreamProtocolError
+	UpstreamMaxStreamDuration
 	DurationTimeout
 	UpstreamProtocolError
 	NoClusterFound
@@ -128,6 +129,7 @@ var flagNames = [...]struct{ short, long string }{
 	{"URX", "UpstreamRetryLimitExceeded"},
 	{"SI", "StreamIdleTimeout"},
 	{"DPE", "DownstreamProtocolError"},
+	{"UMSDR", "UpstreamMaxStreamDurationReached"},
 	{"DT", "DurationTimeout"},
 	{"UPE", "UpstreamProtocolError"},
 	{"NC", "NoClusterFound"},
