@@ -1,0 +1,61 @@
+package cluster
+
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// clusterStats are those that no package below keeps.
+type clusterStats struct {
+	scope stats.Scope
+
+	completed    *stats.Counter
+	statuses     *stats.StatusCodes
+	responseTime *stats.Histogram
+
+	noneHealthy, panics               *stats.Counter
+	retryOverflow, maxDurationReached *stats.Counter
+	events                            map[extension.RouterEvent]*stats.Counter
+
+	members, healthyMembers, degradedMembers *stats.Gauge
+}
+
+func newClusterStats(scope stats.Scope) *clusterStats {
+	s := &clusterStats{
+		scope:              scope,
+		completed:          scope.Counter("upstream_rq_completed"),
+		statuses:           scope.StatusCodes("upstream_rq"),
+		responseTime:       scope.Histogram("upstream_rq_time"),
+		noneHealthy:        scope.Counter("upstream_cx_none_healthy"),
+		panics:             scope.Counter("lb_healthy_panic"),
+		retryOverflow:      scope.Counter("upstream_rq_retry_overflow"),
+		maxDurationReached: scope.Counter("upstream_rq_max_duration_reached"),
+		events:             make(map[extension.RouterEvent]*stats.Counter),
+		members:            scope.Gauge("membership_total"),
+		healthyMembers:     scope.Gauge("membership_healthy"),
+		degradedMembers:    scope.Gauge("membership_degraded"),
+	}
+	for _, event := range []extension.RouterEvent{
+		extension.RetryStarted, extension.RetrySucceeded, extension.RetryLimitExceeded,
+		extension.RetryAbandoned, extension.RouteTimedOut, extension.PerTryTimedOut,
+	} {
+		s.events[event] = scope.Counter(string(event))
+	}
+	return s
+}
+
+// event returns a counter. Those that are not listed above appear on first use.
+func (s *clusterStats) event(event extension.RouterEvent) *stats.Counter {
+	if counter, ok := s.events[event]; ok {
+		return counter
+	}
+	return s.scope.Counter(string(event))
+}
+
+func (s *clusterStats) countResponse(status int, untilHeaders time.Duration) {
+	s.completed.Inc()
+	s.statuses.Count(status)
+	s.responseTime.Observe(untilHeaders)
+}
