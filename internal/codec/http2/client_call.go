@@ -1,0 +1,240 @@
+package http2
+
+import (
+	"cmp"
+	"errors"
+	"time"
+
+	"golang.org/x/net/http2"
+
+	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// call is one request and its response. It is the response's Body too.
+type call struct {
+	stream
+	client *client
+	// req is for the caller's goroutine. The others have copies of what they need.
+	req             *message.Request
+	method, upgrade string
+
+	// replies holds the responses that RoundTrip has yet to take: any 1xx, then the final one.
+	replies     []*message.Response
+	firstReply  [1]*message.Response
+	heard       bool
+	opensTunnel bool
+	// bodyTouched is set once the request's body may have been read.
+	bodyTouched bool
+	// reusedConn is set if the connection had answered another request before this one.
+	reusedConn bool
+}
+
+// RoundTrip implements codec.ClientConn.
+func (c *client) RoundTrip(req *message.Request) (*message.Response, error) {
+	k := &call{client: c, req: req, method: req.Method, upgrade: req.Upgrade}
+	k.init(&c.conn, k)
+	k.tunnel, k.awaitingHeaders, k.replies = req.IsTunnel(), true, k.firstReply[:0]
+	if cause := req.Watch(k); cause != nil {
+		k.Abort(cause)
+	}
+	resp, err := k.roundTrip()
+	if err != nil || resp.Body == nil {
+		k.finish()
+	}
+	return resp, err
+}
+
+func (k *call) roundTrip() (*message.Response, error) {
+	req := k.req
+	if err := k.start(); err != nil {
+		return nil, err
+	}
+	if req.Body != nil && !k.tunnel {
+		k.startBody(req.Body)
+	}
+	for {
+		resp, err := k.awaitReply()
+		switch {
+		case err != nil:
+			return nil, err
+		case resp.Status < 200 && resp.Status != 101:
+			if req.Interim != nil {
+				req.Interim(resp.Status, &resp.Header)
+			}
+			resp.Close()
+			continue
+		case k.opensTunnel:
+			k.startTunnel(resp)
+		}
+		return resp, nil
+	}
+}
+
+// start opens the stream and queues the request's headers.
+func (k *call) start() error {
+	c, req := k.client, k.req
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := k.awaitStart(); err != nil {
+		k.reset(http2.ErrCodeCancel, err)
+		return err
+	}
+	if keepalive := c.opts.HTTP2.Keepalive; keepalive.Timeout > 0 && keepalive.IdleInterval > 0 &&
+		len(c.streams) == 0 && time.Since(c.idleSince) >= keepalive.IdleInterval {
+		c.sendKeepalive()
+	}
+	c.lastID = (c.lastID + 1) | 1
+	k.open(c.lastID)
+	k.reusedConn, k.bodyTouched = c.proven, req.Body != nil && !k.tunnel
+	k.encodeRequest()
+	c.queueHeaders(k.id, req.Body == nil)
+	if req.Body == nil {
+		k.endSending()
+	}
+	return nil
+}
+
+// awaitStart gives up the lock until the stream can be opened, or says why it never can.
+func (k *call) awaitStart() error {
+	c := k.client
+	for {
+		switch {
+		case k.cancelled != nil:
+			return k.cancelled
+		case k.req.Body == nil && k.req.ContentLength > 0 && !k.tunnel:
+			return &message.UpstreamError{Reason: message.LocalStreamReset, Err: errBodyLength}
+		case c.peerLeft != nil:
+			return &message.UpstreamError{Reason: message.RefusedStream, Replayable: true, Err: errGoingAway}
+		case c.err != nil:
+			return &message.UpstreamError{Reason: reasonForLoss(c.err), Replayable: true, Err: c.err}
+		case len(c.streams) >= c.capacity:
+			return &message.UpstreamError{Reason: message.RefusedStream, Replayable: true, Err: errStreamLimit}
+		case !c.peer.received && (k.upgrade != "" || len(c.streams) >= streamsBeforeSettings):
+		case k.upgrade != "" && !c.peer.extendedConnect:
+			return &message.UpstreamError{Reason: message.LocalStreamReset, Err: errNoUpgrades}
+		case c.out.size() < headerBacklog:
+			return nil
+		}
+		c.changed.Wait()
+	}
+}
+
+func (k *call) encodeRequest() {
+	req, e := k.req, &k.conn.encoder
+	if k.tunnel {
+		e.indexed(":method", "CONNECT")
+	} else {
+		e.indexed(":method", req.Method)
+		k.toSend = req.ContentLength
+	}
+	if req.Authority != "" {
+		e.indexed(":authority", req.Authority)
+	}
+	if k.upgrade != "" {
+		e.indexed(":protocol", k.upgrade)
+	}
+	if !k.tunnel || k.upgrade != "" {
+		e.indexed(":scheme", cmp.Or(req.Scheme, k.client.scheme))
+		e.path(cmp.Or(req.Path, "/"))
+	}
+	e.header(&req.Header)
+	e.contentLength(k.toSend)
+}
+
+// startBody sends a small body that is at hand, and leaves any other to a goroutine.
+// That ends with the body, which the request's own codec ends with the exchange.
+func (k *call) startBody(body message.Body) {
+	var first part
+	if body.Ready() {
+		first = k.pull(body)
+		k.conn.mu.Lock()
+		k.offer(&first)
+		k.conn.mu.Unlock()
+	}
+	if !k.sentEnd {
+		go k.pump(body, first)
+	}
+}
+
+func (k *call) startTunnel(resp *message.Response) {
+	key, keyed := k.req.Header.Lookup(websocketKey)
+	if keyed && isWebSocket(k.upgrade) && !resp.Header.Has(websocketAccept) {
+		resp.Header.Add(websocketAccept, websocketAcceptFor(key))
+	}
+	if k.req.Body != nil {
+		go k.pump(k.req.Body, part{})
+	}
+}
+
+func (k *call) pump(body message.Body, first part) {
+	defer k.client.settle()
+	err := k.sendBody(body, first)
+	if err == nil {
+		return
+	}
+	if errors.Is(err, errBodyLength) {
+		err = &message.UpstreamError{Reason: message.LocalStreamReset, Sent: true, Err: err}
+	}
+	k.conn.mu.Lock()
+	if !k.closed && !k.recvEnded {
+		k.readErr = err
+	}
+	k.reset(http2.ErrCodeCancel, err)
+	k.conn.mu.Unlock()
+	if k.tunnel {
+		// The response may have ended well, and then this is the only sign that the tunnel is over.
+		body.Close()
+	}
+}
+
+// finish ends the exchange on the caller's goroutine.
+func (k *call) finish() {
+	_ = k.req.Unwatch(k)
+	c := k.client
+	c.mu.Lock()
+	complete := k.recvEnded && k.readErr == nil && len(k.chunks) == 0
+	k.closeBody()
+	if k.opensTunnel && complete && !k.closed {
+		// The request's end may be on its way to the pump, and a reset could make the
+		// upstream drop what came before it.
+		c.setAlarm(&k.deadline, codec.FinalReplyGrace, func() { k.giveUp(message.ErrExchangeOver) })
+	} else {
+		k.reset(http2.ErrCodeCancel, message.ErrExchangeOver)
+	}
+	c.mu.Unlock()
+	c.settle()
+}
+
+// Close implements message.Body.
+func (k *call) Close() { k.finish() }
+
+// Abort implements message.Aborter.
+func (k *call) Abort(cause error) {
+	k.conn.mu.Lock()
+	defer k.conn.mu.Unlock()
+	k.giveUp(cause)
+}
+
+// giveUp is for goroutines that may not call the owner.
+func (k *call) giveUp(cause error) {
+	if !k.closed {
+		k.reset(http2.ErrCodeCancel, cause)
+		k.client.tellers.Go(k.client.settle)
+	}
+	k.cancel(cause)
+}
+
+func (k *call) streamClosed() {
+	c := k.client
+	c.news.streamsEnded++
+	c.unsettled = true
+	if c.draining && c.active == 1 {
+		c.sayGoodbye()
+	}
+	c.exchangeEnded()
+}
+
+func (*call) received(int) {}
+func (*call) sent(int)     {}
+func (*call) progressed()  {}

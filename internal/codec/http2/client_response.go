@@ -1,0 +1,124 @@
+package http2
+
+import (
+	"errors"
+	"slices"
+	"strconv"
+
+	"golang.org/x/net/http2"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+// maxWaitingReplies bounds the 1xx responses held for a caller that is slow to take them.
+const maxWaitingReplies = 32
+
+// receiveResponse takes an interim or final response from the reader.
+func (k *call) receiveResponse(b *headerBlock) {
+	k.heard, k.client.proven = true, true
+	status, _ := strconv.Atoi(b.status)
+	switch {
+	case b.violation != noViolation:
+		k.punish(b.violation)
+	case b.present != hasStatus, status == 101:
+		k.punish(badPseudoHeader)
+	case status >= 200:
+		k.receiveFinal(status, b)
+	case b.endStream, len(k.replies) >= maxWaitingReplies:
+		k.punish(badSequence)
+	default:
+		k.addReply(status, b)
+	}
+}
+
+func (k *call) receiveFinal(status int, b *headerBlock) {
+	declared := b.contentLength
+	switch k.opensTunnel = k.tunnel && status/100 == 2; {
+	case k.opensTunnel:
+		declared = message.UnknownLength
+	case hasNoContent(k.method, status):
+		k.toReceive = 0
+	case b.endStream && declared > 0:
+		k.punish(badContentLength)
+		return
+	default:
+		k.toReceive = declared
+	}
+	resp := k.addReply(status, b)
+	resp.ContentLength = declared
+	if k.opensTunnel && k.upgrade != "" {
+		resp.Status = 101
+		addUpgradeFields(&resp.Header, k.upgrade)
+	}
+	// A tunnel that is still open towards the upstream needs a body to be closed by.
+	if !b.endStream || k.opensTunnel && !k.sentEnd {
+		resp.Body = k
+	}
+	k.awaitingHeaders = false
+	if b.endStream {
+		k.endReceiving()
+	}
+}
+
+func (k *call) addReply(status int, b *headerBlock) *message.Response {
+	resp := message.NewResponse(status)
+	b.copyFields(&resp.Header)
+	k.replies = append(k.replies, resp)
+	k.readable.Broadcast()
+	return resp
+}
+
+func (k *call) awaitReply() (*message.Response, error) {
+	k.conn.mu.Lock()
+	defer k.conn.mu.Unlock()
+	for {
+		switch {
+		case k.cancelled != nil:
+			return nil, k.cancelled
+		case len(k.replies) > 0:
+			resp := k.replies[0]
+			k.replies = slices.Delete(k.replies, 0, 1)
+			return resp, nil
+		case k.err != nil:
+			return nil, k.err
+		}
+		k.readable.Wait()
+	}
+}
+
+// failed leaves the consumer what has arrived. A complete response stands, whatever follows it.
+func (k *call) failed(cause error) error {
+	err := &message.UpstreamError{Reason: message.ProtocolError, Sent: true, Err: cause}
+	unanswered := !k.heard && !k.bodyTouched
+	reset, wasReset := errors.AsType[peerReset](cause)
+	lost, wasLost := errors.AsType[*connLost](cause)
+	switch {
+	case errors.Is(cause, errGoingAway), wasReset && http2.ErrCode(reset) == http2.ErrCodeRefusedStream && !k.heard:
+		err.Reason, err.Replayable = message.RefusedStream, unanswered
+	case wasReset:
+		err.Reason = message.RemoteReset
+	case wasLost:
+		err.Reason, err.Err = reasonForLoss(lost.cause), lost.cause
+		byPeer := err.Reason == message.ConnectionTerminated && !errors.Is(err, errClosed) && !errors.Is(err, errKeepalive)
+		err.Replayable = byPeer && unanswered && k.reusedConn && !k.tunnel && isIdempotent(k.method)
+	}
+	if !k.recvEnded && k.readErr == nil {
+		k.readErr = err
+	}
+	return err
+}
+
+func reasonForLoss(cause error) message.ResetReason {
+	if _, breach := errors.AsType[*connError](cause); breach {
+		return message.ProtocolError
+	}
+	return message.ConnectionTerminated
+}
+
+func isIdempotent(method string) bool {
+	switch method {
+	case "GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE":
+		return true
+	}
+	return false
+}

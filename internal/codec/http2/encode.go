@@ -1,0 +1,115 @@
+package http2
+
+import (
+	"encoding/binary"
+	"strconv"
+	"strings"
+
+	"golang.org/x/net/http2/hpack"
+
+	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// The starts of literals that are not indexed, by how they give their name (RFC 7541, 6.2.2).
+const (
+	literalNewName       = "\x00"
+	literalPath          = "\x04"
+	literalContentLength = "\x0f\x0d"
+)
+
+// blockEncoder builds one header block at a time. A block starts with a call to indexed
+// or status, which is where HPACK announces a new table size.
+type blockEncoder struct {
+	hpack *hpack.Encoder
+	block []byte
+	// The last status is kept as text, since formatting one allocates.
+	lastStatus int
+	statusText string
+}
+
+func (e *blockEncoder) init(tableSize uint32) {
+	e.hpack = hpack.NewEncoder(e)
+	e.hpack.SetMaxDynamicTableSizeLimit(tableSize)
+}
+
+// Write takes a field from the HPACK encoder. It cannot fail.
+func (e *blockEncoder) Write(field []byte) (int, error) {
+	e.block = append(e.block, field...)
+	return len(field), nil
+}
+
+// take returns the block, which is valid until the next one is begun.
+func (e *blockEncoder) take() []byte {
+	block := e.block
+	if e.block = block[:0]; cap(block) > maxFrameSize {
+		e.block = nil
+	}
+	return block
+}
+
+func (e *blockEncoder) indexed(name, value string) {
+	_ = e.hpack.WriteField(hpack.HeaderField{Name: name, Value: value})
+}
+
+func (e *blockEncoder) status(status int) {
+	if status != e.lastStatus {
+		e.lastStatus, e.statusText = status, strconv.Itoa(status)
+	}
+	e.indexed(":status", e.statusText)
+}
+
+func (e *blockEncoder) path(path string) {
+	e.block = appendString(append(e.block, literalPath...), path)
+}
+
+func (e *blockEncoder) contentLength(length int64) {
+	if length < 0 {
+		return
+	}
+	e.block = append(e.block, literalContentLength+"\x00"...)
+	start := len(e.block)
+	e.block = strconv.AppendInt(e.block, length, 10)
+	e.block[start-1] = byte(len(e.block) - start)
+}
+
+func (e *blockEncoder) header(h *message.Header) {
+	for _, f := range h.Fields() {
+		switch {
+		case !isWritten(f):
+		case f.Secrecy != message.Plain:
+			_ = e.hpack.WriteField(hpack.HeaderField{Name: f.Name, Value: f.Value, Sensitive: true})
+		case rarelyRepeats(f.Name):
+			// The HPACK encoder would either index it or forbid every later hop to.
+			e.block = appendString(appendString(append(e.block, literalNewName...), f.Name), f.Value)
+		default:
+			e.indexed(f.Name, f.Value)
+		}
+	}
+}
+
+func isWritten(f message.Field) bool {
+	return !codec.IsFramingField(f.Name) && (f.Name != "te" || strings.EqualFold(f.Value, "trailers"))
+}
+
+// rarelyRepeats reports whether a field's values would only push useful ones out of the table.
+func rarelyRepeats(name string) bool {
+	switch name {
+	case "x-request-id", "traceparent", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid",
+		"x-amzn-trace-id", "x-cloud-trace-context", "grpc-timeout", "grpc-trace-bin",
+		"x-envoy-original-path", "sec-websocket-key", "sec-websocket-accept", "content-range":
+		return true
+	}
+	return false
+}
+
+// appendString appends an HPACK string without Huffman coding.
+func appendString(block []byte, s string) []byte {
+	const prefixMax = 127
+	if len(s) < prefixMax {
+		block = append(block, byte(len(s)))
+	} else {
+		block = binary.AppendUvarint(append(block, prefixMax), uint64(len(s)-prefixMax))
+	}
+	return append(block, s...)
+}
