@@ -1,0 +1,172 @@
+package secret
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/filewatch"
+)
+
+// kind is what differs between tokens, certificates and validation contexts.
+type kind[T Value] interface {
+	// noun is the kind's name for users, and field its member of a Secret.
+	noun() string
+	field() string
+	// build makes a value, or reports at s, the position of that member, why it cannot.
+	// It reads every source even after a problem, so that all the files are watched.
+	build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *T
+	equal(a, b *T) bool
+}
+
+// definition is a Secret, whose files may give it one value after another.
+type definition struct {
+	secret  *tlsv3.Secret
+	version string
+	// unfollow is nil unless its files are being followed.
+	unfollow context.CancelFunc
+}
+
+func (d *definition) retire() {
+	if d != nil && d.unfollow != nil {
+		d.unfollow()
+	}
+}
+
+// inputs reads a definition's data sources, and remembers what there is to watch.
+type inputs struct {
+	files       *filewatch.Snapshot
+	directories []string
+}
+
+func (in *inputs) watch(directory *corev3.WatchedDirectory) {
+	if path := directory.GetPath(); path != "" {
+		in.directories = append(in.directories, path)
+	}
+}
+
+func (in *inputs) read(s compile.Scope, source *corev3.DataSource) (data []byte, ok bool) {
+	name := source.GetFilename()
+	if name == "" {
+		return compile.DataSource(s, source)
+	}
+	if isPasted(name) {
+		s.Field("filename").Fail("it holds a file's content, not its name", "use inline_string")
+		return nil, false
+	}
+	in.watch(source.GetWatchedDirectory())
+	data, err := in.files.Read(name)
+	if err != nil {
+		s.Field("filename").Fail(err.Error(), "name a readable file; a relative path starts at the working directory")
+	}
+	return data, err == nil
+}
+
+// isPasted reports whether a file name is really a key or the like, which must not be quoted.
+func isPasted(filename string) bool { return strings.Contains(filename, pemBegin) }
+
+// attempt is the outcome of building a definition once.
+type attempt[T Value] struct {
+	inputs
+	value *T
+	// report has paths that start inside the Secret's member.
+	report *compile.Resource
+}
+
+func (e *entry[T]) try(secret *tlsv3.Secret, files *filewatch.Snapshot) *attempt[T] {
+	a := &attempt[T]{inputs: inputs{files: files}, report: compile.NewResource(e.env, "")}
+	a.value = e.kind.build(a.report.Scope(), &a.inputs, secret)
+	return a
+}
+
+func (a *attempt[T]) failed() bool { return len(a.report.Problems()) > 0 }
+
+// reportAt repeats the problems and warnings at s, the position of the Secret's member.
+func (a *attempt[T]) reportAt(s compile.Scope) {
+	at := func(path compile.Path) compile.Scope {
+		if path == "" {
+			return s
+		}
+		return s.Field(string(path))
+	}
+	for _, problem := range a.report.Problems() {
+		at(problem.Path).Fail(problem.Cause, problem.Fix)
+	}
+	for _, note := range a.report.Notes() {
+		at(note.Path).Warn(note.Text)
+	}
+}
+
+// explain returns the problems of a failed attempt as one error.
+func (e *entry[T]) explain(a *attempt[T]) error {
+	whole := compile.NewResource(e.env, "")
+	a.reportAt(whole.Scope().Field(e.kind.field()))
+	return e.refusal(whole)
+}
+
+// refusal returns the problems found in a Secret as one error, or nil.
+func (e *entry[T]) refusal(report *compile.Resource) error {
+	var errs []error
+	for _, problem := range report.Problems() {
+		errs = append(errs, fmt.Errorf("secret %q: %w", e.handle.name, problem))
+	}
+	return errors.Join(errs...)
+}
+
+// adopt makes d the current definition, and a's value the secret's. The caller holds mu.
+func (e *entry[T]) adopt(d *definition, a *attempt[T]) (changed bool) {
+	if d != e.current {
+		e.current.retire()
+		if d != e.candidate {
+			e.candidate.retire()
+		}
+		e.current, e.candidate = d, nil
+	}
+	return e.set(a.value)
+}
+
+// adoptAtRunTime is adopt where there is no configuration to attach warnings to.
+func (e *entry[T]) adoptAtRunTime(d *definition, a *attempt[T]) {
+	if e.adopt(d, a) {
+		for _, note := range a.report.Notes() {
+			e.log.Warn("secret may not be as intended", "field", string(note.Path), "reason", note.Text)
+		}
+	}
+}
+
+// follow rebuilds d whenever its files differ from those that a read. The caller holds mu.
+func (e *entry[T]) follow(d *definition, a *attempt[T]) {
+	if a.files.Len() == 0 {
+		return
+	}
+	target := filewatch.Target{Seen: a.files, Failed: a.failed(), Directories: a.directories}
+	ctx, cancel := context.WithCancel(e.ctx)
+	d.unfollow = cancel
+	e.store.tasks.spawn(ctx, func(ctx context.Context) {
+		e.store.files.Follow(ctx, target, func(files *filewatch.Snapshot) bool { return e.reload(ctx, d, files) })
+	})
+}
+
+func (e *entry[T]) reload(ctx context.Context, d *definition, files *filewatch.Snapshot) (ok bool) {
+	a := e.try(d.secret, files)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case ctx.Err() != nil:
+		// d was retired meanwhile.
+	case a.failed():
+		err := e.explain(a)
+		e.recordFailure(d.version, err)
+		e.ready.stall(err.Error())
+		e.stats.Counter("key_rotation_failed").Inc()
+		e.log.Warn("cannot reload a secret's files; the last good value stays in use, and they are tried again", "error", err.Error())
+	default:
+		e.adoptAtRunTime(d, a)
+	}
+	return !a.failed()
+}

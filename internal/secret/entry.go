@@ -1,0 +1,118 @@
+package secret
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// entry is one secret in a store: its handle, and the state of what feeds it.
+type entry[T Value] struct {
+	store  *Store
+	kind   kind[T]
+	origin origin
+	env    compile.Env
+	log    *slog.Logger
+	stats  stats.Scope
+	handle Handle[T]
+	ready  readiness
+
+	// ctx ends with the last user.
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	mu sync.Mutex
+	// current gave the value. candidate is a later definition whose files are not usable yet.
+	current, candidate *definition
+	updated            time.Time
+	// failure is the last bad update, unless a good one has followed.
+	failure *failure
+}
+
+type failure struct {
+	version, details string
+	at               time.Time
+}
+
+func newEntry[T Value](st *Store, k kind[T], id identity, env compile.Env) *entry[T] {
+	e := &entry[T]{
+		store:  st,
+		kind:   k,
+		origin: id.origin,
+		env:    env,
+		log:    st.log.With("secret", id.name, "kind", k.noun()),
+		stats:  st.stats.Sub("sds").Labelled("envoy_xds_resource_name", id.name),
+	}
+	e.handle.name = id.name
+	e.ready.subject = fmt.Sprintf("%s %q", k.noun(), id.name)
+	e.ctx, e.cancel = context.WithCancel(st.ctx)
+	return e
+}
+
+func (e *entry[T]) close() { e.cancel() }
+
+// await keeps s warming until the first value, or for limit after the store starts. Zero is no limit.
+func (e *entry[T]) await(s compile.Scope, limit time.Duration) {
+	gate, needsTimer := e.ready.gate(limit)
+	s.Await(gate)
+	if !needsTimer || limit <= 0 {
+		return
+	}
+	e.store.tasks.spawn(e.ctx, func(ctx context.Context) {
+		select {
+		case <-time.After(limit):
+			if e.origin == discovered {
+				e.stats.Counter("init_fetch_timeout").Inc()
+			}
+			e.log.Warn("secret did not come in time; what needs it is refused until it does", "waited", limit, "state", gate.String())
+			gate.GiveUp()
+		case <-gate.Settled():
+		case <-ctx.Done():
+		}
+	})
+}
+
+// set makes value the secret's, and reports whether that is a change. A nil value is an empty token.
+// The caller holds mu.
+func (e *entry[T]) set(value *T) (changed bool) {
+	first := e.updated.IsZero()
+	e.updated, e.failure = time.Now(), nil
+	if value == nil {
+		changed = e.drop("it is empty")
+		e.ready.giveUp("it is empty")
+		return changed
+	}
+	old := e.handle.value.Load()
+	if old != nil && e.kind.equal(old, value) {
+		return false
+	}
+	e.handle.publish(value)
+	switch {
+	case old != nil:
+		e.log.Info("secret rotated")
+	case !first || e.origin == discovered || e.origin == fetched:
+		e.log.Info("secret received")
+	}
+	e.ready.open()
+	return true
+}
+
+// drop takes the value away, and reports whether there was one. The caller holds mu.
+func (e *entry[T]) drop(why string) bool {
+	if e.handle.value.Load() == nil {
+		return false
+	}
+	e.handle.publish(nil)
+	e.log.Warn("secret is no longer used", "reason", why)
+	return true
+}
+
+// recordFailure notes a bad update for the dump. The caller holds mu.
+func (e *entry[T]) recordFailure(version string, err error) {
+	e.failure = &failure{version: version, details: err.Error(), at: time.Now()}
+}

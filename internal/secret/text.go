@@ -1,0 +1,63 @@
+package secret
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/pem"
+	"unicode/utf16"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// plainText returns data as UTF-8 without a byte order mark. Windows tools write those,
+// and PowerShell's ">" writes UTF-16.
+func plainText(data []byte) []byte {
+	var order binary.ByteOrder
+	switch {
+	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
+		order = binary.LittleEndian
+	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
+		order = binary.BigEndian
+	}
+	if order == nil || len(data)%2 != 0 {
+		return bytes.TrimPrefix(data, []byte(byteOrderMark))
+	}
+	units := make([]uint16, 0, len(data)/2)
+	for rest := data[2:]; len(rest) > 0; rest = rest[2:] {
+		units = append(units, order.Uint16(rest))
+	}
+	return []byte(string(utf16.Decode(units)))
+}
+
+const (
+	byteOrderMark = "\ufeff"
+	pemBegin      = "-----BEGIN "
+
+	pemCertificate = "CERTIFICATE"
+	pemCRL         = "X509 CRL"
+)
+
+// decodePEM returns every block of data. If there is none, or one is damaged, it reports that at s and returns nil.
+func decodePEM(s compile.Scope, data []byte) []*pem.Block {
+	// Joining files leaves their marks in the middle.
+	text := bytes.ReplaceAll(plainText(data), []byte(byteOrderMark), nil)
+	var blocks []*pem.Block
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		blocks = append(blocks, block)
+	}
+	const derSequence = 0x30
+	switch {
+	case len(blocks) < bytes.Count(text, []byte(pemBegin)):
+		// pem.Decode skips such a block, which would lose an intermediate or a root without a word.
+		s.Fail("a PEM block is damaged or cut short", "check that each BEGIN and END line is whole, unindented and on a line of its own")
+	case len(blocks) > 0:
+		return blocks
+	case len(bytes.TrimSpace(text)) == 0:
+		s.Fail("it is empty", "give PEM data")
+	case data[0] == derSequence:
+		s.Fail("it looks like DER or PKCS#12, not PEM", "convert it, as with openssl x509 -inform der, or openssl pkey -inform der for a key")
+	default:
+		s.Fail("it holds no PEM data", "give the text with its BEGIN and END lines, and decode it first if it is base64")
+	}
+	return nil
+}

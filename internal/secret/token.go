@@ -1,0 +1,59 @@
+package secret
+
+import (
+	"strings"
+	"time"
+
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// Token is a credential that can be a header's value. It prints as [redacted].
+type Token struct {
+	redacted
+	// value is a pointer because fmt calls no method of an unexported field, and would print a string.
+	value   *string
+	expires time.Time
+}
+
+// NewToken returns a token that is good until expires. The zero time is never.
+func NewToken(value string, expires time.Time) *Token {
+	return &Token{value: &value, expires: expires}
+}
+
+// Value returns the secret itself.
+func (t *Token) Value() string { return *t.value }
+
+func (t *Token) expired() bool { return !t.expires.IsZero() && time.Until(t.expires) <= 0 }
+
+const unfitToken = "the token has a line break or a control character within it, so it cannot be a header's value"
+
+type tokenKind struct{}
+
+func (tokenKind) noun() string  { return "token" }
+func (tokenKind) field() string { return "generic_secret" }
+
+func (tokenKind) equal(a, b *Token) bool { return a.Value() == b.Value() && a.expires.Equal(b.expires) }
+
+// build returns nil, and no problem, for an empty token.
+func (tokenKind) build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token {
+	var value string
+	if source := secret.GetGenericSecret().GetSecret(); source.GetSpecifier() != nil {
+		data, ok := in.read(s.Field("secret"), source)
+		if !ok {
+			return nil
+		}
+		value = strings.TrimSpace(string(plainText(data)))
+	}
+	switch {
+	case value == "":
+		s.Field("secret").Warn("the token is empty, and so counts as missing")
+		return nil
+	case !httpguts.ValidHeaderFieldValue(value):
+		s.Field("secret").Fail(unfitToken, "give the token alone, as text on one line (base64 -w0 does not wrap)")
+		return nil
+	}
+	return NewToken(value, time.Time{})
+}

@@ -1,0 +1,70 @@
+package grpcconn
+
+import (
+	"io"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+// statusIn returns the status that ends a call: io.EOF for OK.
+func statusIn(header *message.Header) error {
+	code, err := strconv.ParseUint(header.Get("grpc-status"), 10, 32)
+	if err != nil {
+		return status.Error(codes.Internal, "the response ended without a valid grpc-status")
+	}
+	if codes.Code(code) == codes.OK {
+		return io.EOF
+	}
+	text := header.Get("grpc-message")
+	if decoded, err := url.PathUnescape(text); err == nil {
+		text = decoded
+	}
+	return status.Error(codes.Code(code), text)
+}
+
+// checkIsGRPC refuses an answer from something other than a gRPC server, such as a proxy's error page.
+func checkIsGRPC(resp *message.Response) error {
+	contentType := resp.Header.Get("content-type")
+	if resp.Status == 200 && strings.HasPrefix(contentType, "application/grpc") {
+		return nil
+	}
+	return status.Errorf(codeForHTTPStatus(resp.Status),
+		"the answer is HTTP status %d with content type '%s'; check that the cluster leads to a gRPC server", resp.Status, contentType)
+}
+
+func codeForHTTPStatus(httpStatus int) codes.Code {
+	switch httpStatus {
+	case 400:
+		return codes.Internal
+	case 401:
+		return codes.Unauthenticated
+	case 403:
+		return codes.PermissionDenied
+	case 404:
+		return codes.Unimplemented
+	case 429, 502, 503, 504:
+		return codes.Unavailable
+	}
+	return codes.Unknown
+}
+
+func notHTTP2(cluster string) error {
+	return status.Errorf(codes.Unavailable, "cluster '%s' speaks HTTP/1.1 and gRPC needs HTTP/2; "+
+		"in its typed_extension_protocol_options, give envoy.extensions.upstreams.http.v3.HttpProtocolOptions "+
+		"explicit_http_config: {http2_protocol_options: {}}", cluster)
+}
+
+func toMetadata(header *message.Header) metadata.MD {
+	md := make(metadata.MD, header.Len())
+	for _, field := range header.Fields() {
+		md.Append(field.Name, field.Value)
+	}
+	return md
+}
