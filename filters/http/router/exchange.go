@@ -46,7 +46,6 @@ func hasEnded(req *message.Request) bool { return req.Body == nil || req.Info.Re
 // send makes one attempt, with the request or a fork of it. Elapsed counts from the end of the request.
 func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*message.Response, error) {
 	x.sent++
-	attempt.Info.Upstream.Attempts = x.sent
 	if expected := x.plan.expected(elapsed); expected > 0 {
 		x.forwarding.AnnounceTimeout(attempt, expected, x.router.envoyHeaders)
 	}

@@ -33,6 +33,7 @@ type recording struct {
 	// err is how the source ended.
 	err     error
 	trailer *message.Header
+	closed  bool
 }
 
 func newRecording(source message.Body, limit int, onOverflow func()) *recording {
@@ -70,8 +71,19 @@ func (r *recording) rewind() bool {
 // stop leaves the current attempt to stream the rest.
 func (r *recording) stop() {
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	r.final = true
+	r.unlockAndPassOnClose()
+}
+
+// unlockAndPassOnClose closes the source once the last attempt has closed its replay.
+// That is how the client's side learns that a tunnel is over.
+func (r *recording) unlockAndPassOnClose() {
+	due := r.final && r.current != nil && r.current.closed && !r.reading && !r.closed
+	r.closed = r.closed || due
+	r.mu.Unlock()
+	if due {
+		r.source.Close()
+	}
 }
 
 // failure returns the error that cut the source short, if one did.
@@ -116,6 +128,7 @@ type replay struct {
 	recording *recording
 	offset    int
 	trailer   *message.Header
+	closed    bool
 }
 
 func (p *replay) Next() ([]byte, error) {
@@ -163,5 +176,9 @@ func (p *replay) Trailer() *message.Header {
 	return p.trailer
 }
 
-// Close leaves the source open for the next attempt.
-func (*replay) Close() {}
+// Close leaves the source open as long as another attempt may follow.
+func (p *replay) Close() {
+	p.recording.mu.Lock()
+	p.closed = true
+	p.recording.unlockAndPassOnClose()
+}
