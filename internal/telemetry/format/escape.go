@@ -1,0 +1,128 @@
+package format
+
+import (
+	"net/url"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+// escaping is a way to keep a value from breaking out of its place in a log.
+type escaping uint8
+
+const (
+	forText escaping = iota
+	// forJSON is for the inside of a JSON string.
+	forJSON
+)
+
+// appendLiteral appends text that the configuration gave.
+func (e escaping) appendLiteral(dst []byte, literal string) []byte {
+	if e == forText {
+		return append(dst, literal...)
+	}
+	return appendEscaped(dst, literal, e)
+}
+
+func (e escaping) appendValue(dst []byte, v value) []byte {
+	switch v.kind {
+	case numberKind:
+		return v.appendRaw(dst)
+	case timeKind:
+		var room [64]byte
+		return appendEscaped(dst, string(v.appendRaw(room[:0])), e)
+	}
+	return appendEscaped(dst, v.text, e)
+}
+
+const hexDigits = "0123456789abcdef"
+
+func appendEscaped(dst []byte, s string, e escaping) []byte {
+	clean := 0
+	for i := 0; i < len(s); {
+		if c := s[i]; ' ' <= c && c <= '~' && (e == forText || c != '"' && c != '\\') {
+			i++
+			continue
+		}
+		r, size := utf8.DecodeRuneInString(s[i:])
+		if size > 1 && !unicode.IsControl(r) && r != '\u2028' && r != '\u2029' {
+			i += size
+			continue
+		}
+		dst = append(dst, s[clean:i]...)
+		if e == forJSON {
+			dst = appendJSONEscape(dst, r)
+		} else {
+			for j := i; j < i+size; j++ {
+				dst = append(dst, '\\', 'x', hexDigits[s[j]>>4], hexDigits[s[j]&15])
+			}
+		}
+		i += size
+		clean = i
+	}
+	return append(dst, s[clean:]...)
+}
+
+func appendJSONEscape(dst []byte, r rune) []byte {
+	if r == '"' || r == '\\' {
+		return append(dst, '\\', byte(r))
+	}
+	return append(dst, '\\', 'u', hexDigits[r>>12&15], hexDigits[r>>8&15], hexDigits[r>>4&15], hexDigits[r&15])
+}
+
+// headerSafe returns s as a valid field value: without control characters, and without
+// the white space at its ends that HTTP/2 forbids.
+func headerSafe(s string) string {
+	var cleaned []byte
+	for i := range len(s) {
+		if c := s[i]; c < ' ' && c != '\t' || c == 0x7f {
+			if cleaned == nil {
+				cleaned = []byte(s)
+			}
+			cleaned[i] = ' '
+		}
+	}
+	if cleaned != nil {
+		s = string(cleaned)
+	}
+	return strings.Trim(s, " \t")
+}
+
+// tokenParameter carries a bearer token in a query (RFC 6750, section 2.3).
+const tokenParameter = "access_token"
+
+func isTokenParameter(name string) bool {
+	if decoded, err := url.QueryUnescape(name); err == nil {
+		name = decoded
+	}
+	return strings.EqualFold(name, tokenParameter)
+}
+
+// redactQuery hides every access_token in the query or fragment of a path or URL.
+func redactQuery(target string) string {
+	start := strings.IndexAny(target, "?#")
+	if start < 0 {
+		return target
+	}
+	var redacted strings.Builder
+	copied := 0
+	for start++; start < len(target); {
+		length := strings.IndexAny(target[start:], "&#")
+		if length < 0 {
+			length = len(target) - start
+		}
+		if name, _, ok := strings.Cut(target[start:start+length], "="); ok && isTokenParameter(name) {
+			redacted.WriteString(target[copied : start+len(name)+1])
+			redacted.WriteString(message.Redacted)
+			copied = start + length
+		}
+		start += length + 1
+	}
+	if copied == 0 {
+		return target
+	}
+	redacted.WriteString(target[copied:])
+	return redacted.String()
+}

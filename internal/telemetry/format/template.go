@@ -1,0 +1,171 @@
+// Package format compiles Envoy's format strings, such as "%REQ(:METHOD)% %RESPONSE_CODE%",
+// for access logs and for the values of headers.
+package format
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// Input is the exchange or the TCP connection that a template describes.
+type Input struct {
+	// Request and Response are nil for TCP, and Response is nil until there is one.
+	Request  *message.Request
+	Response *message.Response
+	// Trailer is the response's. It may be nil.
+	Trailer *message.Header
+	// Info must not be nil.
+	Info *message.Info
+	// End is zero while the exchange is under way.
+	End time.Time
+}
+
+func (in Input) end() time.Time {
+	if in.End.IsZero() {
+		return time.Now()
+	}
+	return in.End
+}
+
+// Template is a compiled format string. It is safe for concurrent use.
+type Template struct {
+	parts []part
+	// absent is what a log shows for a missing value.
+	absent string
+}
+
+// part is a command, or literal text if read is nil.
+type part struct {
+	literal string
+	read    reader
+	limit   int
+}
+
+const noLimit = -1
+
+var commandSyntax = regexp.MustCompile(`^%([A-Z0-9_]+)(?:\((.*?)\))?(?::([0-9]+))?%`)
+
+const percentFix = "write %% for a literal percent sign"
+
+// Compile parses text, and reports at s what is wrong with it.
+func Compile(s compile.Scope, text string) *Template {
+	t := &Template{absent: "-"}
+	for rest := text; rest != ""; {
+		percent := strings.IndexByte(rest, '%')
+		if percent < 0 {
+			t.addLiteral(rest)
+			break
+		}
+		t.addLiteral(rest[:percent])
+		rest = rest[percent:]
+		if strings.HasPrefix(rest, "%%") {
+			t.addLiteral("%")
+			rest = rest[2:]
+			continue
+		}
+		match := commandSyntax.FindStringSubmatch(rest)
+		if match == nil {
+			// The text is not quoted: a header's value may be a secret.
+			s.Failf(percentFix+", or a command such as %REQ(x-request-id)%",
+				"the %% at position %d starts no format command", len(text)-len(rest)+1)
+			break
+		}
+		t.addCommand(call{scope: s, name: match[1], argument: match[2]}, match[3])
+		rest = rest[len(match[0]):]
+	}
+	return t
+}
+
+func (t *Template) addLiteral(text string) {
+	if last := len(t.parts) - 1; last >= 0 && t.parts[last].read == nil {
+		t.parts[last].literal += text
+	} else if text != "" {
+		t.parts = append(t.parts, part{literal: text})
+	}
+}
+
+func (t *Template) addCommand(c call, length string) {
+	read := c.compile()
+	if read == nil {
+		return
+	}
+	limit := noLimit
+	if length != "" {
+		var err error
+		if limit, err = strconv.Atoi(length); err != nil {
+			c.fail("has a length that is too large", "remove the length")
+			return
+		}
+	}
+	t.parts = append(t.parts, part{read: read, limit: limit})
+}
+
+// Constant returns the text of a template that holds no command.
+func (t *Template) Constant() (string, bool) {
+	switch {
+	case len(t.parts) == 0:
+		return "", true
+	case len(t.parts) == 1 && t.parts[0].read == nil:
+		return t.parts[0].literal, true
+	}
+	return "", false
+}
+
+// Header returns the value for a header. Missing values are empty, and control characters
+// become spaces. credential is true if the value holds an injected credential or an
+// environment variable, which is how a configuration passes a secret without holding it.
+func (t *Template) Header(in Input) (text string, credential bool) {
+	var room [128]byte
+	joined := room[:0]
+	for i := range t.parts {
+		p := &t.parts[i]
+		if p.read == nil {
+			joined = append(joined, p.literal...)
+			continue
+		}
+		v := p.read(in)
+		credential = credential || v.secrecy == injected || v.secrecy == environmental
+		if v = v.cut(p.limit); len(t.parts) == 1 && v.kind == textKind {
+			return headerSafe(v.text), credential
+		}
+		joined = v.appendRaw(joined)
+	}
+	return headerSafe(string(joined)), credential
+}
+
+// Append appends the text for a log. Missing values are "-", secrets are redacted, and
+// control characters in values are escaped.
+func (t *Template) Append(dst []byte, in Input) []byte {
+	return t.appendEscaped(dst, in, forText)
+}
+
+func (t *Template) appendEscaped(dst []byte, in Input, style escaping) []byte {
+	for i := range t.parts {
+		p := &t.parts[i]
+		if p.read == nil {
+			dst = style.appendLiteral(dst, p.literal)
+		} else if v := p.logged(in); v.kind == missingKind {
+			dst = append(dst, t.absent...)
+		} else {
+			dst = style.appendValue(dst, v)
+		}
+	}
+	return dst
+}
+
+// logged redacts before it cuts, so that a cut cannot hide what marks a secret.
+func (p *part) logged(in Input) value {
+	v := p.read(in)
+	switch v.secrecy {
+	case injected, confidential:
+		return text(message.Redacted)
+	case mayHoldQuery:
+		v.text = redactQuery(v.text)
+	}
+	return v.cut(p.limit)
+}

@@ -1,0 +1,163 @@
+package format
+
+import (
+	"crypto/sha1"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/hex"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+func tlsCommand(name string) reader {
+	switch name {
+	case "REQUESTED_SERVER_NAME":
+		return ofTLS(func(state *tls.ConnectionState) string { return state.ServerName })
+	case "DOWNSTREAM_TLS_VERSION":
+		return ofTLS(func(state *tls.ConnectionState) string { return versionName(state.Version) })
+	case "DOWNSTREAM_TLS_CIPHER":
+		return ofTLS(func(state *tls.ConnectionState) string { return CipherName(state.CipherSuite) })
+	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_256":
+		return ofPeerChain(Fingerprint)
+	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_1":
+		return ofPeerChain(fingerprintSHA1)
+	case "DOWNSTREAM_PEER_CHAIN_SERIALS":
+		return ofPeerChain(serial)
+	}
+	if field, ok := strings.CutPrefix(name, "DOWNSTREAM_PEER_"); ok {
+		return ofCertificate(peerCertificate, peerField(field))
+	}
+	if field, ok := strings.CutPrefix(name, "DOWNSTREAM_LOCAL_"); ok {
+		return ofCertificate(localCertificate, identityField(field))
+	}
+	return nil
+}
+
+func peerField(name string) func(*x509.Certificate) string {
+	switch name {
+	case "ISSUER":
+		return Issuer
+	case "SERIAL":
+		return serial
+	case "FINGERPRINT_256":
+		return Fingerprint
+	case "FINGERPRINT_1":
+		return fingerprintSHA1
+	case "CERT":
+		return func(cert *x509.Certificate) string { return URLEncodedPEM(cert) }
+	}
+	return identityField(name)
+}
+
+func identityField(name string) func(*x509.Certificate) string {
+	switch name {
+	case "SUBJECT":
+		return Subject
+	case "DNS_SAN":
+		return func(cert *x509.Certificate) string { return strings.Join(cert.DNSNames, ",") }
+	case "EMAIL_SAN":
+		return func(cert *x509.Certificate) string { return strings.Join(cert.EmailAddresses, ",") }
+	case "URI_SAN":
+		return func(cert *x509.Certificate) string { return joinStringers(cert.URIs) }
+	case "IP_SAN":
+		return func(cert *x509.Certificate) string { return joinStringers(cert.IPAddresses) }
+	}
+	return nil
+}
+
+func joinStringers[T fmt.Stringer](items []T) string { return join(items, T.String) }
+
+func join[T any](items []T, render func(T) string) string {
+	texts := make([]string, len(items))
+	for i, item := range items {
+		texts[i] = render(item)
+	}
+	return strings.Join(texts, ",")
+}
+
+func ofTLS(read func(*tls.ConnectionState) string) reader {
+	return ofConn(func(conn *message.Conn) value {
+		if conn.TLS == nil {
+			return value{}
+		}
+		return nonEmpty(read(conn.TLS))
+	})
+}
+
+func ofPeerChain(field func(*x509.Certificate) string) reader {
+	return ofTLS(func(state *tls.ConnectionState) string { return join(state.PeerCertificates, field) })
+}
+
+// ofCertificate returns nil if field is nil.
+func ofCertificate(find func(*message.Conn) *x509.Certificate, field func(*x509.Certificate) string) reader {
+	if field == nil {
+		return nil
+	}
+	return ofConn(func(conn *message.Conn) value {
+		if cert := find(conn); cert != nil {
+			return nonEmpty(field(cert))
+		}
+		return value{}
+	})
+}
+
+func peerCertificate(conn *message.Conn) *x509.Certificate {
+	if conn.TLS == nil || len(conn.TLS.PeerCertificates) == 0 {
+		return nil
+	}
+	return conn.TLS.PeerCertificates[0]
+}
+
+func localCertificate(conn *message.Conn) *x509.Certificate {
+	if conn.LocalCertificate == nil {
+		return nil
+	}
+	return conn.LocalCertificate.Leaf
+}
+
+// compileValidity renders at once, since a certificate may end beyond what a value's
+// nanoseconds can hold.
+func compileValidity(c call) reader {
+	layout := compileTimeLayout(c, time.UTC)
+	start := strings.HasSuffix(c.name, "_START")
+	return ofCertificate(peerCertificate, func(cert *x509.Certificate) string {
+		if start {
+			return string(layout.append(nil, cert.NotBefore))
+		}
+		return string(layout.append(nil, cert.NotAfter))
+	})
+}
+
+func serial(cert *x509.Certificate) string { return hex.EncodeToString(cert.SerialNumber.Bytes()) }
+
+func fingerprintSHA1(cert *x509.Certificate) string {
+	sum := sha1.Sum(cert.Raw)
+	return hex.EncodeToString(sum[:])
+}
+
+func versionName(version uint16) string {
+	if version == tls.VersionTLS10 {
+		return "TLSv1"
+	}
+	return strings.Replace(tls.VersionName(version), " ", "v", 1)
+}
+
+// CipherName returns OpenSSL's name for a cipher suite, which is the one that Envoy uses.
+func CipherName(suite uint16) string {
+	exchange, cipher, ok := strings.Cut(tls.CipherSuiteName(suite), "_WITH_")
+	if !ok {
+		return exchange // TLS 1.3 suites have one name everywhere.
+	}
+	for _, edit := range [...][2]string{
+		{"3DES_EDE_CBC", "DES_CBC3"}, {"_CBC_", "_"}, {"AES_", "AES"}, {"RC4_128", "RC4"}, {"POLY1305_SHA256", "POLY1305"},
+	} {
+		cipher = strings.Replace(cipher, edit[0], edit[1], 1)
+	}
+	if exchange != "TLS_RSA" {
+		cipher = strings.TrimPrefix(exchange, "TLS_") + "_" + cipher
+	}
+	return strings.ReplaceAll(cipher, "_", "-")
+}
