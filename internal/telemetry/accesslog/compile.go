@@ -1,0 +1,166 @@
+package accesslog
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	filev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/file/v3"
+	streamv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/stream/v3"
+	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/metadata/v3"
+	noqueryv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/req_without_query/v3"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/telemetry/format"
+)
+
+const defaultFormat = `[%START_TIME%] "%REQ(:METHOD)% %REQ(X-ENVOY-ORIGINAL-PATH?:PATH)% %PROTOCOL%" ` +
+	`%RESPONSE_CODE% %RESPONSE_FLAGS% %BYTES_RECEIVED% %BYTES_SENT% %DURATION% ` +
+	`%RESP(X-ENVOY-UPSTREAM-SERVICE-TIME)% "%REQ(X-FORWARDED-FOR)%" "%REQ(USER-AGENT)%" ` +
+	`"%REQ(X-REQUEST-ID)%" "%REQ(:AUTHORITY)%" "%UPSTREAM_HOST%"` + "\n"
+
+// Tables lists the fields that this package handles.
+func Tables() []support.Table {
+	return append(filterTables(),
+		support.Honour(&accesslogv3.AccessLog{}, "name", "filter", "typed_config"),
+		support.Honour(&filev3.FileAccessLog{}, "path", "format", "json_format", "typed_json_format", "log_format"),
+		support.Honour(&streamv3.StdoutAccessLog{}, "log_format"),
+		support.Honour(&streamv3.StderrAccessLog{}, "log_format"),
+		support.Honour(&corev3.SubstitutionFormatString{},
+			"text_format", "text_format_source", "json_format", "omit_empty_values", "formatters").
+			Harmless("a log has no content type", "content_type").
+			Harmless("keys are always sorted", "json_format_options"),
+		support.Honour(&noqueryv3.ReqWithoutQuery{}),
+		support.Honour(&metadatav3.Metadata{}),
+	)
+}
+
+// Compile compiles a list of access logs. s is the list's position. Their files are opened
+// when its resource is started, and closed when no resource needs them.
+func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers {
+	var loggers Loggers
+	for i, cfg := range list {
+		s := s.Index(i)
+		l := new(logger)
+		if cfg.GetFilter() != nil {
+			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter())
+		}
+		var path string
+		if path, l.layout = compileDestination(s.Field("typed_config"), cfg.GetTypedConfig()); l.layout != nil {
+			ss.attach(s, l, path)
+			loggers = append(loggers, l)
+		}
+	}
+	return loggers
+}
+
+func (ss *Sinks) attach(s compile.Scope, l *logger, path string) {
+	s.OnStart(func() error {
+		k, err := ss.acquire(path)
+		if err != nil {
+			return fmt.Errorf("%s: cannot open the access log: %w", s.Path(), err)
+		}
+		l.sink.Store(k)
+		return nil
+	})
+	s.OnRelease(func() {
+		if k := l.sink.Load(); k != nil {
+			ss.release(k)
+		}
+	})
+}
+
+// compileDestination returns no layout if it refuses the logger's type.
+func compileDestination(s compile.Scope, packed *anypb.Any) (path string, _ layout) {
+	var (
+		file   filev3.FileAccessLog
+		stdout streamv3.StdoutAccessLog
+		stderr streamv3.StderrAccessLog
+	)
+	const fix = `set "@type" to a FileAccessLog, StdoutAccessLog or StderrAccessLog`
+	switch {
+	case packed.MessageIs(&file):
+		if compile.Unpack(s, packed, &file) {
+			return compilePath(s.Field("path"), file.GetPath()), compileFileLayout(s, &file)
+		}
+	case packed.MessageIs(&stdout):
+		if compile.Unpack(s, packed, &stdout) {
+			return stdoutPath, compileLayout(s.Field("log_format"), stdout.GetLogFormat())
+		}
+	case packed.MessageIs(&stderr):
+		if compile.Unpack(s, packed, &stderr) {
+			return stderrPath, compileLayout(s.Field("log_format"), stderr.GetLogFormat())
+		}
+	case packed.GetTypeUrl() == "":
+		s.Fail("no type is given", fix)
+	default:
+		s.Failf(fix, "type %s is not supported as an access log", compile.TypeName(packed))
+	}
+	return "", nil
+}
+
+// compilePath returns the name under which loggers share a file.
+func compilePath(s compile.Scope, path string) string {
+	if path == "" || path == stdoutPath || path == stderrPath {
+		return path // The walk refuses an empty one.
+	}
+	folder := filepath.Dir(path)
+	if info, err := os.Stat(folder); err != nil {
+		s.Failf("create the folder, or name another", "the log's folder cannot be used: %v", err)
+	} else if !info.IsDir() {
+		s.Failf("name a file in a folder", "%s is not a folder", folder)
+	} else if info, err := os.Stat(path); err == nil && info.IsDir() {
+		s.Failf("name a file in it", "%s is a folder", path)
+	}
+	if absolute, err := filepath.Abs(path); err == nil {
+		return absolute
+	}
+	return path
+}
+
+func compileFileLayout(s compile.Scope, cfg *filev3.FileAccessLog) layout {
+	switch {
+	case cfg.GetFormat() != "":
+		return compileText(s.Field("format"), cfg.GetFormat(), format.Options{})
+	case cfg.GetJsonFormat() != nil:
+		return format.CompileJSON(s.Field("json_format"), cfg.GetJsonFormat(), format.Options{})
+	case cfg.GetTypedJsonFormat() != nil:
+		return format.CompileJSON(s.Field("typed_json_format"), cfg.GetTypedJsonFormat(), format.Options{})
+	}
+	return compileLayout(s.Field("log_format"), cfg.GetLogFormat())
+}
+
+func compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatString) layout {
+	for i, formatter := range cfg.GetFormatters() {
+		// The commands of these two are built in.
+		packed := formatter.GetTypedConfig()
+		if !packed.MessageIs(&noqueryv3.ReqWithoutQuery{}) && !packed.MessageIs(&metadatav3.Metadata{}) {
+			s.Field("formatters").Index(i).Field("typed_config").Failf(
+				"remove it and its commands", "type %s is not supported as a formatter", compile.TypeName(packed))
+		}
+	}
+	opts := format.Options{OmitEmpty: cfg.GetOmitEmptyValues()}
+	switch chosen := cfg.GetFormat().(type) {
+	case *corev3.SubstitutionFormatString_TextFormat:
+		return compileText(s.Field("text_format"), chosen.TextFormat, opts)
+	case *corev3.SubstitutionFormatString_TextFormatSource:
+		s = s.Field("text_format_source")
+		text, _ := compile.DataSource(s, chosen.TextFormatSource)
+		return compileText(s, string(text), opts)
+	case *corev3.SubstitutionFormatString_JsonFormat:
+		return format.CompileJSON(s.Field("json_format"), chosen.JsonFormat, opts)
+	}
+	return format.Compile(s, defaultFormat)
+}
+
+func compileText(s compile.Scope, text string, opts format.Options) layout {
+	if text != "" && !strings.HasSuffix(text, "\n") {
+		s.Warn("the format does not end in a newline, so entries will run together")
+	}
+	return format.CompileText(s, text, opts)
+}
