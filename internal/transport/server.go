@@ -1,0 +1,188 @@
+package transport
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"sync/atomic"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/secret"
+)
+
+// Server is a compiled DownstreamTlsContext. It is safe for concurrent use.
+type Server struct {
+	params             params
+	certificates       certificates
+	bundle             bundle
+	requireCertificate bool
+	requireSNI         bool
+	fullScan           bool
+	noTickets          bool
+	reporter           *reporter
+	state              atomic.Pointer[serverState]
+}
+
+// serverState is all that follows from one set of secrets' values.
+type serverState struct {
+	certificates []*secret.Certificate
+	trust        trustPair
+	verifier     *verifier
+	// ticketKeys is used for its keys alone, which it rotates. No other filter chain, and
+	// no later state of this one, can read their tickets.
+	ticketKeys tls.Config
+}
+
+// CompileServer compiles a filter chain's transport socket, at s. It returns nil for plaintext.
+func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *Server {
+	var cfg tlsv3.DownstreamTlsContext
+	if !unpackTLS(s, socket, &cfg) {
+		return nil
+	}
+	at := s.Field("typed_config")
+	common, commonAt := cfg.GetCommonTlsContext(), at.Field("common_tls_context")
+	srv := &Server{
+		params:             compileParams(commonAt, common),
+		certificates:       compileCertificates(commonAt, deps.Secrets, common),
+		bundle:             compileBundle(commonAt, deps.Secrets, common),
+		requireCertificate: cfg.GetRequireClientCertificate().GetValue(),
+		requireSNI:         cfg.GetRequireSni().GetValue(),
+		fullScan:           cfg.GetFullScanCertsOnSniMismatch().GetValue(),
+		noTickets:          cfg.GetDisableStatelessSessionResumption(),
+		reporter:           newReporter(s, deps.Stats, deps.Stats.Counter("server_ssl_socket_factory.downstream_context_secrets_not_ready")),
+	}
+	srv.bundle.check(false)
+	if srv.requireCertificate && !srv.bundle.configured() {
+		at.Field("require_client_certificate").Fail("there is no CA to verify clients with", "add a validation context with trusted_ca")
+	}
+	if len(srv.certificates) == 0 {
+		commonAt.Fail("a server needs a certificate", "set tls_certificates or tls_certificate_sds_secret_configs")
+	}
+	return srv
+}
+
+// Handshake secures raw, and returns the certificate that stands for us on it. If that
+// fails, it closes raw, and logs and counts the failure.
+func (srv *Server) Handshake(ctx context.Context, raw net.Conn) (conn *tls.Conn, presented *tls.Certificate, err error) {
+	h := &serverHandshake{server: srv, chosen: srv.certificates}
+	conn, f := h.run(ctx, raw)
+	if f != nil {
+		raw.Close()
+		// Port scans and TCP health checks are not worth a warning.
+		routine := f.kind == abandoned || f.kind == hungUp || f.kind == timedOut && !h.greeted
+		srv.reporter.failed(f, routine, slog.String("client", addressOf(raw)), nameAttr("sni", clip(h.sni)),
+			h.chosen.attr("server_certificate"), srv.bundle.attr())
+		return nil, nil, f
+	}
+	srv.reporter.succeeded(conn)
+	return conn, h.presented, nil
+}
+
+func (srv *Server) currentState() (*serverState, *failure) {
+	trust, missing, ok := srv.bundle.load()
+	if !ok {
+		return nil, missingSecret(missing)
+	}
+	loaded := make([]*secret.Certificate, len(srv.certificates))
+	for i, handle := range srv.certificates {
+		if loaded[i], ok = handle.Load(); !ok {
+			return nil, missingSecret(handle.Name())
+		}
+	}
+	state := srv.state.Load()
+	if state == nil || state.trust != trust || !slices.Equal(state.certificates, loaded) {
+		state = &serverState{certificates: loaded, trust: trust, verifier: newVerifier(trust.merged(), client, false)}
+		srv.state.Store(state)
+	}
+	if state.verifier.defect != "" {
+		return nil, unusableBundle(state.verifier.defect)
+	}
+	return state, nil
+}
+
+// serverHandshake is one handshake, and what it learns on the way.
+type serverHandshake struct {
+	server *Server
+	state  *serverState
+
+	// greeted is true once a ClientHello has come.
+	greeted bool
+	sni     string
+	// chosen narrows to the handle of presented.
+	chosen    certificates
+	presented *tls.Certificate
+}
+
+func (h *serverHandshake) run(ctx context.Context, raw net.Conn) (conn *tls.Conn, f *failure) {
+	if h.state, f = h.server.currentState(); f != nil {
+		return nil, f
+	}
+	cfg := h.server.params.config()
+	cfg.GetConfigForClient = h.configure
+	conn = tls.Server(raw, cfg)
+	if err := conn.HandshakeContext(ctx); err != nil {
+		return nil, diagnose(ctx, err, client)
+	}
+	return conn, nil
+}
+
+func (h *serverHandshake) configure(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+	srv := h.server
+	h.greeted, h.sni = true, hello.ServerName
+	index, named := chooseCertificate(h.state.certificates, hello, srv.fullScan)
+	if srv.requireSNI && !named {
+		return nil, &failure{refusedBy: us, reason: fmt.Sprintf("require_sni is set, and no certificate is for the server name %q", clip(h.sni))}
+	}
+	h.chosen, h.presented = srv.certificates[index:index+1], h.state.certificates[index].TLS()
+
+	cfg := srv.params.config()
+	cfg.Certificates = []tls.Certificate{*h.presented}
+	// With no protocol in common Envoy goes on without one, where crypto/tls would refuse.
+	if slices.ContainsFunc(hello.SupportedProtos, func(p string) bool { return slices.Contains(srv.params.alpn, p) }) {
+		cfg.NextProtos = srv.params.alpn
+	}
+	cfg.SessionTicketsDisabled = srv.noTickets
+	cfg.WrapSession, cfg.UnwrapSession = h.sealTicket, h.openTicket
+	if srv.bundle.configured() {
+		h.askForCertificate(cfg)
+	}
+	return cfg, nil
+}
+
+func (h *serverHandshake) askForCertificate(cfg *tls.Config) {
+	v := h.state.verifier
+	cfg.ClientAuth = tls.RequestClientCert
+	if h.server.requireCertificate || v.demandsCertificate() {
+		cfg.ClientAuth = tls.RequireAnyClientCert
+	}
+	if t := v.trust; len(t.RootCerts) > 0 && t.TrustDomains == nil && !t.AcceptUntrusted {
+		cfg.ClientCAs = t.Roots // Only so that the client is told their names.
+	}
+	cfg.VerifyConnection = func(peer tls.ConnectionState) error {
+		if len(peer.PeerCertificates) == 0 {
+			return nil // ClientAuth has allowed it.
+		}
+		return v.verify(peer.PeerCertificates, expectedName{})
+	}
+}
+
+// sealTicket binds a session to its server name, since that chose the certificate.
+func (h *serverHandshake) sealTicket(conn tls.ConnectionState, session *tls.SessionState) ([]byte, error) {
+	session.Extra = [][]byte{[]byte(h.sni)}
+	return h.state.ticketKeys.EncryptTicket(conn, session)
+}
+
+// openTicket returns no session, and so asks for a full handshake, unless the ticket is ours.
+func (h *serverHandshake) openTicket(ticket []byte, conn tls.ConnectionState) (*tls.SessionState, error) {
+	session, err := h.state.ticketKeys.DecryptTicket(ticket, conn)
+	if session == nil || len(session.Extra) != 1 || string(session.Extra[0]) != h.sni {
+		return nil, err
+	}
+	return session, nil
+}
