@@ -39,7 +39,8 @@ func CanProbe(conn net.Conn) bool {
 }
 
 // CheckIdle returns nil, without waiting, if conn is open and has nothing to be read.
-// After an error conn is of no more use. Nothing else may be reading it.
+// After an error conn is of no more use. Nothing else may be reading it, and any TLS
+// handshake must be over.
 //
 // It reads through TLS rather than peeking beneath it, so that a session ticket is not
 // taken for data, and an alert or a record that TLS had buffered is not missed.

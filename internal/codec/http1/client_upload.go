@@ -2,6 +2,7 @@ package http1
 
 import (
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
@@ -15,20 +16,18 @@ type upload struct {
 	conn    net.Conn
 	out     writer
 	encoder encoder
+	// bodyEnded is set once nothing but writing is left to do.
+	bodyEnded atomic.Bool
 	// done is closed once err is set.
 	done chan struct{}
 	err  error
 }
 
 // startUpload takes over from an encoder that has stopped short of the body's end.
-func (x *exchange) startUpload(from *encoder) {
-	u := &upload{conn: x.client.conn, out: x.out, done: make(chan struct{})}
-	u.encoder = encoder{
-		out: &u.out, body: from.body, framing: from.framing, trailers: from.trailers,
-		length: from.length, pulled: from.pulled, chunk: from.chunk,
-		lastByte: from.lastByte, holding: from.holding,
-	}
-	u.encoder.ended.Store(from.ended.Load())
+func (x *exchange) startUpload(from encoder) {
+	u := &upload{conn: x.client.conn, out: x.out, encoder: from, done: make(chan struct{})}
+	u.encoder.out, u.encoder.sharedEnded = &u.out, &u.bodyEnded
+	u.bodyEnded.Store(from.ended)
 	x.upload, x.out.buf, x.sent, x.bodyTouched = u, nil, true, true
 	go u.run()
 }
@@ -70,7 +69,7 @@ func (u *upload) bodyError() error {
 // A tunnel's peer is still reading, so its last write is given time.
 func (u *upload) settle(tunnel bool) bool {
 	if !u.finished() {
-		if !u.encoder.ended.Load() {
+		if !u.bodyEnded.Load() {
 			return false
 		}
 		deadline := socket.LongAgo()

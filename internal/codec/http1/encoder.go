@@ -28,18 +28,19 @@ type encoder struct {
 	chunk []byte
 	// The byte that would complete a declared length waits for the body's end, so that
 	// a body that then fails, or goes on, does not look whole.
-	lastByte [1]byte
+	lastByte byte
 	holding  bool
 
-	touched bool
-	// ended is set once the encoder has no more need to wait for the body.
-	ended atomic.Bool
+	// touched and ended record the first and the last call of the body's Next.
+	touched, ended bool
+	// sharedEnded, if not nil, is a copy of ended for other goroutines.
+	sharedEnded *atomic.Bool
 }
 
 // gather buffers as much of the body as is ready and fits within limit, and reports
 // whether that was all of it. It writes nothing.
 func (e *encoder) gather(limit int) (whole bool, err error) {
-	for !e.ended.Load() {
+	for !e.ended {
 		if !e.body.Ready() {
 			return false, nil
 		}
@@ -57,7 +58,7 @@ func (e *encoder) run() error {
 		if err := e.writeChunk(); err != nil {
 			return err
 		}
-		if e.ended.Load() {
+		if e.ended {
 			break
 		}
 		if len(e.out.buffered()) >= flushAt || !e.body.Ready() {
@@ -106,11 +107,13 @@ func (e *encoder) pull() error {
 			return errBodyLength
 		}
 		if last := len(chunk) - 1; e.pulled == e.length && !ended && last >= 0 {
-			e.lastByte[0], e.holding, chunk = chunk[last], true, chunk[:last]
+			e.lastByte, e.holding, chunk = chunk[last], true, chunk[:last]
 		}
 	}
-	e.chunk = chunk
-	e.ended.Store(ended)
+	e.chunk, e.ended = chunk, ended
+	if e.sharedEnded != nil {
+		e.sharedEnded.Store(ended)
+	}
 	return nil
 }
 
@@ -155,17 +158,21 @@ func (e *encoder) closeChunk() {
 	if e.framing == byChunks {
 		e.out.text(crlf)
 	}
-	if e.served != nil {
-		e.served.Info.BytesSent.Add(int64(len(e.chunk)))
-	}
+	e.count(len(e.chunk))
 	e.chunk = nil
+}
+
+func (e *encoder) count(sent int) {
+	if e.served != nil {
+		e.served.Info.BytesSent.Add(int64(sent))
+	}
 }
 
 // terminate buffers what completes the message.
 func (e *encoder) terminate() error {
 	if e.holding {
-		e.chunk = e.lastByte[:]
-		e.copyChunk()
+		e.out.bytes([]byte{e.lastByte})
+		e.count(1)
 	}
 	if e.framing != byChunks {
 		return nil

@@ -35,7 +35,7 @@ func (r *reader) fill(size int) error {
 
 // fillBody is fill with a large buffer for as long as the peer keeps it busy.
 func (r *reader) fillBody() error {
-	if r.lastRead >= smallBuffer/2 {
+	if r.lastRead >= smallBuffer*3/4 {
 		return r.fill(bulkBuffer)
 	}
 	return r.fill(smallBuffer)
@@ -113,7 +113,10 @@ func (r *reader) takeBlock(kind blockKind, limit int) (string, error) {
 			return "", errSyntax
 		case len(line) == len(crlf):
 			r.lineStart, r.searched = 0, 0
-			return string(r.take(end)), nil
+			if block := r.take(end); end > len(crlf) {
+				return string(block), nil
+			}
+			return crlf, nil // the usual trailer, without allocating
 		case kind == trailerBlock || r.lineStart > 0:
 			lowerName(line)
 		}

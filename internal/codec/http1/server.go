@@ -40,6 +40,7 @@ func NewServer(conn net.Conn, preread []byte, opts *codec.Options, svc codec.Ser
 	s.monitor.init(&s.src, opts)
 	s.guard.conn = conn
 	s.interim = s.writeInterim
+	s.req.Reset()
 	return s
 }
 
@@ -87,7 +88,6 @@ func (s *server) awaitRequest() error {
 // serveRequest runs one exchange, and reports whether the connection can carry another.
 func (s *server) serveRequest() (again bool, err error) {
 	req := s.req
-	req.Reset()
 	req.Info.Start, req.Info.Protocol = time.Now(), message.HTTP11
 	s.requests++
 
@@ -109,6 +109,7 @@ func (s *server) serveRequest() (again bool, err error) {
 	if hasBody && !s.body.closed.Load() {
 		s.abandonBody()
 	}
+	s.req.Reset()
 	return again, err
 }
 
