@@ -56,8 +56,6 @@ const (
 	OnGRPCInternal
 	OnGRPCResourceExhausted
 	OnGRPCUnavailable
-	// onHTTP3Failure never happens, since no upstream is reached over HTTP/3.
-	onHTTP3Failure
 
 	// GRPCConditions are those that x-envoy-retry-grpc-on can name, and x-envoy-retry-on cannot.
 	GRPCConditions = OnGRPCCancelled | OnGRPCDeadlineExceeded | OnGRPCInternal | OnGRPCResourceExhausted | OnGRPCUnavailable
@@ -68,7 +66,7 @@ var retryOnNames = [...]string{
 	"5xx", "gateway-error", "reset", "reset-before-request", "connect-failure", "envoy-ratelimited",
 	"retriable-4xx", "refused-stream", "retriable-status-codes", "retriable-headers",
 	"cancelled", "deadline-exceeded", "internal", "resource-exhausted", "unavailable",
-	"http3-post-connect-failure",
+	"http3-post-connect-failure", // Has no constant: no upstream is reached over HTTP/3, so it is never met.
 }
 
 // Has reports whether the set holds any of the conditions.
