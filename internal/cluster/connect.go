@@ -129,7 +129,6 @@ func (c *connector) secure(ctx context.Context, raw net.Conn, hostname string, k
 		ALPN:       alpnFor(key.Protocol),
 	})
 	if err != nil {
-		_ = raw.Close()
 		return nil, false, err
 	}
 	if key.Protocol == pool.Negotiated {

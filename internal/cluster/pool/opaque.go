@@ -2,9 +2,10 @@ package pool
 
 import (
 	"context"
-	"errors"
 	"net"
 	"sync"
+
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // Open dials a connection that the caller has to itself. It counts against the limits
@@ -18,14 +19,17 @@ func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
 	defer cancel(nil)
 	defer context.AfterFunc(group.ctx, func() { cancel(errClosed()) })()
 
-	socket, _, err := p.countedDial(ctx, Key{Protocol: Opaque})
+	conn, _, err := p.countedDial(ctx, Key{Protocol: Opaque})
 	if err != nil {
 		p.releaseOpaque()
 		return nil, err
 	}
-	c := &opaqueConn{Conn: socket, release: sync.OnceFunc(p.releaseOpaque)}
-	c.probation.begin(p.cfg, socket)
-	c.leaveGroup = context.AfterFunc(group.ctx, func() { _ = c.end() })
+	c := &opaqueConn{Conn: conn, release: sync.OnceFunc(p.releaseOpaque)}
+	c.probation.begin(p.cfg, conn)
+	c.leaveGroup = context.AfterFunc(group.ctx, func() {
+		socket.Reset(conn)
+		c.release()
+	})
 	return c, nil
 }
 
@@ -71,22 +75,13 @@ func (c *opaqueConn) Read(p []byte) (int, error) {
 }
 
 // CloseWrite ends our half of the connection.
-func (c *opaqueConn) CloseWrite() error {
-	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
-		return conn.CloseWrite()
-	}
-	return errors.ErrUnsupported
-}
+func (c *opaqueConn) CloseWrite() error { return socket.CloseWrite(c.Conn) }
 
 // NetConn returns the connection below, as that of a tls.Conn does.
 func (c *opaqueConn) NetConn() net.Conn { return c.Conn }
 
 func (c *opaqueConn) Close() error {
 	c.leaveGroup()
-	return c.end()
-}
-
-func (c *opaqueConn) end() error {
 	defer c.release()
 	return c.Conn.Close()
 }

@@ -1,0 +1,67 @@
+// Package tcpproxy is the tcp_proxy network filter: it relays a connection's bytes to
+// and from one endpoint of a cluster.
+package tcpproxy
+
+import (
+	"time"
+
+	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/support"
+)
+
+const defaultIdleTimeout = time.Hour
+
+// Extension registers the filter.
+func Extension() extension.Extension {
+	return extension.Extension{
+		Terminal:      true,
+		NetworkFilter: extension.NewFactory(build),
+		Tables: []support.Table{
+			support.Honour(&tcpproxyv3.TcpProxy{}, "stat_prefix", "cluster", "weighted_clusters", "idle_timeout",
+				"max_downstream_connection_duration", "max_connect_attempts", "access_log").
+				Harmless("a connection is logged once, when it ends",
+					"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
+			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster{}, "clusters"),
+			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight"),
+		},
+	}
+}
+
+func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilter {
+	scope := ctx.RootStats.Sub("tcp").Labelled("envoy_tcp_prefix", cfg.GetStatPrefix())
+	f := &filter{
+		clusters:    ctx.Clusters,
+		idleTimeout: compile.Duration(cfg.GetIdleTimeout(), defaultIdleTimeout),
+		maxDuration: compile.Duration(cfg.GetMaxDownstreamConnectionDuration(), 0),
+		maxAttempts: compile.Uint32(cfg.GetMaxConnectAttempts(), 1),
+		loggers:     ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
+		stats: filterStats{
+			connections: scope.Counter("downstream_cx_total"),
+			noRoute:     scope.Counter("downstream_cx_no_route"),
+			received:    scope.Counter("downstream_cx_rx_bytes_total"),
+			sent:        scope.Counter("downstream_cx_tx_bytes_total"),
+			idled:       scope.Counter("idle_timeout"),
+			expired:     scope.Counter("max_downstream_connection_duration"),
+		},
+	}
+	if f.idleTimeout < 0 {
+		ctx.Field("idle_timeout").Fail("the timeout is negative", "write 0s to turn it off")
+	}
+
+	addChoice := func(s compile.Scope, cluster string, weight uint32) {
+		ctx.Clusters.Require(s, cluster)
+		f.choices = append(f.choices, choice{cluster, uint64(weight)})
+		f.totalWeight += uint64(weight)
+	}
+	if cfg.GetWeightedClusters() == nil {
+		addChoice(ctx.Scope.Field("cluster"), cfg.GetCluster(), 1)
+	}
+	for i, weighted := range cfg.GetWeightedClusters().GetClusters() {
+		addChoice(ctx.Scope.Field("weighted_clusters").Field("clusters").Index(i).Field("name"), weighted.GetName(), weighted.GetWeight())
+	}
+	return f
+}
