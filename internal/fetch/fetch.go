@@ -22,9 +22,6 @@ const (
 	longestCall = time.Minute
 )
 
-// ErrReplyTooLarge means that the endpoint sent more than any key set or token needs.
-var ErrReplyTooLarge = fmt.Errorf("the reply is larger than %d MiB", maxReplySize>>20)
-
 // Clusters finds the cluster that carries a call.
 type Clusters interface {
 	Require(s compile.Scope, name string)
@@ -101,7 +98,7 @@ func (e Endpoint) Call(ctx context.Context, clusters Clusters, method string, he
 	case err == nil:
 		return reply, nil
 	case errors.Is(err, message.ErrBodyTooLarge):
-		return Reply{}, ErrReplyTooLarge
+		return Reply{}, fmt.Errorf("the reply's %w of %d MiB", err, maxReplySize>>20)
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return Reply{}, fmt.Errorf("cluster %q gave no whole reply within %v", e.cluster, e.timeout)
 	}

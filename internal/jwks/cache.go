@@ -13,6 +13,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/fetch"
+	"github.com/sendling/sendling/internal/filewatch"
 )
 
 const defaultStalenessLimit = 24 * time.Hour
@@ -29,26 +30,37 @@ type Options struct {
 // replacement neither fetches nor waits.
 type Cache struct {
 	opts    Options
+	watcher *filewatch.Watcher
 	running sync.WaitGroup
 
 	mu              sync.Mutex
 	remotes         map[definition]*remote
+	files           map[string]*file
 	started, closed bool
 }
 
 // NewCache returns a cache that fetches nothing until Start.
 func NewCache(opts Options) *Cache {
 	opts.StalenessLimit = cmp.Or(opts.StalenessLimit, defaultStalenessLimit)
-	return &Cache{opts: opts, remotes: make(map[definition]*remote)}
+	return &Cache{
+		opts:    opts,
+		watcher: filewatch.New(opts.Log),
+		remotes: make(map[definition]*remote),
+		files:   make(map[string]*file),
+	}
 }
 
-// Start begins to fetch every remote key set, and from then on each new one at once.
+// Start begins to fetch every remote key set and to follow every file, and from then on
+// each new one at once.
 func (c *Cache) Start() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.started = true
 	for _, r := range c.remotes {
-		c.launch(r)
+		c.launch(&r.worker)
+	}
+	for _, f := range c.files {
+		c.launch(&f.worker)
 	}
 }
 
@@ -57,12 +69,14 @@ func (c *Cache) Close() {
 	c.mu.Lock()
 	c.closed = true
 	for _, r := range c.remotes {
-		if r.cancel != nil {
-			r.cancel()
-		}
+		r.stop()
+	}
+	for _, f := range c.files {
+		f.stop()
 	}
 	c.mu.Unlock()
 	c.running.Wait()
+	c.watcher.Close()
 }
 
 // Remote returns the source of a remote key set, which is held until s is released.
@@ -87,27 +101,36 @@ func (c *Cache) acquire(def definition, counters Counters) *remote {
 		c.remotes[def] = r
 	}
 	r.addUsers(counters, 1)
-	c.launch(r)
+	c.launch(&r.worker)
 	return r
 }
 
 func (c *Cache) release(r *remote, counters Counters) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r.addUsers(counters, -1) {
-		return
-	}
-	delete(c.remotes, r.definition)
-	if r.cancel != nil {
-		r.cancel()
+	if !r.addUsers(counters, -1) {
+		delete(c.remotes, r.definition)
+		r.stop()
 	}
 }
 
-func (c *Cache) launch(r *remote) {
-	if !c.started || c.closed || r.cancel != nil {
+// worker is the goroutine behind a Source. The Cache's lock guards it.
+type worker struct {
+	work   func(ctx context.Context)
+	cancel context.CancelFunc
+}
+
+func (w *worker) stop() {
+	if w.cancel != nil {
+		w.cancel()
+	}
+}
+
+func (c *Cache) launch(w *worker) {
+	if !c.started || c.closed || w.cancel != nil {
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	r.cancel = cancel
-	c.running.Go(func() { r.run(ctx) })
+	w.cancel = cancel
+	c.running.Go(func() { w.work(ctx) })
 }

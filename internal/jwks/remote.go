@@ -32,13 +32,12 @@ type definition struct {
 // remote keeps one Source filled from an endpoint.
 type remote struct {
 	definition
+	worker
 	source         Source
 	gate           *warmup.Gate
 	clusters       fetch.Clusters
 	log            *slog.Logger
 	stalenessLimit time.Duration
-	// cancel is set once the Cache has started run.
-	cancel context.CancelFunc
 
 	mu    sync.Mutex
 	users map[Counters]int
@@ -49,7 +48,7 @@ type remote struct {
 }
 
 func newRemote(def definition, opts Options) *remote {
-	return &remote{
+	r := &remote{
 		definition:     def,
 		source:         Source{refetches: newRefetches()},
 		gate:           warmup.NewCredentialGate(fmt.Sprintf("key set %q", def.endpoint)),
@@ -58,6 +57,8 @@ func newRemote(def definition, opts Options) *remote {
 		stalenessLimit: opts.StalenessLimit,
 		users:          make(map[Counters]int),
 	}
+	r.work = r.run
+	return r
 }
 
 // addUsers changes the reference count by n, and reports whether any user is left.

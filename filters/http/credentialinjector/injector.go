@@ -1,0 +1,80 @@
+package credentialinjector
+
+import (
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// warningInterval keeps a missing secret from costing a log line for each request.
+const warningInterval = 10 * time.Second
+
+type injector struct {
+	credential              *credential
+	overwrite, allowMissing bool
+
+	log      *slog.Logger
+	warnedAt atomic.Pointer[time.Time]
+
+	injected, failed, alreadyExists *stats.Counter
+}
+
+// RoundTrip adds the credential to req, or refuses req for want of one.
+func (f *injector) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
+	header := f.credential.header
+	if !f.overwrite && req.Header.Has(header) {
+		f.alreadyExists.Inc()
+		return next.RoundTrip(req)
+	}
+	if value, ok := f.credential.value(); ok {
+		f.injected.Inc()
+		req.Header.SetField(message.Field{Name: header, Value: value, Secrecy: message.Credential})
+		return next.RoundTrip(req)
+	}
+	f.failed.Inc()
+	if f.allowMissing {
+		return next.RoundTrip(req)
+	}
+	f.warn()
+	return message.LocalReply(req, 401, "Failed to inject credential.", "failed_to_inject_credential"), nil
+}
+
+// warn gives the operator the cause, which the client is not told.
+func (f *injector) warn() {
+	now, last := time.Now(), f.warnedAt.Load()
+	if (last == nil || now.Sub(*last) >= warningInterval) && f.warnedAt.CompareAndSwap(last, &now) {
+		f.log.Warn("refusing requests: their credential has not arrived, is empty, or has expired",
+			"secret", f.credential.token.Name())
+	}
+}
+
+// credential is a token in the form of a header.
+type credential struct {
+	header, prefix string
+	token          *secret.Handle[secret.Token]
+	latest         atomic.Pointer[prefixed]
+}
+
+// prefixed saves joining the prefix to one token again for each request.
+type prefixed struct {
+	from  *secret.Token
+	value string
+}
+
+// value loads on every call, since a token rotates and expires without the chain being rebuilt.
+func (c *credential) value() (string, bool) {
+	token, ok := c.token.Load()
+	if !ok {
+		return "", false
+	}
+	joined := c.latest.Load()
+	if joined == nil || joined.from != token {
+		joined = &prefixed{from: token, value: c.prefix + token.Value()}
+		c.latest.Store(joined)
+	}
+	return joined.value, true
+}

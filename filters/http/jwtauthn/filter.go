@@ -1,0 +1,108 @@
+package jwtauthn
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/route"
+)
+
+type filter struct {
+	name             string
+	rules            []rule
+	named            map[string]requirement
+	requirementNames string
+	// isClientCopy picks out what the client put in the headers that tokens fill.
+	isClientCopy func(message.Field) bool
+	// tokenParams are the query parameters that may hold a token.
+	tokenParams []string
+
+	routesOnClaims, bypassPreflight, terseFailures bool
+
+	counters *counters
+}
+
+type rule struct {
+	match       *route.Match
+	requirement requirement
+}
+
+// RoundTrip passes req on if it meets the requirement that its route or the rules give it.
+func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
+	if f.stripClientCopies(req) && f.routesOnClaims {
+		// The route may have been chosen by a forged claim.
+		req.Reroute()
+	}
+	if f.bypassPreflight && isPreflight(req) {
+		f.counters.preflightBypassed.Inc()
+	} else if refusal := f.authenticate(req); refusal != nil {
+		f.counters.denied.Inc()
+		return refusal, nil
+	}
+	f.counters.allowed.Inc()
+	return next.RoundTrip(req)
+}
+
+// Skipped keeps forged claims off the routes that turn the filter off. It must not reroute:
+// the new route might be one that the filter protects.
+func (f *filter) Skipped(req *message.Request) { f.stripClientCopies(req) }
+
+func (f *filter) stripClientCopies(req *message.Request) (stripped bool) {
+	before := req.Header.Len()
+	req.Header.DelFunc(f.isClientCopy)
+	return req.Header.Len() < before
+}
+
+// sentByClient matches the fields of these names that no filter added.
+func sentByClient(names ...string) func(message.Field) bool {
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	return func(field message.Field) bool {
+		return !field.Vouched && field.Secrecy != message.Credential && slices.Contains(names, field.Name)
+	}
+}
+
+func isPreflight(req *message.Request) bool {
+	return req.Method == "OPTIONS" && req.Header.Get("origin") != "" && req.Header.Get("access-control-request-method") != ""
+}
+
+// authenticate returns the reply that refuses req, or nil.
+func (f *filter) authenticate(req *message.Request) *message.Response {
+	var required requirement
+	switch onRoute := f.routeConfig(req); {
+	case onRoute == nil:
+		required = f.matchRules(req)
+	case onRoute.disabled:
+		return nil
+	default:
+		if required = f.named[onRoute.requirementName]; required == nil {
+			return f.refuseRoute(req, fmt.Sprintf(
+				"Wrong requirement_name: %s. It should be one of [%s]", onRoute.requirementName, f.requirementNames))
+		}
+	}
+	result := required.check(req)
+	if result.status != statusOK {
+		return f.refuseToken(req, result.status)
+	}
+	if result.reroute {
+		req.Reroute()
+	}
+	return nil
+}
+
+func (f *filter) routeConfig(req *message.Request) *routeConfig {
+	if req.Info.Route == nil {
+		return nil
+	}
+	cfg, _ := req.Info.Route.FilterConfig(f.name).(*routeConfig)
+	return cfg
+}
+
+func (f *filter) matchRules(req *message.Request) requirement {
+	for _, r := range f.rules {
+		if r.match.Matches(req) {
+			return r.requirement
+		}
+	}
+	return nothingRequired{}
+}

@@ -1,0 +1,45 @@
+// Package fetchtest stands in for the clusters behind an identity provider.
+package fetchtest
+
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// Clusters are handlers by name.
+type Clusters map[string]message.HandlerFunc
+
+var _ extension.Clusters = Clusters{}
+
+// Get finds nothing, since these clusters carry only the proxy's own requests.
+func (Clusters) Get(string) (extension.Cluster, bool) { return nil, false }
+
+// Require fails s for a name that is not in the map.
+func (c Clusters) Require(s compile.Scope, name string) {
+	if c[name] == nil {
+		s.Failf("define it", "cluster %q is not defined", name)
+	}
+}
+
+// Handler returns the named handler.
+func (c Clusters) Handler(name string) message.Handler { return c[name] }
+
+// Reply answers with a status and a body.
+func Reply(status int, body string) (*message.Response, error) {
+	resp := message.NewResponse(status)
+	resp.Body = message.BytesBody([]byte(body))
+	return resp, nil
+}
+
+// Delay waits for d, unless req is cancelled first.
+func Delay(req *message.Request, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-req.Context().Done():
+		return req.Err()
+	}
+}
