@@ -1,0 +1,25 @@
+// Package filters is the table of every extension. It is of no use outside this module.
+package filters
+
+import (
+	"github.com/sendling/sendling/filters/http/credentialinjector"
+	"github.com/sendling/sendling/filters/http/jwtauthn"
+	"github.com/sendling/sendling/filters/http/router"
+	"github.com/sendling/sendling/filters/http/upstreamcodec"
+	"github.com/sendling/sendling/filters/network/httpmanager"
+	"github.com/sendling/sendling/filters/network/tcpproxy"
+	"github.com/sendling/sendling/internal/extension"
+)
+
+// Registry returns the extensions that a proxy knows. To add one, add a line here.
+func Registry() *extension.Registry {
+	return extension.NewRegistry(
+		httpmanager.Extension(),
+		tcpproxy.Extension(),
+
+		credentialinjector.Extension(),
+		jwtauthn.Extension(),
+		router.Extension(),
+		upstreamcodec.Extension(),
+	)
+}

@@ -1,0 +1,102 @@
+package listener
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"strings"
+	"syscall"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// Address is somewhere to listen.
+type Address struct {
+	network, address string
+	// mode is a Unix socket's permissions, or zero for the default.
+	mode fs.FileMode
+}
+
+// CompileAddress compiles the address of a listener or of the admin port.
+func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
+	addr, _ := compile.Address(s, cfg)
+	switch addr := addr.(type) {
+	case *net.UnixAddr:
+		a := Address{network: "unix", address: addr.Name, mode: fs.FileMode(cfg.GetPipe().GetMode())}
+		if a.mode != 0 && a.isAbstract() {
+			s.Field("pipe").Field("mode").Fail("an abstract socket has no permissions", "remove mode, or use a path in the file system")
+		}
+		return a
+	case *net.TCPAddr:
+		// Go's "tcp" would open either wildcard address to both families.
+		network := "tcp6"
+		if addr.IP.To4() != nil {
+			network = "tcp4"
+		} else if cfg.GetSocketAddress().GetIpv4Compat() {
+			network = "tcp"
+		}
+		return Address{network: network, address: addr.String()}
+	}
+	return Address{}
+}
+
+func (a Address) String() string { return a.address }
+
+// IsExclusive reports whether a second listener on a would collide with the first.
+func (a Address) IsExclusive() bool {
+	return a.network == "unix" || a.network != "" && !strings.HasSuffix(a.address, ":0")
+}
+
+func (a Address) isAbstract() bool { return strings.HasPrefix(a.address, "@") }
+
+// Listen binds the address.
+func (a Address) Listen() (net.Listener, error) {
+	if a.network == "unix" && !a.isAbstract() {
+		removeStaleSocket(a.address)
+	}
+	config := net.ListenConfig{KeepAlive: -1}
+	socket, err := config.Listen(context.Background(), a.network, a.address)
+	if err != nil {
+		return nil, explainBindFailure(a, err)
+	}
+	if a.mode != 0 {
+		if err := os.Chmod(a.address, a.mode); err != nil {
+			return nil, errors.Join(err, socket.Close())
+		}
+	}
+	return socket, nil
+}
+
+// removeStaleSocket clears what a killed process left behind, and nothing that is in use.
+func removeStaleSocket(path string) {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != fs.ModeSocket {
+		return
+	}
+	conn, err := net.Dial("unix", path)
+	if err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		_ = os.Remove(path)
+	}
+}
+
+func explainBindFailure(a Address, err error) error {
+	fix := "choose another address"
+	switch {
+	case errors.Is(err, syscall.EADDRINUSE):
+		fix = "stop what is using it, or choose another address"
+	case errors.Is(err, fs.ErrPermission):
+		fix = "choose a port above 1023 or a folder that this user can write"
+	case errors.Is(err, fs.ErrNotExist):
+		fix = "create the socket's folder"
+	}
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		err = op.Err
+	}
+	return fmt.Errorf("cannot listen on %s: %w; %s", a, err, fix)
+}

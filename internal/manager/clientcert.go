@@ -1,0 +1,79 @@
+package manager
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"strconv"
+	"strings"
+
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/format"
+)
+
+const clientCertHeader = "x-forwarded-client-cert"
+
+// clientCertRules say what the upstream is told of the client's certificate.
+type clientCertRules struct {
+	mode    hcmv3.HttpConnectionManager_ForwardClientCertDetails
+	details *hcmv3.HttpConnectionManager_SetCurrentClientCertDetails
+}
+
+func (r clientCertRules) apply(header *message.Header, p *peer) {
+	switch {
+	case r.mode == hcmv3.HttpConnectionManager_ALWAYS_FORWARD_ONLY:
+	case r.mode == hcmv3.HttpConnectionManager_SANITIZE || !p.hasClientCert:
+		header.Del(clientCertHeader)
+	case r.mode == hcmv3.HttpConnectionManager_APPEND_FORWARD:
+		appendToList(header, clientCertHeader, ",", p.clientCert)
+	case r.mode == hcmv3.HttpConnectionManager_SANITIZE_SET:
+		header.Set(clientCertHeader, p.clientCert)
+	}
+}
+
+// describe returns our element of the header, if the mode adds one.
+func (r clientCertRules) describe(own *tls.Certificate, chain []*x509.Certificate) string {
+	if r.mode != hcmv3.HttpConnectionManager_APPEND_FORWARD && r.mode != hcmv3.HttpConnectionManager_SANITIZE_SET {
+		return ""
+	}
+	var pairs []string
+	if own != nil {
+		for _, uri := range own.Leaf.URIs {
+			pairs = append(pairs, "By="+quoteIfNeeded(uri.String()))
+		}
+	}
+	leaf := chain[0]
+	pairs = append(pairs, "Hash="+format.Fingerprint(leaf))
+	if r.details.GetCert() {
+		pairs = append(pairs, `Cert="`+format.URLEncodedPEM(leaf)+`"`)
+	}
+	if r.details.GetChain() {
+		pairs = append(pairs, `Chain="`+format.URLEncodedPEM(chain...)+`"`)
+	}
+	if r.details.GetSubject().GetValue() {
+		pairs = append(pairs, `Subject="`+format.Subject(leaf)+`"`)
+	}
+	if r.details.GetUri() {
+		if len(leaf.URIs) == 0 {
+			pairs = append(pairs, "URI=")
+		}
+		for _, uri := range leaf.URIs {
+			pairs = append(pairs, "URI="+quoteIfNeeded(uri.String()))
+		}
+	}
+	if r.details.GetDns() {
+		for _, name := range leaf.DNSNames {
+			pairs = append(pairs, "DNS="+quoteIfNeeded(name))
+		}
+	}
+	return strings.Join(pairs, ";")
+}
+
+// quoteIfNeeded keeps a name in a certificate from adding pairs or elements of its own.
+func quoteIfNeeded(value string) string {
+	if strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune(`,;="\`, r) }) {
+		return strconv.QuoteToASCII(value)
+	}
+	return value
+}

@@ -1,0 +1,153 @@
+package manager
+
+import (
+	"runtime/debug"
+	"strings"
+	"time"
+
+	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/telemetry/format"
+)
+
+// RoundTrip takes one request from the codec to its response's headers.
+func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) {
+	c.begin(req)
+	resp, err := c.handle(req)
+	if err != nil {
+		if resp = c.replyToFailure(req, err); resp == nil {
+			return nil, err
+		}
+	}
+	if entry, ok := req.Info.Route.(*route.Entry); ok && resp.Local {
+		entry.EditResponse(req, resp)
+	}
+	c.outbound.apply(req, resp)
+	return resp, nil
+}
+
+// Reject answers a request that the codec refused.
+func (c *connection) Reject(req *message.Request, why *codec.BadRequest) *message.Response {
+	c.begin(req)
+	resp := c.replyToFailure(req, why)
+	c.outbound.apply(req, resp)
+	return resp
+}
+
+// Finish counts and logs an exchange.
+func (c *connection) Finish(req *message.Request, resp *message.Response, err error) {
+	end := time.Now()
+	if err != nil {
+		c.recordFailure(req.Info, err)
+	}
+	c.stats.finishRequest(resp, end.Sub(req.Info.Start))
+	if len(c.accessLogs) == 0 {
+		return
+	}
+	entry := format.Input{Request: req, Response: resp, Info: req.Info, End: end}
+	if err == nil && resp != nil && resp.Body != nil {
+		entry.Trailer = resp.Body.Trailer()
+	}
+	c.accessLogs.Log(entry)
+}
+
+func (c *connection) begin(req *message.Request) {
+	req.Info.Conn, req.Info.ClientIP, req.Info.BufferLimit = c.conn, c.peer.ip, c.conn.BufferLimit
+	c.stats.beginRequest(req.Info.Protocol)
+}
+
+func (c *connection) handle(req *message.Request) (resp *message.Response, err error) {
+	defer func() {
+		if recovered := recover(); recovered != nil {
+			c.log.Error("a request panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
+			resp, err = message.LocalReply(req, 500, "", "internal_error"), nil
+		}
+	}()
+
+	if refusal := c.target.normalise(req, c.peer.localPort); refusal != nil {
+		return refusal, nil
+	}
+	if refusal := c.inbound.apply(req, &c.peer, c.routes.InternalOnlyHeaders()); refusal != nil {
+		return refusal, nil
+	}
+	req.Info.Routes, req.Info.Route = c.routes, c.routes.Match(req)
+	entry, _ := req.Info.Route.(*route.Entry)
+
+	chain := c.chain
+	if req.IsTunnel() {
+		if chain = c.tunnelChain(req, entry); chain == nil {
+			return refuseTunnel(req), nil
+		}
+	}
+	c.startTimers(req, entry)
+	if req.Body == nil {
+		return chain.RoundTrip(req)
+	}
+
+	c.answerExpect(req)
+	if c.requestTimeout > 0 && !req.IsTunnel() {
+		// It runs until the request has been read, or the response begins.
+		stop := func() { req.SetDeadline(message.RequestTimeout, time.Time{}) }
+		defer stop()
+		req.Body = message.OnEnd(req.Body, stop)
+		req.SetDeadline(message.RequestTimeout, req.Info.Start.Add(c.requestTimeout))
+	}
+	return chain.RoundTrip(req)
+}
+
+// tunnelChain returns nil unless this kind of upgrade, or CONNECT, is enabled.
+func (c *connection) tunnelChain(req *message.Request, entry *route.Entry) message.Handler {
+	kind := "connect"
+	if req.Upgrade != "" {
+		kind = strings.ToLower(req.Upgrade)
+	}
+	cfg, configured := c.upgrades[kind]
+	if !configured {
+		cfg.chain = c.chain
+	}
+	if entry != nil {
+		if allowed, decided := entry.Upgrade(kind); decided {
+			cfg.enabled = allowed
+		}
+	}
+	if !cfg.enabled {
+		return nil
+	}
+	c.stats.upgrades.Inc()
+	return cfg.chain
+}
+
+func refuseTunnel(req *message.Request) *message.Response {
+	if req.Info.Route == nil {
+		req.Info.Flags |= message.NoRouteFound
+		return message.LocalReply(req, 404, "", "route_not_found")
+	}
+	return message.LocalReply(req, 403, "", "upgrade_failed")
+}
+
+func (c *connection) startTimers(req *message.Request, entry *route.Entry) {
+	idle, maxDuration := c.options.StreamIdleTimeout, c.maxStreamDuration
+	if entry != nil {
+		if override, ok := entry.IdleTimeout(); ok {
+			idle = override
+		}
+		if override, ok := entry.MaxStreamDuration(req); ok {
+			maxDuration = override
+		}
+	}
+	req.SetIdleTimeout(idle, req.Info.Start)
+	if maxDuration > 0 {
+		req.SetDeadline(message.MaxDurationTimeout, req.Info.Start.Add(maxDuration))
+	}
+}
+
+func (c *connection) answerExpect(req *message.Request) {
+	if c.proxyContinue || !strings.EqualFold(req.Header.Get("expect"), "100-continue") {
+		return
+	}
+	req.Header.Del("expect")
+	if req.Interim != nil {
+		req.Interim(100, &message.Header{})
+	}
+}

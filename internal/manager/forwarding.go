@@ -1,0 +1,142 @@
+package manager
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// forwardingRules say who the client is taken to be, and what x-forwarded-* tells the upstream.
+type forwardingRules struct {
+	useRemoteAddress bool
+	trustedHops      int
+	appendFor        bool
+	appendPort       bool
+	fixedScheme      string
+	// ownAddress stands for a loopback client in x-forwarded-for.
+	ownAddress string
+
+	internalRanges      []netip.Prefix
+	internalUnixSockets bool
+}
+
+func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager) forwardingRules {
+	r := forwardingRules{
+		useRemoteAddress:    cfg.GetUseRemoteAddress().GetValue(),
+		trustedHops:         int(cfg.GetXffNumTrustedHops()),
+		appendPort:          cfg.GetAppendXForwardedPort(),
+		fixedScheme:         cfg.GetSchemeHeaderTransformation().GetSchemeToOverwrite(),
+		internalUnixSockets: cfg.GetInternalAddressConfig().GetUnixSockets(),
+	}
+	if r.appendFor = r.useRemoteAddress && !cfg.GetSkipXffAppend(); r.appendFor {
+		r.ownAddress = interfaceAddress()
+	}
+	for i, cidr := range cfg.GetInternalAddressConfig().GetCidrRanges() {
+		prefix, err := netip.ParsePrefix(cidr.GetAddressPrefix() + "/" + strconv.Itoa(int(cidr.GetPrefixLen().GetValue())))
+		if err != nil {
+			s.Field("internal_address_config").Field("cidr_ranges").Index(i).
+				Fail("this is not an address range", "write an IP address in address_prefix and a prefix_len that fits it")
+		}
+		r.internalRanges = append(r.internalRanges, prefix)
+	}
+	return r
+}
+
+// interfaceAddress returns this host's first IPv4 address that is not loopback, if it has one.
+func interfaceAddress() string {
+	addrs, _ := net.InterfaceAddrs()
+	for _, addr := range addrs {
+		if network, ok := addr.(*net.IPNet); ok && network.IP.To4() != nil && !network.IP.IsLoopback() {
+			return network.IP.String()
+		}
+	}
+	return "127.0.0.1"
+}
+
+// entryFor returns what is appended to x-forwarded-for for a peer, if anything.
+func (r *forwardingRules) entryFor(ip netip.Addr) string {
+	switch {
+	case !r.appendFor || !ip.IsValid():
+		return ""
+	case ip.IsLoopback():
+		return r.ownAddress
+	}
+	return ip.String()
+}
+
+// identifyClient sets the request's ClientIP and Internal.
+func (r *forwardingRules) identifyClient(req *message.Request, p *peer) {
+	list, forwarded := req.Header.Joined("x-forwarded-for")
+	switch {
+	case !forwarded:
+		req.Info.Internal = r.useRemoteAddress && r.isInternal(p.ip)
+	case !r.useRemoteAddress:
+		if ip, ok := entryFromRight(list, r.trustedHops); ok {
+			req.Info.ClientIP = ip
+			req.Info.Internal = !strings.Contains(list, ",") && r.isInternal(ip)
+		}
+	case r.trustedHops > 0:
+		if ip, ok := entryFromRight(list, r.trustedHops-1); ok {
+			req.Info.ClientIP = ip
+		}
+	}
+}
+
+func (r *forwardingRules) isInternal(ip netip.Addr) bool {
+	if !ip.IsValid() {
+		return r.internalUnixSockets
+	}
+	return slices.ContainsFunc(r.internalRanges, func(p netip.Prefix) bool { return p.Contains(ip) })
+}
+
+func entryFromRight(list string, skip int) (netip.Addr, bool) {
+	for range skip {
+		comma := strings.LastIndexByte(list, ',')
+		if comma < 0 {
+			return netip.Addr{}, false
+		}
+		list = list[:comma]
+	}
+	ip, err := netip.ParseAddr(strings.TrimSpace(list[strings.LastIndexByte(list, ',')+1:]))
+	return ip.Unmap(), err == nil && ip.Zone() == ""
+}
+
+// describeClient sets the x-forwarded-* and x-envoy-* headers, and completes the scheme.
+func (r *forwardingRules) describeClient(req *message.Request, p *peer, edge bool) {
+	header := &req.Header
+	if p.forwardedFor != "" {
+		appendToList(header, "x-forwarded-for", ",", p.forwardedFor)
+	}
+	firstHop := r.useRemoteAddress && r.trustedHops == 0
+	if r.appendPort && p.localPort != 0 && (firstHop || !header.Has("x-forwarded-port")) {
+		header.Set("x-forwarded-port", strconv.Itoa(int(p.localPort)))
+	}
+
+	proto, hasProto := header.Lookup("x-forwarded-proto")
+	switch {
+	case r.fixedScheme != "":
+		req.Scheme = r.fixedScheme
+		header.Set("x-forwarded-proto", r.fixedScheme)
+	case firstHop || !hasProto:
+		proto = p.scheme
+		header.Set("x-forwarded-proto", proto)
+	}
+	if req.Scheme == "" {
+		if req.Scheme = strings.ToLower(proto); req.Scheme != "http" && req.Scheme != "https" {
+			req.Scheme = p.scheme
+		}
+	}
+
+	if req.Info.Internal {
+		header.Add("x-envoy-internal", "true")
+	} else if edge && req.Info.ClientIP.IsValid() {
+		header.Set("x-envoy-external-address", req.Info.ClientIP.String())
+	}
+}

@@ -1,0 +1,110 @@
+// Package manager is the HTTP connection manager: it picks a codec for each connection,
+// and takes each request through header clean-up, route matching and the filter chain.
+package manager
+
+import (
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+
+	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/protocol"
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
+)
+
+// Manager is a compiled HttpConnectionManager, and a terminal network filter.
+type Manager struct {
+	codecType hcmv3.HttpConnectionManager_CodecType
+	options   codec.Options
+
+	requestTimeout    time.Duration
+	maxStreamDuration time.Duration
+	proxyContinue     bool
+
+	target   targetRules
+	inbound  requestRules
+	outbound responseRules
+
+	routes   *route.Table
+	chain    message.Handler
+	upgrades map[string]upgrade
+
+	accessLogs accesslog.Loggers
+	stats      managerStats
+	log        *slog.Logger
+}
+
+// upgrade is the configuration for one upgrade type.
+type upgrade struct {
+	enabled bool
+	chain   message.Handler
+}
+
+// Compile builds a Manager. ctx.Stats is the listener's scope.
+func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
+	common := cfg.GetCommonHttpProtocolOptions()
+	m := &Manager{
+		codecType:         cfg.GetCodecType(),
+		options:           compileOptions(cfg),
+		requestTimeout:    compile.Duration(cfg.GetRequestTimeout(), 0),
+		maxStreamDuration: compile.Duration(common.GetMaxStreamDuration(), 0),
+		proxyContinue:     cfg.GetProxy_100Continue(),
+		target:            compileTargetRules(ctx.Scope, cfg),
+		inbound:           compileRequestRules(ctx, cfg),
+		outbound:          compileResponseRules(cfg),
+		accessLogs:        ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
+		log:               ctx.Log().With("component", "http"),
+	}
+	listenerStats := statsScope(ctx.Stats, cfg.GetStatPrefix())
+	ctx.Stats = statsScope(ctx.RootStats, cfg.GetStatPrefix())
+	m.stats = newManagerStats(ctx.Stats, listenerStats)
+
+	m.chain = ctx.Registry.CompileHTTPChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
+	m.upgrades = compileUpgrades(ctx.Field("upgrade_configs"), cfg.GetUpgradeConfigs(), m.chain)
+	m.routes = route.Compile(ctx.Field("route_config"), cfg.GetRouteConfig(), route.Options{ValidateClusters: true})
+	for _, use := range m.routes.FilterNames() {
+		if !ctx.HasHTTPFilter(use.Name) {
+			use.Scope.Warn(fmt.Sprintf("no filter is named %q, so this has no effect; the key is the filter's name, not its type", use.Name))
+		}
+	}
+	return m
+}
+
+func compileOptions(cfg *hcmv3.HttpConnectionManager) codec.Options {
+	opts := protocol.Compile(cfg.GetCommonHttpProtocolOptions(), cfg.GetHttpProtocolOptions(), cfg.GetHttp2ProtocolOptions())
+	if kb := cfg.GetMaxRequestHeadersKb(); kb != nil {
+		opts.MaxRequestHeaderBytes = int(kb.GetValue()) << 10
+	}
+	opts.RequestHeadersTimeout = compile.Duration(cfg.GetRequestHeadersTimeout(), 0)
+	// request_timeout covers the headers too, and only the codec sees them arrive.
+	if whole := compile.Duration(cfg.GetRequestTimeout(), 0); whole > 0 && (opts.RequestHeadersTimeout == 0 || whole < opts.RequestHeadersTimeout) {
+		opts.RequestHeadersTimeout = whole
+	}
+	opts.StreamIdleTimeout = compile.Duration(cfg.GetStreamIdleTimeout(), opts.StreamIdleTimeout)
+	opts.DrainTimeout = compile.Duration(cfg.GetDrainTimeout(), opts.DrainTimeout)
+	opts.DelayedClose = compile.Duration(cfg.GetDelayedCloseTimeout(), opts.DelayedClose)
+	return opts
+}
+
+func compileUpgrades(ctx extension.Context, list []*hcmv3.HttpConnectionManager_UpgradeConfig, defaultChain message.Handler) map[string]upgrade {
+	upgrades := make(map[string]upgrade, len(list))
+	for i, cfg := range list {
+		kind := strings.ToLower(cfg.GetUpgradeType())
+		if _, repeated := upgrades[kind]; repeated {
+			ctx.Index(i).Failf("keep one of them", "upgrade type %q is configured twice", cfg.GetUpgradeType())
+		}
+		chain := defaultChain
+		if len(cfg.GetFilters()) > 0 {
+			chain = ctx.Registry.CompileHTTPChain(ctx.Index(i).Field("filters"), cfg.GetFilters())
+		}
+		upgrades[kind] = upgrade{enabled: compile.Bool(cfg.GetEnabled(), true), chain: chain}
+	}
+	return upgrades
+}

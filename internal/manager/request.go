@@ -1,0 +1,180 @@
+package manager
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"math/rand/v2"
+	"net/url"
+	"slices"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+)
+
+// requestRules say how a client's headers are cleaned and completed before the filters run.
+type requestRules struct {
+	forwarding  forwardingRules
+	clientCerts clientCertRules
+	underscores corev3.HttpProtocolOptions_HeadersWithUnderscoresAction
+	via         string
+	// node is set if requests are to name it, under add_user_agent.
+	node *corev3.Node
+
+	generateID, preserveExternalID bool
+}
+
+func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) requestRules {
+	r := requestRules{
+		forwarding:         compileForwardingRules(ctx.Scope, cfg),
+		clientCerts:        clientCertRules{cfg.GetForwardClientCertDetails(), cfg.GetSetCurrentClientCertDetails()},
+		underscores:        cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction(),
+		via:                cfg.GetVia(),
+		generateID:         compile.Bool(cfg.GetGenerateRequestId(), true),
+		preserveExternalID: cfg.GetPreserveExternalRequestId(),
+	}
+	if cfg.GetAddUserAgent().GetValue() {
+		if r.node = ctx.Node; r.node.GetCluster() == "" {
+			ctx.Field("add_user_agent").Fail("the user agent is the node's cluster, which is not set", "set node.cluster in the bootstrap")
+		}
+	}
+	return r
+}
+
+func (r *requestRules) describePeer(conn *message.Conn) peer {
+	p := peer{ip: addrPort(conn.RemoteAddr()).Addr(), localPort: addrPort(conn.LocalAddr()).Port(), scheme: "http"}
+	p.forwardedFor = r.forwarding.entryFor(p.ip)
+	if conn.TLS != nil {
+		p.scheme = "https"
+		if p.hasClientCert = len(conn.TLS.PeerCertificates) > 0; p.hasClientCert {
+			p.clientCert = r.clientCerts.describe(conn.LocalCertificate, conn.TLS.PeerCertificates)
+		}
+	}
+	return p
+}
+
+// apply returns the reply to a request that cannot go on, or nil.
+func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []string) *message.Response {
+	header := &req.Header
+	if r.underscores != corev3.HttpProtocolOptions_ALLOW {
+		hasUnderscore := func(f message.Field) bool { return strings.Contains(f.Name, "_") }
+		if r.underscores == corev3.HttpProtocolOptions_REJECT_REQUEST && slices.ContainsFunc(header.Fields(), hasUnderscore) {
+			return refuseHeader(req, "unexpected_underscore")
+		}
+		header.DelFunc(hasUnderscore)
+	}
+	if !dropHopByHop(header, req.Upgrade != "") {
+		return refuseHeader(req, "connection_header_rejected")
+	}
+	dropInvalidReferer(header)
+
+	r.forwarding.identifyClient(req, p)
+	edge := r.forwarding.useRemoteAddress && !req.Info.Internal
+	dropPrivileged(req, edge, internalOnly)
+	r.forwarding.describeClient(req, p, edge)
+	r.clientCerts.apply(header, p)
+
+	if r.node != nil {
+		nameNode(header, r.node)
+	}
+	if r.via != "" {
+		appendToList(header, "via", ", ", r.via)
+	}
+	if r.generateID && (edge && !r.preserveExternalID || header.Get("x-request-id") == "") {
+		header.Set("x-request-id", newRequestID())
+	}
+	return nil
+}
+
+func refuseHeader(req *message.Request, why string) *message.Response {
+	prefix := "http1."
+	if req.Info.Protocol == message.HTTP2 {
+		prefix = "http2."
+	}
+	req.Info.Flags |= message.DownstreamProtocolError
+	return message.LocalReply(req, 400, "Bad Request", prefix+why)
+}
+
+// dropPrivileged removes the headers that only trusted clients may send.
+func dropPrivileged(req *message.Request, edge bool, internalOnly []string) {
+	external := !req.Info.Internal
+	req.Header.DelFunc(func(f message.Field) bool {
+		switch name, isEnvoy := strings.CutPrefix(f.Name, "x-envoy-"); {
+		case external && slices.Contains(internalOnly, f.Name):
+			return true
+		case !isEnvoy:
+			return false
+		default:
+			return name == "internal" || external && steersRouter(name) || edge && describesOrigin(name)
+		}
+	})
+}
+
+func steersRouter(name string) bool {
+	switch name {
+	case "retry-on", "retry-grpc-on", "max-retries", "retriable-status-codes", "retriable-header-names",
+		"upstream-rq-timeout-ms", "upstream-rq-per-try-timeout-ms", "upstream-rq-timeout-alt-response",
+		"upstream-alt-stat-name", "expected-rq-timeout-ms", "hedge-on-per-try-timeout", "force-trace",
+		"ip-tags", "original-url":
+		return true
+	}
+	return false
+}
+
+func describesOrigin(name string) bool {
+	switch name {
+	case "decorator-operation", "downstream-service-cluster", "downstream-service-node", "original-path", "original-host":
+		return true
+	}
+	return false
+}
+
+// dropInvalidReferer enforces RFC 9110: one URI reference, without a fragment or user.
+func dropInvalidReferer(header *message.Header) {
+	referer, found := header.Joined("referer")
+	if !found {
+		return
+	}
+	parsed, err := url.Parse(referer)
+	if err != nil || parsed.User != nil || strings.Contains(referer, "#") || referer != header.Get("referer") {
+		header.Del("referer")
+	}
+}
+
+func nameNode(header *message.Header, node *corev3.Node) {
+	header.Set("x-envoy-downstream-service-cluster", node.GetCluster())
+	if header.Get("user-agent") == "" {
+		header.Set("user-agent", node.GetCluster())
+	}
+	if node.GetId() != "" {
+		header.Set("x-envoy-downstream-service-node", node.GetId())
+	}
+}
+
+// appendToList leaves one field of that name, with member at the end of its value.
+func appendToList(header *message.Header, name, separator, member string) {
+	if list, _ := header.Joined(name); list != "" {
+		member = list + separator + member
+	}
+	header.Set(name, member)
+}
+
+// newRequestID returns a version 4 UUID. It has to be unique, not secret.
+func newRequestID() string {
+	var id [16]byte
+	binary.LittleEndian.PutUint64(id[:8], rand.Uint64())
+	binary.LittleEndian.PutUint64(id[8:], rand.Uint64())
+	id[6], id[8] = id[6]&0x0f|0x40, id[8]&0x3f|0x80
+
+	text := [36]byte{8: '-', 13: '-', 18: '-', 23: '-'}
+	hex.Encode(text[:8], id[:4])
+	hex.Encode(text[9:13], id[4:6])
+	hex.Encode(text[14:18], id[6:8])
+	hex.Encode(text[19:23], id[8:10])
+	hex.Encode(text[24:], id[10:])
+	return string(text[:])
+}
