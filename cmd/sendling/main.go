@@ -1,0 +1,18 @@
+// Sendling is a proxy that holds credentials so that workloads need not.
+package main
+
+import (
+	"fmt"
+	"os"
+)
+
+func main() {
+	root := newServeCommand()
+	root.AddCommand(newDemoCommand())
+	root.CompletionOptions.DisableDefaultCmd = true
+	root.SilenceUsage, root.SilenceErrors = true, true
+	if err := root.Execute(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}

@@ -1,0 +1,55 @@
+package proxy
+
+import (
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
+
+	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	"github.com/sendling/sendling/internal/cluster"
+	"github.com/sendling/sendling/internal/codec/protocol"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/transport"
+)
+
+// newChecker gathers the tables of every compiler.
+func newChecker(registry *extension.Registry) (*support.Checker, error) {
+	return support.NewChecker(
+		bootstrapTables(), support.CoreTables(), registry.Tables(),
+		listener.Tables(), cluster.Tables(), route.Tables(), transport.Tables(), secret.Tables(),
+		protocol.Tables(), matcher.Tables(), accesslog.Tables(),
+	)
+}
+
+func bootstrapTables() []support.Table {
+	return []support.Table{
+		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions").
+			Harmless("statistics are all kept, under Envoy's default tags, and served on the admin port only",
+				"stats_sinks", "stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval",
+				"deferred_stat_options", "stats_server_version_override", "enable_dispatcher_stats").
+			Harmless("no traces are exported; trace headers pass through", "tracing", "perf_tracing_file_path").
+			Harmless("the log has one format", "application_log_config").
+			Harmless("it tunes Envoy's threads or memory",
+				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config").
+			Refused("put the listeners and clusters in static_resources", "dynamic_resources"),
+		support.Honour(&bootstrapv3.Bootstrap_StaticResources{}, "listeners", "clusters", "secrets"),
+		support.Honour(&bootstrapv3.Admin{}, "address").
+			Harmless("admin requests are not logged", "access_log", "access_log_path").
+			Harmless("there is no profiler to write it", "profile_path").
+			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit"),
+		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
+
+		// The node is sent to SDS servers as it stands.
+		support.Honour(&corev3.Node{},
+			"id", "cluster", "metadata", "locality", "user_agent_name", "user_agent_version", "user_agent_build_version",
+			"client_features"),
+		support.Honour(&corev3.BuildVersion{}, "version", "metadata"),
+		support.Honour(&typev3.SemanticVersion{}, "major_number", "minor_number", "patch"),
+	}
+}
