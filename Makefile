@@ -1,0 +1,25 @@
+MODULE := github.com/sendling/sendling
+
+.PHONY: build test race lint bench generate
+
+build: ## bin/sendling, statically linked
+	CGO_ENABLED=0 go build -trimpath -o bin/sendling ./cmd/sendling
+
+test:
+	go test ./...
+
+race:
+	go test -race ./...
+
+lint: ## needs golangci-lint 2
+	go vet ./...
+	golangci-lint run ./...
+
+bench: ## needs haproxy, nginx, wrk and h2load
+	go run ./bench
+
+generate: ## the code in api/, which needs protoc, and docs/compatibility.md
+	GOBIN=$(CURDIR)/bin go install google.golang.org/protobuf/cmd/protoc-gen-go
+	protoc --plugin=bin/protoc-gen-go -I sendling=api --go_out=. --go_opt=module=$(MODULE) \
+		$(patsubst api/%,sendling/%,$(wildcard api/*/*/*.proto))
+	go test ./proxy -run TestCompatibilityPage -update

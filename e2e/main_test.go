@@ -1,0 +1,141 @@
+// Package e2e tests the built binary, with stock Envoy configuration, against peers that
+// we did not write: net/http, grpc-go, go-control-plane and h2spec.
+package e2e
+
+import (
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// patience bounds every wait. It is long because a passing test never uses it up.
+const patience = time.Minute
+
+var binDir string
+
+func TestMain(m *testing.M) {
+	var err error
+	if binDir, err = os.MkdirTemp("", "sendling-e2e-"); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	defer os.RemoveAll(binDir)
+	m.Run()
+}
+
+var buildSendling = sync.OnceValues(func() (string, error) {
+	// Go caches a test's result until a file that the test looked at changes.
+	err := filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && (entry.Name() == ".git" || entry.Name() == "bin") {
+			return filepath.SkipDir
+		}
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	args := []string{"build", "-o", filepath.Join(binDir, "sendling")}
+	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		args = append(args, "-race")
+	}
+	if output, err := exec.Command("go", append(args, "../cmd/sendling")...).CombinedOutput(); err != nil {
+		return "", fmt.Errorf("go build: %w\n%s", err, output)
+	}
+	return args[2], nil
+})
+
+// sendling returns a command that runs the binary, which has the race detector if the tests do.
+func sendling(t *testing.T, args ...string) *exec.Cmd {
+	t.Helper()
+	cmd := exec.Command(must(buildSendling())(t), args...)
+	cmd.Dir = t.TempDir()
+	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	return cmd
+}
+
+// must unwraps a result: must(os.ReadFile(name))(t).
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+}
+
+// eventually polls until holds is true.
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	poll := time.NewTicker(5 * time.Millisecond)
+	defer poll.Stop()
+	for deadline := time.Now().Add(patience); !holds(); <-poll.C {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// receive takes the next value from c, or its closing.
+func receive[T any](t *testing.T, what string, c <-chan T) T {
+	t.Helper()
+	select {
+	case value := <-c:
+		return value
+	case <-time.After(patience):
+		t.Fatalf("gave up waiting for %s", what)
+		panic("unreachable")
+	}
+}
+
+func wantEqual[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s = %#v, want %#v", what, got, want)
+	}
+}
+
+func wantContains(t *testing.T, what, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%s lacks %q:\n%s", what, part, text)
+		}
+	}
+}
+
+// writeFile creates a file in a folder of the test's, and returns its path.
+func writeFile(t *testing.T, name, content string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), name)
+	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+// socketPath returns a path for a Unix socket. Those of t.TempDir can be too long for one.
+func socketPath(t *testing.T) string {
+	return filepath.Join(must(os.MkdirTemp(binDir, ""))(t), "socket") //nolint:usetesting // see above
+}
+
+// closedAddress returns an address that refuses connections, and that no other test can take.
+func closedAddress(t *testing.T) string {
+	// The client's end of a connection holds a port on which nothing listens.
+	listener := must(net.Listen("tcp4", "127.0.0.1:0"))(t)
+	holder := must(net.Dial("tcp4", listener.Addr().String()))(t)
+	t.Cleanup(func() {
+		_ = holder.Close()
+		_ = listener.Close()
+	})
+	return holder.LocalAddr().String()
+}
