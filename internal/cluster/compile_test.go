@@ -1,0 +1,78 @@
+package cluster
+
+import (
+	"net"
+	"testing"
+	"time"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
+	"github.com/sendling/sendling/internal/codec/protocol"
+	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/support"
+)
+
+func TestRefusals(t *testing.T) {
+	checker, err := support.NewChecker(support.CoreTables(), protocol.Tables(), Tables())
+	check(t, err)
+	named := endpointAt(socketAddress("up.example.test", 80))
+	tests := []struct{ config, want string }{
+		{"type: EDS", "type: "},
+		{"lb_policy: MAGLEV", "lb_policy: "},
+		{"health_checks {}", "health_checks: "},
+		{"outlier_detection {}", "outlier_detection: "},
+		{"common_lb_config { locality_weighted_lb_config {} }", "locality_weighted_lb_config: "},
+		{"lb_policy: LOAD_BALANCING_POLICY_CONFIG", "no policy is given"},
+		{"load_balancing_policy { policies {} }", "no supported policy"},
+		{"lb_policy: LEAST_REQUEST least_request_lb_config { active_request_bias { default_value: -1 } }", "not a usable bias"},
+		{"cluster_type {}", "cluster_type.typed_config: no type is given"},
+		{named, "is not an IP address"},
+		{"load_assignment { endpoints { lb_endpoints {} } }", "no address is given"},
+		{`load_assignment { endpoints { lb_endpoints { endpoint { hostname: "a\r\nb" } } } }`, "hostname: "},
+		{"type: LOGICAL_DNS", "takes one endpoint, not 0"},
+		{"type: STRICT_DNS" + endpointAt(`pipe { path: "/s" }`), "needs a socket_address"},
+		{"type: STRICT_DNS" + endpointAt(socketAddress("up.example.test:80", 80)), "is not a host name"},
+		{`type: STRICT_DNS dns_resolvers { pipe { path: "/s" } }`, "dns_resolvers[0]: a name server cannot be a pipe"},
+		{"type: STRICT_DNS dns_failure_refresh_rate { base_interval { seconds: 2 } max_interval { seconds: 1 } }", "less than base_interval"},
+		{`upstream_bind_config { source_address { address: "eth0" } }`, `"eth0" is not an IP address`},
+		{"circuit_breakers { per_host_thresholds { max_retries {} } }", "per_host_thresholds[0].max_retries: "},
+		{"http_protocol_options {} http2_protocol_options {}", "both HTTP/1 and HTTP/2"},
+		{`typed_extension_protocol_options { key: "other" value {} }`, `["other"]: these options are not supported`},
+		{withHTTP("auto_config {}"), "needs TLS"},
+		{withHTTP("explicit_http_config { http3_protocol_options {} }"), "http3_protocol_options: "},
+		{withHTTP(useHTTP1) + "upstream_http_protocol_options { auto_san_validation: true }", "has no effect beside"},
+		{withHTTP(useHTTP1+"common_http_protocol_options { max_requests_per_connection { value: 1 } }") + "max_requests_per_connection { value: 1 }", "also set"},
+		{"common_http_protocol_options { headers_with_underscores_action: DROP_HEADER }", "only to clients' requests"},
+	}
+	for _, tt := range tests {
+		t.Run(tt.want, func(t *testing.T) {
+			r := newRig(t).compile(tt.config)
+			checker.Check(r.ctx.Scope, compiletest.Parse(t, &clusterv3.Cluster{}, `name: "up" `+tt.config))
+			compiletest.WantProblem(t, r.resource, tt.want)
+		})
+	}
+}
+
+func TestNames(t *testing.T) {
+	r := start(t, `alt_stat_name: "other"`+endpointAt(socketAddress("127.0.0.1", 1)))
+	root := r.store.Root()
+	if root.Gauge("cluster.other.membership_total").Value() != 1 || root.Gauge("cluster_manager.active_clusters").Value() != 1 {
+		t.Error("the cluster is not counted under alt_stat_name")
+	}
+	if _, ok := r.manager.Get("other"); ok {
+		t.Error("alt_stat_name finds the cluster")
+	}
+	r.manager.Require(r.ctx.Scope, "pu")
+	compiletest.WantProblem(t, r.resource, `there is no cluster named "pu"; define it under static_resources.clusters, or name one of "up"`)
+}
+
+func TestKeepalive(t *testing.T) {
+	if compileKeepalive(nil).Enable || compileKeepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time {}")).Enable {
+		t.Error("keepalive is on without being asked for")
+	}
+	got := compileKeepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time { value: 300 }"))
+	if want := (net.KeepAliveConfig{Enable: true, Idle: 300 * time.Second, Interval: -time.Second, Count: -1}); got != want {
+		t.Errorf("keepalive = %+v, want %+v", got, want)
+	}
+}
