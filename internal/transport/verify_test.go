@@ -127,6 +127,7 @@ func TestCombinedValidationContext(t *testing.T) {
 }
 
 // A bundle that comes after compiling gets no Problem, so the handshake must refuse it.
+// Here the Problems are ignored, to stand for that.
 func TestLateBundleWithoutCARefusesEveryone(t *testing.T) {
 	leaf := issue(must(devca.New("root")), "a.test")
 	for context, want := range map[string]string{

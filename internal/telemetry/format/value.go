@@ -30,12 +30,12 @@ const (
 	jsonKind
 )
 
+// secrecy is zero for a value that needs no care.
 type secrecy uint8
 
 const (
-	public secrecy = iota
 	// mayHoldQuery is logged without the value of an access_token parameter.
-	mayHoldQuery
+	mayHoldQuery secrecy = iota + 1
 	// confidential is a client's own credential, which is not logged.
 	confidential
 	// injected is a credential of ours: not logged, and still a credential in another header.
