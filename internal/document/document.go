@@ -1,0 +1,128 @@
+// Package document reads configuration files into protobuf messages, as leniently as Envoy
+// does. It remembers the line of every field, and carries on after a mistake so that one
+// run shows them all. No error quotes a value, since any value may be a secret.
+package document
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// Document is what decoding learned besides the message.
+type Document struct {
+	name     string
+	lines    map[compile.Path]int
+	problems []*compile.Problem
+}
+
+// Decode replaces the contents of into with data. A name ending in .pb or .pb_text selects
+// that protobuf format, and anything else is YAML or JSON.
+//
+// It returns an error only if nothing could be parsed. Otherwise into holds all that made
+// sense, and must not be put to use unless the document has no problems.
+func Decode(name string, data []byte, into proto.Message) (*Document, error) {
+	proto.Reset(into)
+	doc := &Document{name: name, lines: make(map[compile.Path]int)}
+	if failure := doc.decode(data, into); failure != nil {
+		return nil, fmt.Errorf("%s: %s; %s", doc.place(failure.line), failure.cause, failure.fix)
+	}
+	return doc, nil
+}
+
+// unreadable is why a whole file cannot be parsed.
+type unreadable struct {
+	line       int // 0 if no one line is at fault
+	cause, fix string
+}
+
+func emptyFile() *unreadable {
+	return &unreadable{cause: "it is empty", fix: "put the configuration in it"}
+}
+
+func (d *Document) decode(data []byte, into proto.Message) *unreadable {
+	extension := strings.ToLower(filepath.Ext(d.name))
+	switch {
+	case len(data) == 0:
+		return emptyFile()
+	case len(data) > compile.MaxFileSize:
+		return &unreadable{cause: fmt.Sprintf("it is larger than %d MiB", compile.MaxFileSize>>20), fix: "check that it is the right file"}
+	case extension == ".pb":
+		return decodeBinary(data, into)
+	}
+	text, failure := toUTF8(data)
+	if failure != nil {
+		return failure
+	}
+	if extension == ".pb_text" {
+		return decodeProtoText(text, into)
+	}
+	root, failure := parse(text, extension == ".yaml" || extension == ".yml")
+	if failure != nil {
+		return failure
+	}
+	d.lines[""] = root.Line
+	d.decodeMessage("", root, into.ProtoReflect())
+	return nil
+}
+
+// Problems returns what could not be decoded.
+func (d *Document) Problems() []*compile.Problem { return d.problems }
+
+// Err joins the problems, each with its file and line. It is nil if there are none.
+func (d *Document) Err() error {
+	var errs []error
+	for _, problem := range d.problems {
+		errs = append(errs, fmt.Errorf("%s: %w", d.Place(problem.Path), problem))
+	}
+	return errors.Join(errs...)
+}
+
+// Enclosing returns path if the document has it, and else the nearest position around it.
+func (d *Document) Enclosing(path compile.Path) compile.Path {
+	for ; path != ""; path = Parent(path) {
+		if _, ok := d.lines[path]; ok {
+			break
+		}
+	}
+	return path
+}
+
+// Line returns the line of the position that encloses path, or 0 in a protobuf format.
+func (d *Document) Line(path compile.Path) int { return d.lines[d.Enclosing(path)] }
+
+// Place returns the file and line of path, as in "envoy.yaml:42".
+func (d *Document) Place(path compile.Path) string { return d.place(d.Line(path)) }
+
+func (d *Document) place(line int) string {
+	if line == 0 {
+		return d.name
+	}
+	return d.name + ":" + strconv.Itoa(line)
+}
+
+func (d *Document) fail(path compile.Path, cause, fix string) {
+	d.problems = append(d.problems, &compile.Problem{Path: path, Cause: cause, Fix: fix})
+}
+
+// Parent returns path without its last field, index or key.
+func Parent(path compile.Path) compile.Path {
+	last, quoted := 0, false
+	for i := 0; i < len(path); i++ {
+		switch c := path[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case !quoted && (c == '.' || c == '['):
+			last = i
+		}
+	}
+	return path[:last]
+}

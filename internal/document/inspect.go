@@ -1,0 +1,60 @@
+package document
+
+import (
+	"fmt"
+
+	"go.yaml.in/yaml/v3"
+)
+
+const (
+	maxDepth     = 200
+	maxKeyLength = 1024
+	// maxWeight bounds the bytes of a document with its aliases written out, counting
+	// nodeWeight more for each node.
+	maxWeight  = 64 << 20
+	nodeWeight = 64
+)
+
+// inspection refuses what would make decoding pointless or endless, so that decoding can
+// follow aliases freely.
+type inspection struct{ weight int }
+
+func (in *inspection) inspect(node *yaml.Node, depth int) *unreadable {
+	if depth > maxDepth {
+		return &unreadable{node.Line, fmt.Sprintf("values are nested more than %d deep", maxDepth), "flatten them, and see that no anchor contains its own alias"}
+	}
+	node = resolve(node)
+	if in.weight += nodeWeight + len(node.Value); in.weight > maxWeight {
+		return &unreadable{node.Line, "there are too many values, counting those that aliases repeat", "use fewer, above all aliases of aliases"}
+	}
+	if node.Kind == yaml.ScalarNode && node.Style == 0 {
+		return findLookalike(node.Value, node.Line)
+	}
+	for i, child := range node.Content {
+		if node.Kind == yaml.MappingNode && i%2 == 0 {
+			if failure := inspectKey(resolve(child), resolve(node.Content[i+1])); failure != nil {
+				return failure
+			}
+		}
+		if failure := in.inspect(child, depth+1); failure != nil {
+			return failure
+		}
+	}
+	return nil
+}
+
+func inspectKey(key, value *yaml.Node) *unreadable {
+	switch {
+	case key.Kind != yaml.ScalarNode:
+		return &unreadable{key.Line, "a key is " + describe(key), `write a name; if this is a template's "{{ }}", render the template first`}
+	case len(key.Value) > maxKeyLength:
+		return &unreadable{key.Line, fmt.Sprintf("a key is longer than %d bytes", maxKeyLength), "shorten it"}
+	case key.Tag == mergeTag:
+		for _, merged := range elements(value) {
+			if resolve(merged).Kind != yaml.MappingNode {
+				return &unreadable{key.Line, `"<<" merges ` + describe(resolve(merged)), "give it a mapping, or a list of mappings"}
+			}
+		}
+	}
+	return nil
+}

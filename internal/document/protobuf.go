@@ -1,0 +1,44 @@
+package document
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+
+	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/proto"
+)
+
+func decodeBinary(data []byte, into proto.Message) *unreadable {
+	if proto.Unmarshal(data, into) != nil {
+		return &unreadable{
+			cause: fmt.Sprintf("it is not a binary %s", proto.MessageName(into)),
+			fix:   "if it is text, end its name in .yaml, .json or .pb_text",
+		}
+	}
+	return nil
+}
+
+func decodeProtoText(text []byte, into proto.Message) *unreadable {
+	if len(bytes.TrimSpace(text)) == 0 {
+		return emptyFile()
+	}
+	err := prototext.Unmarshal(text, into)
+	if err == nil {
+		return nil
+	}
+	// The library's message quotes the input, so only its position and kind are kept.
+	failure := &unreadable{cause: "this is not valid in the protobuf text format", fix: "check the syntax and the kind of each value"}
+	_, position, _ := strings.Cut(err.Error(), "(line ")
+	var column int
+	if _, scanErr := fmt.Sscanf(position, "%d:%d", &failure.line, &column); scanErr != nil {
+		return failure
+	}
+	switch {
+	case strings.Contains(position, "): unknown field"):
+		failure.cause, failure.fix = fmt.Sprintf("the field at column %d is unknown", column), "correct its name or remove it"
+	case strings.Contains(position, "): unable to resolve"):
+		failure.cause, failure.fix = fmt.Sprintf("the type at column %d is not supported", column), "correct its name or remove it"
+	}
+	return failure
+}
