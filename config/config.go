@@ -1,0 +1,79 @@
+// Package config reads an Envoy v3 bootstrap, and tells where in it each problem lies.
+package config
+
+import (
+	"errors"
+	"fmt"
+
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/document"
+)
+
+// inlineName stands for the file's name where a problem is in [Source.YAML].
+const inlineName = "--config-yaml"
+
+// Source says where a bootstrap comes from. At least one field must be set.
+type Source struct {
+	// Path names a file of YAML or JSON, or of protobuf if it ends in .pb or .pb_text.
+	// It is read once, so it may be a named pipe.
+	Path string
+	// YAML is a bootstrap in YAML or JSON. It is merged over the file: its scalars
+	// replace the file's, and its lists are appended.
+	YAML string
+}
+
+// Bootstrap is a parsed configuration, which remembers where each field was written.
+type Bootstrap struct {
+	message *bootstrapv3.Bootstrap
+	layers  []layer
+}
+
+// Read returns an error only if src cannot be read or parsed at all. Mistakes in single
+// fields wait for [Bootstrap.Report], so that one run shows them along with all others.
+func Read(src Source) (*Bootstrap, error) {
+	if src == (Source{}) {
+		return nil, errors.New("no configuration is given; name a file with -c, or pass one with --config-yaml")
+	}
+	b := &Bootstrap{message: &bootstrapv3.Bootstrap{}}
+	var fileErr, inlineErr error
+	if src.Path != "" {
+		fileErr = b.mergeFile(src.Path)
+	}
+	if src.YAML != "" {
+		inlineErr = b.merge(inlineName, []byte(src.YAML))
+	}
+	if err := errors.Join(fileErr, inlineErr); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+// Proto returns the message itself, not a copy. It lacks whatever could not be decoded,
+// so it is fit to serve with only if [Bootstrap.Report] returns nil.
+func (b *Bootstrap) Proto() *bootstrapv3.Bootstrap { return b.message }
+
+func (b *Bootstrap) mergeFile(path string) error {
+	data, err := compile.ReadFile(path)
+	if err != nil {
+		return fmt.Errorf("cannot read the configuration: %w; name a readable bootstrap file", err)
+	}
+	return b.merge(path, data)
+}
+
+func (b *Bootstrap) merge(name string, data []byte) error {
+	message := &bootstrapv3.Bootstrap{}
+	doc, err := document.Decode(name, data, message)
+	if err != nil {
+		return err
+	}
+	b.layers = append(b.layers, newLayer(doc, b.message))
+	if len(b.layers) == 1 {
+		b.message = message
+	} else {
+		proto.Merge(b.message, message)
+	}
+	return nil
+}
