@@ -78,10 +78,16 @@ func PendingError(conn net.Conn) error {
 
 // CloseWrite ends conn's output and leaves its input open.
 func CloseWrite(conn net.Conn) error {
-	if half, ok := conn.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
+	half, ok := conn.(interface{ CloseWrite() error })
+	if !ok {
+		return errors.ErrUnsupported
 	}
-	return errors.ErrUnsupported
+	err := half.CloseWrite()
+	// TLS soon gives up on telling a peer that is slow to read, but a FIN can wait its turn.
+	if layer, ok := conn.(layered); ok && errors.Is(err, os.ErrDeadlineExceeded) {
+		return CloseWrite(layer.NetConn())
+	}
+	return err
 }
 
 // Reset closes conn without waiting, and so that the peer cannot take it for an orderly
@@ -94,11 +100,13 @@ func Reset(conn net.Conn) {
 	_ = socket.Close()
 }
 
+type layered interface{ NetConn() net.Conn }
+
 type lingerer interface{ SetLinger(seconds int) error }
 
 func bottom(conn net.Conn) net.Conn {
 	for {
-		layer, ok := conn.(interface{ NetConn() net.Conn })
+		layer, ok := conn.(layered)
 		if !ok {
 			return conn
 		}

@@ -107,6 +107,30 @@ func TestPendingErrorSeesResetBehindData(t *testing.T) {
 	expect(t, eventually(func() error { return PendingError(ours) }), syscall.ECONNRESET)
 }
 
+func TestResetSeenByAWriteIsNoEndOfFile(t *testing.T) {
+	ours, theirs := connectTCP(t)
+	Reset(theirs)
+	expect(t, eventually(func() error {
+		_, err := ours.Write([]byte("x"))
+		return err
+	}), syscall.ECONNRESET)
+	_, err := ours.Read(make([]byte, 1))
+	expect(t, err, syscall.ECONNRESET)
+}
+
+// stalledTLS is a layer whose own farewell times out.
+type stalledTLS struct{ net.Conn }
+
+func (s stalledTLS) NetConn() net.Conn { return s.Conn }
+func (stalledTLS) CloseWrite() error   { return os.ErrDeadlineExceeded }
+
+func TestCloseWriteFallsBackToTheSocket(t *testing.T) {
+	ours, theirs := connectTCP(t)
+	check(t, CloseWrite(stalledTLS{ours}))
+	_, err := theirs.Read(make([]byte, 1))
+	expect(t, err, io.EOF)
+}
+
 func TestExchange(t *testing.T) {
 	ours, theirs := connectTCP(t)
 	go func() {

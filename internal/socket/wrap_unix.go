@@ -46,6 +46,11 @@ type rawConn struct {
 	// probing makes a Read that would wait time out instead.
 	probing atomic.Bool
 	scratch [1]byte
+
+	// The kernel reports a broken connection once. If it tells a write, reads get an end
+	// of file that would pass for an orderly one, so the error is kept for them.
+	brokenMu sync.Mutex
+	broken   syscall.Errno
 }
 
 // transfer holds one direction's arguments and results, which a closure would allocate.
@@ -92,11 +97,20 @@ func (c *rawConn) tryRead(fd uintptr) bool {
 	case errno != 0:
 		c.in.err = c.failure("read", errno)
 	case n == 0:
-		c.in.err = io.EOF
+		c.in.err = c.endOfInput()
 	default:
 		c.in.n = n
 	}
 	return true
+}
+
+func (c *rawConn) endOfInput() error {
+	c.brokenMu.Lock()
+	defer c.brokenMu.Unlock()
+	if c.broken != 0 {
+		return c.failure("read", c.broken)
+	}
+	return io.EOF
 }
 
 func (c *rawConn) Write(p []byte) (int, error) {
@@ -105,6 +119,8 @@ func (c *rawConn) Write(p []byte) (int, error) {
 }
 
 func (c *rawConn) tryWrite(fd uintptr) bool {
+	c.brokenMu.Lock()
+	defer c.brokenMu.Unlock()
 	for c.out.n < len(c.out.buf) {
 		switch n, errno := send(fd, c.out.buf[c.out.n:]); errno {
 		case 0:
@@ -114,10 +130,18 @@ func (c *rawConn) tryWrite(fd uintptr) bool {
 			return false
 		default:
 			c.out.err = c.failure("write", errno)
+			c.noteBroken(errno)
 			return true
 		}
 	}
 	return true
+}
+
+// noteBroken passes over EPIPE, which follows an end of file that was real.
+func (c *rawConn) noteBroken(errno syscall.Errno) {
+	if errno != syscall.EPIPE {
+		c.broken = errno
+	}
 }
 
 // Exchange implements [Exchanger]. Neither slice may be empty.
@@ -153,6 +177,8 @@ func (c *rawConn) checkIdle(top net.Conn) error {
 }
 
 func (c *rawConn) pendingError() error {
+	c.brokenMu.Lock()
+	defer c.brokenMu.Unlock()
 	var code int
 	var err error
 	if closed := c.raw.Control(func(fd uintptr) {
@@ -161,6 +187,7 @@ func (c *rawConn) pendingError() error {
 		return closed
 	}
 	if code != 0 {
+		c.noteBroken(syscall.Errno(code))
 		return c.failure("read", syscall.Errno(code))
 	}
 	return err

@@ -91,7 +91,8 @@ func (d *decoder) decode() {
 			d.err = io.EOF
 		}
 	case byChunks:
-		for d.err == nil && d.decodeChunkPart() {
+		for more := true; more && d.err == nil; {
+			more = d.decodeChunkPart()
 		}
 		if d.failed() {
 			d.pending = nil

@@ -92,7 +92,8 @@ func (w *writer) discard() {
 func (w *writer) field(name, value string) {
 	w.grow(len(name) + len(": ") + len(value) + len(crlf))
 	start := len(w.buf.B)
-	line := append(w.buf.B, name...)
+	line := w.buf.B
+	line = append(line, name...)
 	if w.properCase {
 		capitalise(line[start:])
 	}
