@@ -26,15 +26,15 @@ func (c *Certificate) TLS() *tls.Certificate { return c.pair() }
 
 type certificateKind struct{}
 
-func (certificateKind) noun() string  { return "certificate" }
-func (certificateKind) field() string { return "tls_certificate" }
+func (certificateKind) Noun() string  { return "certificate" }
+func (certificateKind) Field() string { return "tls_certificate" }
 
-// equal need not compare the keys: each matches its leaf.
-func (certificateKind) equal(a, b *Certificate) bool {
+// Equal need not compare the keys: each matches its leaf.
+func (certificateKind) Equal(a, b *Certificate) bool {
 	return slices.EqualFunc(a.TLS().Certificate, b.TLS().Certificate, bytes.Equal)
 }
 
-func (certificateKind) build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Certificate {
+func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Certificate {
 	cfg := secret.GetTlsCertificate()
 	in.watch(cfg.GetWatchedDirectory())
 	chainAt, keyAt := s.Field("certificate_chain"), s.Field("private_key")

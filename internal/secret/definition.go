@@ -15,13 +15,13 @@ import (
 
 // kind is what differs between tokens, certificates and validation contexts.
 type kind[T Value] interface {
-	// noun is the kind's name for users, and field its member of a Secret.
-	noun() string
-	field() string
-	// build makes a value, or reports at s, the position of that member, why it cannot.
+	// Noun is the kind's name for users, and Field its member of a Secret.
+	Noun() string
+	Field() string
+	// Build makes a value, or reports at s, the position of that member, why it cannot.
 	// It reads every source even after a problem, so that all the files are watched.
-	build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *T
-	equal(a, b *T) bool
+	Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *T
+	Equal(a, b *T) bool
 }
 
 // definition is a Secret, whose files may give it one value after another.
@@ -80,7 +80,7 @@ type attempt[T Value] struct {
 
 func (e *entry[T]) try(secret *tlsv3.Secret, files *filewatch.Snapshot) *attempt[T] {
 	a := &attempt[T]{inputs: inputs{files: files}, report: compile.NewResource(e.env, "")}
-	a.value = e.kind.build(a.report.Scope(), &a.inputs, secret)
+	a.value = e.kind.Build(a.report.Scope(), &a.inputs, secret)
 	return a
 }
 
@@ -105,7 +105,7 @@ func (a *attempt[T]) reportAt(s compile.Scope) {
 // explain returns the problems of a failed attempt as one error.
 func (e *entry[T]) explain(a *attempt[T]) error {
 	whole := compile.NewResource(e.env, "")
-	a.reportAt(whole.Scope().Field(e.kind.field()))
+	a.reportAt(whole.Scope().Field(e.kind.Field()))
 	return e.refusal(whole)
 }
 

@@ -45,11 +45,11 @@ func newEntry[T Value](st *Store, k kind[T], id identity, env compile.Env) *entr
 		kind:   k,
 		origin: id.origin,
 		env:    env,
-		log:    st.log.With("secret", id.name, "kind", k.noun()),
+		log:    st.log.With("secret", id.name, "kind", k.Noun()),
 		stats:  st.stats.Sub("sds").Labelled("envoy_xds_resource_name", id.name),
 	}
 	e.handle.name = id.name
-	e.ready.subject = fmt.Sprintf("%s %q", k.noun(), id.name)
+	e.ready.subject = fmt.Sprintf("%s %q", k.Noun(), id.name)
 	e.ctx, e.cancel = context.WithCancel(st.ctx)
 	return e
 }
@@ -88,7 +88,7 @@ func (e *entry[T]) set(value *T) (changed bool) {
 		return changed
 	}
 	old := e.handle.value.Load()
-	if old != nil && e.kind.equal(old, value) {
+	if old != nil && e.kind.Equal(old, value) {
 		return false
 	}
 	e.handle.publish(value)

@@ -27,7 +27,7 @@ type TokenSource interface {
 // share the first one's name and source, which runs until the last of them is released.
 // The name is shown in logs; the key is shown nowhere.
 func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSource) *Handle[Token] {
-	id := identity{origin: fetched, kind: tokenKind{}.field(), name: name, detail: key}
+	id := identity{origin: fetched, kind: tokenKind{}.Field(), name: name, detail: key}
 	e := acquire[Token](st, s, tokenKind{}, id, func(e *entry[Token]) bool {
 		sink := &TokenSink{entry: e}
 		st.tasks.spawn(e.ctx, func(ctx context.Context) { sink.run(ctx, source) })

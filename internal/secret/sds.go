@@ -27,7 +27,7 @@ func discover[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecr
 	if source == nil {
 		return &Handle[T]{name: cfg.GetName()}
 	}
-	id := identity{origin: discovered, kind: k.field(), name: cfg.GetName(), detail: source.Key}
+	id := identity{origin: discovered, kind: k.Field(), name: cfg.GetName(), detail: source.Key}
 	e := acquire(st, s, k, id, func(e *entry[T]) bool {
 		e.stats.Counter("init_fetch_timeout")
 		e.stats.Counter("key_rotation_failed")
@@ -93,10 +93,10 @@ func (e *subscriber[T]) check(secret *tlsv3.Secret) error {
 	checker.Check(report.Scope(), secret)
 	msg := secret.ProtoReflect()
 	// A secret with no member at all can only be an emptied token.
-	if member := msg.WhichOneof(msg.Descriptor().Oneofs().ByName("type")); member != nil && string(member.Name()) != e.kind.field() {
-		report.Scope().Field(string(member.Name())).Failf("check the name, or send a "+e.kind.field(), "it is used as a %s", e.kind.noun())
-	} else if member == nil && e.kind.field() != (tokenKind{}).field() {
-		report.Scope().Field(e.kind.field()).Fail("it is not set", "send a "+e.kind.field())
+	if member := msg.WhichOneof(msg.Descriptor().Oneofs().ByName("type")); member != nil && string(member.Name()) != e.kind.Field() {
+		report.Scope().Field(string(member.Name())).Failf("check the name, or send a "+e.kind.Field(), "it is used as a %s", e.kind.Noun())
+	} else if member == nil && e.kind.Field() != (tokenKind{}).Field() {
+		report.Scope().Field(e.kind.Field()).Fail("it is not set", "send a "+e.kind.Field())
 	}
 	return e.refusal(report)
 }
@@ -110,7 +110,7 @@ func (e *subscriber[T]) Rejected(version string, err error) {
 
 // Expired ends a token. A certificate or a CA bundle carries its own dates, and stays as in Envoy.
 func (e *subscriber[T]) Expired(string) {
-	if e.kind.field() != (tokenKind{}).field() {
+	if e.kind.Field() != (tokenKind{}).Field() {
 		return
 	}
 	e.mu.Lock()

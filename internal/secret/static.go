@@ -35,20 +35,20 @@ func (st *Store) Define(s compile.Scope, secret *tlsv3.Secret) {
 
 func define[T Value](st *Store, s compile.Scope, k kind[T], secret *tlsv3.Secret) {
 	isNew := false
-	acquire(st, s, k, identity{origin: static, kind: k.field(), name: secret.GetName()}, func(e *entry[T]) bool {
+	acquire(st, s, k, identity{origin: static, kind: k.Field(), name: secret.GetName()}, func(e *entry[T]) bool {
 		isNew = true
-		e.configure(s.Field(k.field()), secret)
+		e.configure(s.Field(k.Field()), secret)
 		// Kept even if faulty, or each user would add that the name is unknown.
 		return true
 	})
 	if !isNew {
-		s.Field("name").Failf("give each its own name", "another %s is named %q", k.field(), secret.GetName())
+		s.Field("name").Failf("give each its own name", "another %s is named %q", k.Field(), secret.GetName())
 	}
 }
 
 func lookUp[T Value](st *Store, s compile.Scope, k kind[T], name string) *Handle[T] {
-	e := acquire(st, s, k, identity{origin: static, kind: k.field(), name: name}, func(*entry[T]) bool {
-		st.failUnknown(s.Field("name"), k.field(), name)
+	e := acquire(st, s, k, identity{origin: static, kind: k.Field(), name: name}, func(*entry[T]) bool {
+		st.failUnknown(s.Field("name"), k.Field(), name)
 		return false
 	})
 	e.await(s, 0)
@@ -82,7 +82,7 @@ func anonymous[T Value](st *Store, s compile.Scope, k kind[T], secret *tlsv3.Sec
 		s.Fail(err.Error(), "write its text in UTF-8")
 		return new(Handle[T])
 	}
-	id := identity{origin: inline, kind: k.field(), name: secret.GetName(), detail: string(digest[:])}
+	id := identity{origin: inline, kind: k.Field(), name: secret.GetName(), detail: string(digest[:])}
 	e := acquire(st, s, k, id, func(e *entry[T]) bool { return e.configure(s, secret) })
 	e.await(s, 0)
 	return &e.handle

@@ -32,13 +32,13 @@ const unfitToken = "the token has a line break or a control character within it,
 
 type tokenKind struct{}
 
-func (tokenKind) noun() string  { return "token" }
-func (tokenKind) field() string { return "generic_secret" }
+func (tokenKind) Noun() string  { return "token" }
+func (tokenKind) Field() string { return "generic_secret" }
 
-func (tokenKind) equal(a, b *Token) bool { return a.Value() == b.Value() && a.expires.Equal(b.expires) }
+func (tokenKind) Equal(a, b *Token) bool { return a.Value() == b.Value() && a.expires.Equal(b.expires) }
 
-// build returns nil, and no problem, for an empty token.
-func (tokenKind) build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token {
+// Build returns nil, and no problem, for an empty token.
+func (tokenKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token {
 	var value string
 	if source := secret.GetGenericSecret().GetSecret(); source.GetSpecifier() != nil {
 		data, ok := in.read(s.Field("secret"), source)

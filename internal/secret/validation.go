@@ -16,11 +16,11 @@ import (
 
 type trustKind struct{}
 
-func (trustKind) noun() string           { return "validation context" }
-func (trustKind) field() string          { return "validation_context" }
-func (trustKind) equal(a, b *Trust) bool { return a.digest == b.digest }
+func (trustKind) Noun() string           { return "validation context" }
+func (trustKind) Field() string          { return "validation_context" }
+func (trustKind) Equal(a, b *Trust) bool { return a.digest == b.digest }
 
-func (trustKind) build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Trust {
+func (trustKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Trust {
 	cfg := secret.GetValidationContext()
 	in.watch(cfg.GetWatchedDirectory())
 	b := trustBuilder{in: in, content: sha256.New(), Trust: &Trust{

@@ -104,9 +104,6 @@ func (c *Client) compileTransport(s compile.Scope, cfg *corev3.ConfigSource) tra
 	case *corev3.ConfigSource_ApiConfigSource:
 		if api := specifier.ApiConfigSource; api.GetApiType() == corev3.ApiConfigSource_GRPC {
 			return c.compileSotW(s.Field("api_config_source"), api)
-		} else if api.GetApiType() == corev3.ApiConfigSource_DEPRECATED_AND_UNAVAILABLE_DO_NOT_USE {
-			// The walk cannot see an enum that is left at zero.
-			s.Field("api_config_source").Fail("api_type is not set", "set api_type: GRPC")
 		}
 	}
 	// The walk has refused any other source, and a missing one.
