@@ -1,0 +1,134 @@
+package admin
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"regexp"
+
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/known/anypb"
+)
+
+func (h *handler) serveConfigDump(w http.ResponseWriter, q query) *refusal {
+	names, refused := q.pattern("name_regex")
+	// Endpoints are part of their clusters, so include_eds has nothing to add.
+	if refused = cmp.Or(q.allowOnly("resource", "name_regex", "include_eds"), refused); refused != nil {
+		return refused
+	}
+	var parts []proto.Message
+	for _, part := range h.source.ConfigDump() {
+		part = proto.Clone(part)
+		redact(part.ProtoReflect(), false)
+		if q["name_regex"] != "" {
+			keepNamed(part.ProtoReflect(), names)
+		}
+		parts = append(parts, part)
+	}
+	if q["resource"] != "" {
+		if parts, refused = selectResource(parts, q["resource"]); refused != nil {
+			return refused
+		}
+	}
+	page, err := marshalDump(parts)
+	if err != nil {
+		return &refusal{http.StatusInternalServerError, "the configuration cannot be written as JSON: " + err.Error()}
+	}
+	w.Header().Set("Content-Type", "application/json")
+	fmt.Fprintf(w, "%s\n", page)
+	return nil
+}
+
+// selectResource returns the elements of the list with that name, such as static_clusters.
+func selectResource(parts []proto.Message, name string) (elements []proto.Message, refused *refusal) {
+	for _, part := range parts {
+		field := part.ProtoReflect().Descriptor().Fields().ByName(protoreflect.Name(name))
+		if field == nil {
+			continue
+		}
+		if !field.IsList() || field.Message() == nil {
+			return nil, badRequest("%s is not a repeated field; name a list such as static_clusters", name)
+		}
+		list := part.ProtoReflect().Get(field).List()
+		for i := range list.Len() {
+			elements = append(elements, list.Get(i).Message().Interface())
+		}
+		return elements, nil
+	}
+	return nil, &refusal{http.StatusNotFound, fmt.Sprintf("%q not found in config dump", name)}
+}
+
+// keepNamed drops from part's lists the resources whose whole name does not match.
+func keepNamed(part protoreflect.Message, names *regexp.Regexp) {
+	names.Longest()
+	for field, value := range part.Range {
+		if !field.IsList() || field.Message() == nil {
+			continue
+		}
+		list, kept := value.List(), 0
+		for i := range list.Len() {
+			name := resourceName(list.Get(i).Message())
+			if match := names.FindStringIndex(name); match != nil && match[1]-match[0] == len(name) {
+				list.Set(kept, list.Get(i))
+				kept++
+			}
+		}
+		list.Truncate(kept)
+	}
+}
+
+// resourceName returns the name of a dump's entry, or else of the resource packed in it.
+func resourceName(entry protoreflect.Message) string {
+	if name := stringField(entry, "name"); name != "" {
+		return name
+	}
+	for field, value := range entry.Range {
+		if field.Message() == nil || field.Cardinality() == protoreflect.Repeated {
+			continue
+		}
+		if packed, ok := value.Message().Interface().(*anypb.Any); ok {
+			if resource, err := packed.UnmarshalNew(); err == nil {
+				return stringField(resource.ProtoReflect(), "name")
+			}
+		}
+	}
+	return ""
+}
+
+func marshalDump(parts []proto.Message) ([]byte, error) {
+	dump := &adminv3.ConfigDump{}
+	for _, part := range parts {
+		packed, err := anypb.New(part)
+		if err != nil {
+			return nil, err
+		}
+		dump.Configs = append(dump.Configs, packed)
+	}
+	compact, err := protojson.MarshalOptions{UseProtoNames: true, Resolver: lenientResolver{protoregistry.GlobalTypes}}.Marshal(dump)
+	if err != nil {
+		return nil, err
+	}
+	// protojson varies its own white space on purpose, which would spoil a diff of two dumps.
+	var page bytes.Buffer
+	err = json.Indent(&page, compact, "", " ")
+	return page.Bytes(), err
+}
+
+// lenientResolver lets an Any whose type is not linked show as its "@type" alone. Redaction
+// has emptied it, so any ordinary message can stand in.
+type lenientResolver struct{ *protoregistry.Types }
+
+func (r lenientResolver) FindMessageByURL(url string) (protoreflect.MessageType, error) {
+	found, err := r.Types.FindMessageByURL(url)
+	if errors.Is(err, protoregistry.NotFound) {
+		return (*adminv3.ConfigDump)(nil).ProtoReflect().Type(), nil
+	}
+	return found, err
+}

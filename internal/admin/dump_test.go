@@ -1,0 +1,82 @@
+package admin_test
+
+import (
+	"encoding/base64"
+	"strings"
+	"testing"
+
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/jwt_authn/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/admin"
+	"github.com/sendling/sendling/internal/compile/compiletest"
+)
+
+func packed(name, fields string) string { return "[type.googleapis.com/" + name + "] {" + fields + "}" }
+
+func dumping(parts ...proto.Message) admin.Source {
+	return admin.Source{ConfigDump: func() []proto.Message { return parts }}
+}
+
+func TestDumpIsRedacted(t *testing.T) {
+	const (
+		core  = "envoy.config.core.v3."
+		route = "envoy.config.route.v3."
+		tls   = "envoy.extensions.transport_sockets.tls.v3."
+		jwt   = "envoy.extensions.filters.http.jwt_authn.v3."
+	)
+	// In each, "hunter2" must go and "visible" must stay.
+	tests := map[string]string{
+		"private key":    packed(tls+"TlsCertificate", `private_key {inline_bytes: "hunter2"} password {inline_string: "hunter2"} certificate_chain {filename: "visible"}`),
+		"key in a chain": packed(tls+"Secret", `name: "visible" tls_certificate {certificate_chain {inline_string: "BEGIN PRIVATE KEY-----hunter2"}}`),
+		"generic secret": packed(tls+"Secret", `name: "visible" generic_secret {secrets {key: "a" value {inline_string: "hunter2"}}}`),
+		"key sets": packed(jwt+"JwtAuthentication", `providers {key: "a" value {local_jwks {inline_string: "hunter2"}}}
+			providers {key: "auth0" value {local_jwks {filename: "visible"}}}`),
+		"gRPC": packed(core+"GrpcService", `initial_metadata {key: "visible" value: "hunter2"} initial_metadata {key: "b" raw_value: "hunter2"}
+			google_grpc {call_credentials {access_token: "hunter2"}}`),
+		"URI":              packed(core+"HttpUri", `uri: "https://me:a@hunter2@host/?a=visible&api_key=hunter2"`),
+		"URI of no scheme": packed(core+"HttpUri", `uri: "me:hunter2@visible/"`),
+		"headers": packed(route+"Route", `request_headers_to_add {header {key: "X-Api-Key" value: "hunter2"}}
+			request_headers_to_add {header {key: "x-team" value: "visible"}}`),
+		"matchers": packed(route+"RouteMatch", `headers {name: "authorization" string_match {safe_regex {regex: "hunter2"}}}
+			headers {name: "cookie" exact_match: "hunter2"} query_parameters {name: "token" string_match {exact: "hunter2"}}
+			headers {name: ":authority" exact_match: "visible"}`),
+		"metadata": packed(core+"Node", `metadata {fields {key: "TOKEN" value {list_value {values {number_value: 1} values {string_value: "hunter2"}}}}
+			fields {key: "a" value {string_value: "visible"}}}`),
+		"unlinked type": `type_url: "x/a.visible" value: "hunter2"`,
+		"corrupt value": packed(core+"TypedExtensionConfig", `name: "visible" typed_config {type_url: "x/`+core+`Pipe" value: "\xffhunter2"}`),
+	}
+	for name, value := range tests {
+		t.Run(name, func(t *testing.T) {
+			part := compiletest.Parse(t, &adminv3.ClustersConfigDump{},
+				"static_clusters {cluster {"+packed(route+"FilterConfig", "config {"+value+"}")+"}}")
+			before := proto.Clone(part)
+			status, page := get(dumping(part), "/config_dump?include_eds")
+			leaks := strings.Contains(page, "hunter2") || strings.Contains(page, base64.StdEncoding.EncodeToString([]byte("hunter2")))
+			if status != 200 || leaks || !strings.Contains(page, "visible") {
+				t.Errorf("status %d with:\n%s", status, page)
+			}
+			if !proto.Equal(part, before) {
+				t.Error("the original was changed")
+			}
+		})
+	}
+}
+
+func TestDumpSelection(t *testing.T) {
+	cluster := func(name string) string {
+		return "static_clusters {cluster {" + packed("envoy.config.cluster.v3.Cluster", `name: "`+name+`"`) + "}}"
+	}
+	source := dumping(&adminv3.BootstrapConfigDump{}, compiletest.Parse(t, &adminv3.ClustersConfigDump{}, cluster("abc")+cluster("ab")))
+	const want = `{"configs":[{"@type":"type.googleapis.com/envoy.admin.v3.ClustersConfigDump.StaticCluster",` +
+		`"cluster":{"@type":"type.googleapis.com/envoy.config.cluster.v3.Cluster","name":"ab"}}]}`
+	if _, page := get(source, "/config_dump?resource=static_clusters&name_regex=a|ab"); strings.Join(strings.Fields(page), "") != want {
+		t.Errorf("page = %s, want %s", page, want)
+	}
+	for resource, want := range map[string]int{"bootstrap": 400, "nothing": 404} {
+		if status, _ := get(source, "/config_dump?resource="+resource); status != want {
+			t.Errorf("resource=%s: status %d, want %d", resource, status, want)
+		}
+	}
+}

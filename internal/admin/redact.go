@@ -1,0 +1,108 @@
+package admin
+
+import (
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/known/anypb"
+	"google.golang.org/protobuf/types/known/structpb"
+)
+
+const redacted = "[redacted]"
+
+// redact removes secrets from msg. As in Envoy, within what is secret, text and bytes
+// read "[redacted]" and other scalars are dropped.
+func redact(msg protoreflect.Message, secret bool) {
+	switch value := msg.Interface().(type) {
+	case *anypb.Any:
+		redactAny(value, secret)
+		return
+	case *structpb.Value:
+		// A Value with its scalar dropped would not be valid.
+		if secret && value.GetStructValue() == nil && value.GetListValue() == nil {
+			value.Kind = &structpb.Value_StringValue{StringValue: redacted}
+			return
+		}
+	}
+	for field, value := range msg.Range {
+		secret := secret || isSecretField(msg, field)
+		switch {
+		case field.IsList():
+			redactList(field, value.List(), secret)
+		case field.IsMap():
+			for key, entry := range value.Map().Range {
+				// Messages under a user's own names, such as providers, are judged by their fields.
+				secretKey := isFreeForm(field.MapValue()) && suggestsCredential(key.String())
+				if entry, keep := redactValue(field.MapValue(), entry, secret || secretKey); keep {
+					value.Map().Set(key, entry)
+				} else {
+					value.Map().Clear(key)
+				}
+			}
+		default:
+			if value, keep := redactValue(field, value, secret); keep {
+				msg.Set(field, value)
+			} else {
+				msg.Clear(field)
+			}
+		}
+	}
+}
+
+func redactList(field protoreflect.FieldDescriptor, list protoreflect.List, secret bool) {
+	for i := range list.Len() {
+		element := list.Get(i)
+		if field.Name() == "initial_metadata" && field.Message() != nil && !secret {
+			redactHeaderValue(element.Message())
+		}
+		element, keep := redactValue(field, element, secret)
+		if !keep {
+			list.Truncate(0)
+			return
+		}
+		list.Set(i, element)
+	}
+}
+
+// redactHeaderValue hides a header's value and keeps its name.
+func redactHeaderValue(header protoreflect.Message) {
+	for field, value := range header.Range {
+		if field.Name() != "key" && isText(field) && !field.IsList() {
+			value, _ = redactValue(field, value, true)
+			header.Set(field, value)
+		}
+	}
+}
+
+func redactValue(field protoreflect.FieldDescriptor, value protoreflect.Value, secret bool) (result protoreflect.Value, keep bool) {
+	switch field.Kind() {
+	case protoreflect.MessageKind, protoreflect.GroupKind:
+		redact(value.Message(), secret)
+		return value, true
+	case protoreflect.StringKind:
+		if secret || holdsPrivateKey(value.String()) {
+			return protoreflect.ValueOfString(redacted), true
+		}
+		name := string(field.Name())
+		return protoreflect.ValueOfString(redactURIs(value.String(), strings.HasSuffix(name, "uri") || strings.HasSuffix(name, "url"))), true
+	case protoreflect.BytesKind:
+		if secret || holdsPrivateKey(string(value.Bytes())) {
+			return protoreflect.ValueOfBytes([]byte(redacted)), true
+		}
+	}
+	return value, !secret
+}
+
+// redactAny empties an Any that it cannot read, as there is no telling what that holds.
+func redactAny(packed *anypb.Any, secret bool) {
+	msg, err := packed.UnmarshalNew()
+	packed.Value = nil
+	if err != nil {
+		return
+	}
+	redact(msg.ProtoReflect(), secret)
+	if data, err := proto.Marshal(msg); err == nil {
+		packed.Value = data
+	}
+}

@@ -1,0 +1,167 @@
+package admin
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strconv"
+
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// selection is the statistics that a request asks for.
+type selection struct {
+	counters   []stats.Entry[stats.Counter]
+	gauges     []stats.Entry[stats.Gauge]
+	histograms []stats.Entry[stats.Histogram]
+}
+
+func (h *handler) servePrometheus(w http.ResponseWriter, q query) *refusal {
+	q["format"] = "prometheus"
+	return h.serveStats(w, q)
+}
+
+func (h *handler) serveStats(w http.ResponseWriter, q query) *refusal {
+	selected, refused := selectStats(h.source.Stats, q)
+	if refused != nil {
+		return refused
+	}
+	out := bufio.NewWriter(w)
+	defer out.Flush()
+	switch q["format"] {
+	case "", "text":
+		selected.writeText(out)
+	case "json":
+		w.Header().Set("Content-Type", "application/json")
+		selected.writeJSON(out)
+	case "prometheus":
+		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=UTF-8")
+		selected.writePrometheus(out)
+	default:
+		return badRequest("usage: /stats?format=(json|prometheus|text)")
+	}
+	return nil
+}
+
+func selectStats(store *stats.Store, q query) (selection, *refusal) {
+	filter, refused := q.pattern("filter")
+	if refused = cmp.Or(q.allowOnly("filter", "usedonly", "format"), refused); refused != nil {
+		return selection{}, refused
+	}
+	usedOnly := q.has("usedonly")
+	hidden := func(name string, used bool) bool { return usedOnly && !used || !filter.MatchString(name) }
+	return selection{
+		counters: slices.DeleteFunc(store.Counters(), func(e stats.Entry[stats.Counter]) bool {
+			return hidden(e.Name, e.Stat.Value() > 0)
+		}),
+		gauges: slices.DeleteFunc(store.Gauges(), func(e stats.Entry[stats.Gauge]) bool {
+			return hidden(e.Name, e.Stat.Used())
+		}),
+		histograms: slices.DeleteFunc(store.Histograms(), func(e stats.Entry[stats.Histogram]) bool {
+			_, count, _ := e.Stat.Snapshot()
+			return hidden(e.Name, count > 0)
+		}),
+	}, nil
+}
+
+// jsonStat is a counter or a gauge, or else all the histograms.
+type jsonStat struct {
+	Name       string          `json:"name,omitempty"`
+	Value      json.Number     `json:"value,omitempty"`
+	Histograms *jsonHistograms `json:"histograms,omitempty"`
+}
+
+type jsonHistograms struct {
+	Supported []float64       `json:"supported_quantiles"`
+	Computed  []jsonHistogram `json:"computed_quantiles"`
+}
+
+type jsonHistogram struct {
+	Name   string         `json:"name"`
+	Values []jsonQuantile `json:"values"`
+}
+
+type jsonQuantile struct {
+	// Interval is always null: statistics are never flushed, so there is no interval.
+	Interval   *float64 `json:"interval"`
+	Cumulative *float64 `json:"cumulative"`
+}
+
+// scalars returns the counters and gauges together, sorted by name.
+func (s selection) scalars() []jsonStat {
+	list := make([]jsonStat, 0, len(s.counters)+len(s.gauges))
+	for _, e := range s.counters {
+		list = append(list, jsonStat{Name: e.Name, Value: json.Number(strconv.FormatUint(e.Stat.Value(), 10))})
+	}
+	for _, e := range s.gauges {
+		list = append(list, jsonStat{Name: e.Name, Value: json.Number(strconv.FormatInt(e.Stat.Value(), 10))})
+	}
+	slices.SortStableFunc(list, func(a, b jsonStat) int { return cmp.Compare(a.Name, b.Name) })
+	return list
+}
+
+func (s selection) writeText(w io.Writer) {
+	for _, stat := range s.scalars() {
+		fmt.Fprintf(w, "%s: %s\n", stat.Name, stat.Value)
+	}
+	for _, e := range s.histograms {
+		fmt.Fprintf(w, "%s:", e.Name)
+		estimates := estimatePercentiles(e.Stat)
+		if estimates == nil {
+			fmt.Fprint(w, " No recorded values")
+		}
+		for i, estimate := range estimates {
+			fmt.Fprintf(w, " P%g(nan,%s)", percentiles[i], strconv.FormatFloat(estimate, 'f', -1, 32))
+		}
+		fmt.Fprintln(w)
+	}
+}
+
+func (s selection) writeJSON(w io.Writer) {
+	list := s.scalars()
+	if len(s.histograms) > 0 {
+		all := &jsonHistograms{Supported: percentiles[:]}
+		for _, e := range s.histograms {
+			values := make([]jsonQuantile, len(percentiles))
+			for i, estimate := range estimatePercentiles(e.Stat) {
+				values[i].Cumulative = &estimate
+			}
+			all.Computed = append(all.Computed, jsonHistogram{e.Name, values})
+		}
+		list = append(list, jsonStat{Histograms: all})
+	}
+	// Encoding fails only if the client has gone.
+	_ = json.NewEncoder(w).Encode(map[string][]jsonStat{"stats": list})
+}
+
+// percentiles are those that Envoy reports.
+var percentiles = [...]float64{0, 25, 50, 75, 90, 95, 99, 99.5, 99.9, 100}
+
+// estimatePercentiles returns nil for a histogram with no observations.
+func estimatePercentiles(histogram *stats.Histogram) (estimates []float64) {
+	buckets, count, _ := histogram.Snapshot()
+	if count == 0 {
+		return nil
+	}
+	for _, percentile := range percentiles {
+		estimates = append(estimates, valueAtRank(buckets, percentile/100*float64(count)))
+	}
+	return estimates
+}
+
+// valueAtRank takes the observations in a bucket to be evenly spread.
+func valueAtRank(buckets []stats.Bucket, rank float64) float64 {
+	var below stats.Bucket
+	for _, bucket := range buckets {
+		if bucket.Count > below.Count && float64(bucket.Count) >= rank {
+			share := (rank - float64(below.Count)) / float64(bucket.Count-below.Count)
+			return below.UpperBound + share*(bucket.UpperBound-below.UpperBound)
+		}
+		below = bucket
+	}
+	return below.UpperBound
+}
