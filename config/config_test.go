@@ -38,7 +38,7 @@ func TestReport(t *testing.T) {
   - name: egress
     stat_prefix: a
     address:
-      socket_adress: {}
+      soket_address: {}
   clusters:
   - name: billing
     conect_timeout: 1s
@@ -60,7 +60,7 @@ func TestReport(t *testing.T) {
 	))
 	want := []string{
 		`envoy.yaml:4: listener "egress": stat_prefix: first; fix`,
-		`envoy.yaml:6: listener "egress": address.socket_adress: unknown field; did you mean socket_address?`,
+		`envoy.yaml:6: listener "egress": address.soket_address: unknown field; did you mean socket_address?`,
 		`envoy.yaml:9: cluster "billing": conect_timeout: unknown field; did you mean connect_timeout?`,
 		`envoy.yaml:10: cluster "billing": alt_stat_name: two\nlines; fix`,
 		`envoy.yaml:11: static_resources.clusters[1].name: a value is required; fix`,

@@ -99,8 +99,8 @@ func TestMistakes(t *testing.T) {
 		name, file, text string
 		want             []string // the start of each line
 	}{
-		{"all in one run", "c.yaml", "nmae: a\ntype: strict_dsn\nconnect_timeout: 250ms\nalt_stat_name: no\nfilters:\n- a\n- name: [b]", []string{
-			"c.yaml:1: nmae: unknown field; did you mean name?",
+		{"all in one run", "c.yaml", "naem: a\ntype: strict_dsn\nconnect_timeout: 250ms\nalt_stat_name: no\nfilters:\n- a\n- name: [b]", []string{
+			"c.yaml:1: naem: unknown field; did you mean name?",
 			"c.yaml:2: type: unknown value; did you mean STRICT_DNS?",
 			`c.yaml:3: connect_timeout: a duration must be a number of seconds followed by "s"; write 0.25s`,
 			"c.yaml:4: alt_stat_name: text is expected, but without quotes this is a boolean; put quotes",

@@ -9,7 +9,7 @@ import (
 func TestNearest(t *testing.T) {
 	candidates := []string{"name", "routes", "route", "connect_timeout"}
 	for word, want := range map[string]string{
-		"nmae": "name", "rout": "route", "routess": "routes", "Connect-Timeout": "connect_timeout", "conectTimeot": "connect_timeout",
+		"naem": "name", "rout": "route", "routess": "routes", "Connect-Timeout": "connect_timeout", "conectTimeot": "connect_timeout",
 		"type": "", "timeout": "", "": "",
 	} {
 		if got, ok := spelling.Nearest(word, candidates); got != want || ok != (want != "") {
