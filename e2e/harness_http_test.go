@@ -148,7 +148,7 @@ type reply struct {
 
 // request takes headers as name, value, name, value.
 func (c *client) request(method, path string, body io.Reader, headers ...string) *http.Request {
-	req, err := http.NewRequestWithContext(c.t.Context(), method, c.base+path, body)
+	req, err := http.NewRequest(method, c.base+path, body)
 	if err != nil {
 		panic(err)
 	}
@@ -233,7 +233,7 @@ func startLoad(t *testing.T, clients []*client, paths []string, headers ...strin
 			l.workers.Go(func() {
 				for !l.stopping.Load() && time.Now().Before(deadline) {
 					got, err := c.try(c.request(http.MethodGet, path, nil, headers...))
-					if t.Context().Err() == nil && (err != nil || got.status != http.StatusOK) {
+					if err != nil || got.status != http.StatusOK {
 						t.Errorf("GET %s under load: %d %q, %v", path, got.status, got.body, err)
 						l.stopping.Store(true)
 					}
