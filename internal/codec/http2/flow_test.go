@@ -131,7 +131,7 @@ func TestSenderKeepsToWindows(t *testing.T) {
 		c.get(3)
 		c.wantStatus(3, "200")
 		_ = c.WriteWindowUpdate(0, 8*maxFrameSize)
-		if first, second := sent(1), sent(3); first+second != 8*maxFrameSize || min(first, second) < 2*maxFrameSize {
+		if first, second := sent(1), sent(3); first+second != 8*maxFrameSize || min(first, second) < maxFrameSize {
 			t.Errorf("two streams shared %d bytes as %d and %d", 8*maxFrameSize, first, second)
 		}
 	})

@@ -66,7 +66,7 @@ func (e *serverExchange) respond(asked question, resp *message.Response) error {
 		e.req.Touch()
 		err = e.sendBody(a.body, first)
 	}
-	if err == nil && a.opensTunnel {
+	if err == nil && a.opensTunnel && e.hasBody {
 		err = e.awaitTunnelEnd()
 	}
 	return err

@@ -49,7 +49,8 @@ func (o *outbox) addData(id uint32, data []byte, end bool) {
 	o.addFrame(frameHeaderSize + len(data))
 	b := binary.BigEndian.AppendUint32(o.batch.B, uint32(len(data))<<8|uint32(http2.FrameData))
 	b = binary.BigEndian.AppendUint32(append(b, byte(flags)), id)
-	o.batch.B = append(b, data...)
+	b = append(b, data...)
+	o.batch.B = b
 }
 
 func (o *outbox) addFrame(size int) {
