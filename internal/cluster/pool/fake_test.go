@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -125,14 +126,13 @@ type call struct {
 	req    *message.Request
 	result chan error
 
-	// conn is the id of the latest connection that carried it, or -1.
-	conn int
-	done bool
-	err  error
+	carrier atomic.Pointer[fakeConn]
+	done    bool
+	err     error
 }
 
 func (r *rig) send(key Key) *call {
-	c := &call{req: new(message.Request), result: make(chan error), conn: -1}
+	c := &call{req: new(message.Request), result: make(chan error)}
 	c.req.Reset()
 	c.req.Body = c
 	go func() {
@@ -148,6 +148,14 @@ func (r *rig) sendMany(n int, key Key) (calls []*call) {
 		calls = append(calls, r.send(key))
 	}
 	return calls
+}
+
+// conn returns the id of the latest connection that carried the request, or -1.
+func (c *call) conn() int {
+	if carrier := c.carrier.Load(); carrier != nil {
+		return carrier.id
+	}
+	return -1
 }
 
 func (c *call) finish(err error) {
@@ -177,7 +185,7 @@ func (c *fakeConn) Reserve() bool {
 
 func (c *fakeConn) RoundTrip(req *message.Request) (resp *message.Response, err error) {
 	call := req.Body.(*call)
-	call.conn = c.id
+	call.carrier.Store(c)
 	select {
 	case err = <-call.result:
 	case <-c.aborted:

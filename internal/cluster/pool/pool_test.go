@@ -31,7 +31,7 @@ func TestIdleConnectionsAreReusedLastInFirstOut(t *testing.T) {
 			calls[i].finish(nil)
 		}
 		for _, i := range []int{1, 0, 2} {
-			r.want("connection", r.send(plain).conn, calls[i].conn)
+			r.want("connection", r.send(plain).conn(), calls[i].conn())
 		}
 		r.wantCount("upstream_cx_http1_total", 3)
 		r.wantCount("upstream_rq_total", 6)
@@ -46,7 +46,7 @@ func TestKeysShareNoConnection(t *testing.T) {
 			for i, key := range keys {
 				c := r.send(key)
 				r.settle()
-				r.want("connection", c.conn, i)
+				r.want("connection", c.conn(), i)
 				c.finish(nil)
 			}
 		}
@@ -87,9 +87,9 @@ func TestWaiterTakesWhicheverIsReadyFirst(t *testing.T) {
 		r.settle()
 		second := r.send(plain)
 		first.finish(nil)
-		r.want("connection before the dial ends", second.conn, 0)
+		r.want("connection before the dial ends", second.conn(), 0)
 		r.settle()
-		r.want("connection that was left over", r.send(plain).conn, 1)
+		r.want("connection that was left over", r.send(plain).conn(), 1)
 	})
 }
 
@@ -98,11 +98,11 @@ func TestRaisedLimitServesTheQueue(t *testing.T) {
 		r.http2 = true
 		calls := r.sendMany(2, multiplexed)
 		r.settle()
-		r.want("connection while full", calls[1].conn, -1)
+		r.want("connection while full", calls[1].conn(), -1)
 		r.conns[0].capacity = 2
 		r.conns[0].owner.CapacityChanged()
 		synctest.Wait()
-		r.want("connection", calls[1].conn, 0)
+		r.want("connection", calls[1].conn(), 0)
 	})
 }
 
@@ -116,7 +116,7 @@ func TestCancelledWaiterLeavesItsDialToOthers(t *testing.T) {
 		}
 		second := r.send(plain)
 		r.settle()
-		r.want("connection", second.conn, 0)
+		r.want("connection", second.conn(), 0)
 		r.wantCount("upstream_cx_total", 1)
 		r.wantCount("upstream_rq_cancelled", 1)
 	})
@@ -137,7 +137,7 @@ func TestFailedDial(t *testing.T) {
 			second := r.send(plain)
 			r.settle()
 			r.wantReason(first, message.ConnectTimeout)
-			r.want("connection", second.conn, 0)
+			r.want("connection", second.conn(), 0)
 			r.wantCount("upstream_cx_connect_fail", 1)
 			r.wantCount("upstream_cx_connect_timeout", 1)
 		})
@@ -205,12 +205,12 @@ func TestReplay(t *testing.T) {
 				}
 				c, used := r.send(plain), map[int]bool{}
 				for range maxReplays {
-					used[c.conn] = true
+					used[c.conn()] = true
 					c.finish(stale)
 				}
 				r.want("different connections", len(used), maxReplays)
 				r.settle()
-				r.want("last connection", c.conn, pooled)
+				r.want("last connection", c.conn(), pooled)
 				if c.finish(last); !c.done || !errors.Is(c.err, last) {
 					t.Errorf("done = %v with %v, want %v", c.done, c.err, last)
 				}
@@ -231,10 +231,10 @@ func TestRenewFailsNoRequest(t *testing.T) {
 
 		r.Renew()
 		busy[0].finish(nil)
-		r.want("connection, though an old one has room", waiting.conn, -1)
+		r.want("connection, though an old one has room", waiting.conn(), -1)
 		r.wantOpen(2)
 		r.settle()
-		r.want("connection", waiting.conn, 2)
+		r.want("connection", waiting.conn(), 2)
 		busy[1].finish(nil)
 		r.wantOpen(1)
 		r.wantCount("upstream_cx_connect_fail", 0)
@@ -273,9 +273,9 @@ func TestKeysAreBounded(t *testing.T) {
 		}
 		r.wantOpen(maxLanes)
 		r.want("lanes", len(r.lanes), maxLanes)
-		r.want("connection of a recent key", r.send(Key{ServerName: strconv.Itoa(2*maxLanes - 2)}).conn, 2*maxLanes-1)
+		r.want("connection of a recent key", r.send(Key{ServerName: strconv.Itoa(2*maxLanes - 2)}).conn(), 2*maxLanes-1)
 		busy.finish(nil)
-		r.want("connection of the busy key", r.send(plain).conn, busy.conn)
+		r.want("connection of the busy key", r.send(plain).conn(), busy.conn())
 	})
 }
 
@@ -288,11 +288,11 @@ func TestBreakers(t *testing.T) {
 				r.wantOpen(1)
 				r.wantCount("upstream_cx_overflow", 1)
 				calls[0].finish(nil)
-				r.want("connection", calls[1].conn, 0)
+				r.want("connection", calls[1].conn(), 0)
 
 				other := r.send(Key{ServerName: "other"})
 				r.settle()
-				r.want("another key's one connection", other.conn, 1)
+				r.want("another key's one connection", other.conn(), 1)
 				if _, err := r.Open(r.t.Context()); err == nil {
 					t.Error("an opaque connection passed the limit")
 				}
@@ -316,7 +316,7 @@ func TestBreakers(t *testing.T) {
 			r.wantReason(calls[1], message.Overflow)
 			r.wantReason(r.send(multiplexed), message.Overflow)
 			calls[0].finish(nil)
-			r.want("connection", r.send(multiplexed).conn, 0)
+			r.want("connection", r.send(multiplexed).conn(), 0)
 		})
 	})
 }
