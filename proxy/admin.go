@@ -30,6 +30,7 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 		Waiting:    p.missing,
 		ConfigDump: p.configDump,
 		Notes:      func() []string { return p.notes },
+		Listeners:  p.boundListeners,
 	})
 	a := &adminServer{addr: bound.Addr(), server: &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -48,6 +49,13 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 func (a *adminServer) close() {
 	_ = a.server.Close()
 	a.serving.Wait()
+}
+
+func (p *Proxy) boundListeners() (bound []admin.Listener) {
+	for _, l := range p.listeners {
+		bound = append(bound, admin.Listener{Name: l.Name(), Bound: l.Bound()})
+	}
+	return bound
 }
 
 // sampleGauges updates the gauges that only matter when someone reads them.

@@ -41,6 +41,8 @@ type Source struct {
 	ConfigDump func() []proto.Message
 	// Notes lists the harmless fields that are left out, and the warnings.
 	Notes func() []string
+	// Listeners lists those that are bound.
+	Listeners func() []Listener
 }
 
 type handler struct {
@@ -72,6 +74,7 @@ func NewHandler(source Source) http.Handler {
 		{"/config_dump", "the configuration, with secrets redacted (resource, name_regex)", h.serveConfigDump},
 		{"/config_notes", "fields that are left out as harmless, and warnings", h.serveNotes},
 		{"/help", "this list", h.serveHelp},
+		{"/listeners", "each listener and the address that it is bound to (format=text|json)", h.serveListeners},
 		{"/ready", "the state, with status 200 if it is LIVE and 503 otherwise", h.serveReady},
 		{"/ready/waiting", "the state, and what is awaited or still missing", h.serveWaiting},
 		{"/stats", "statistics (filter, usedonly, format=text|json|prometheus)", h.serveStats},

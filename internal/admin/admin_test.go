@@ -2,6 +2,7 @@ package admin_test
 
 import (
 	"encoding/json"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -33,6 +34,9 @@ func newSource(state admin.State) admin.Source {
 		State:   func() admin.State { return state },
 		Waiting: func() []string { return []string{"secret\na"} },
 		Notes:   func() []string { return []string{"one", "two"} },
+		Listeners: func() []admin.Listener {
+			return []admin.Listener{{Name: "in", Bound: []net.Addr{&net.TCPAddr{IP: net.IPv6loopback, Port: 80}, &net.UnixAddr{Name: "@in"}}}}
+		},
 	}
 }
 
@@ -50,6 +54,8 @@ func TestPages(t *testing.T) {
 		{admin.Initializing, "/ready/waiting", 200, "INITIALIZING\nwaiting for: secret a\n"},
 		{admin.Live, "/ready//waiting", 200, "LIVE\nstill missing: secret a\n"},
 		{admin.Live, "/config_notes", 200, "one\ntwo\n"},
+		{admin.Live, "/listeners", 200, "in::[::1]:80\nin::@in\n"},
+		{admin.Live, "/listeners?format=json", 200, "{\n \"listener_statuses\": [\n  {\n   \"name\": \"in\",\n   \"local_address\"…"},
 		{admin.Live, "/", 200, "admin commands are:\n…"},
 		{admin.Live, "/nothing", 404, "invalid path. admin commands are:\n…"},
 		{admin.Live, "/stats", 200, "cluster.a.rq_total: 3\ncluster.a.unused: 0\nserver.state: 0\ncluster.a.rq_time: P0(nan,5) P25(nan,6.25) P50(nan,7.5)…"},

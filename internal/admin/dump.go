@@ -1,19 +1,14 @@
 package admin
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/anypb"
 )
 
@@ -37,13 +32,15 @@ func (h *handler) serveConfigDump(w http.ResponseWriter, q query) *refusal {
 			return refused
 		}
 	}
-	page, err := marshalDump(parts)
-	if err != nil {
-		return &refusal{http.StatusInternalServerError, "the configuration cannot be written as JSON: " + err.Error()}
+	dump := &adminv3.ConfigDump{}
+	for _, part := range parts {
+		packed, err := anypb.New(part)
+		if err != nil {
+			return unwritable(err)
+		}
+		dump.Configs = append(dump.Configs, packed)
 	}
-	w.Header().Set("Content-Type", "application/json")
-	fmt.Fprintf(w, "%s\n", page)
-	return nil
+	return writeJSON(w, dump)
 }
 
 // selectResource returns the elements of the list with that name, such as static_clusters.
@@ -100,35 +97,4 @@ func resourceName(entry protoreflect.Message) string {
 		}
 	}
 	return ""
-}
-
-func marshalDump(parts []proto.Message) ([]byte, error) {
-	dump := &adminv3.ConfigDump{}
-	for _, part := range parts {
-		packed, err := anypb.New(part)
-		if err != nil {
-			return nil, err
-		}
-		dump.Configs = append(dump.Configs, packed)
-	}
-	compact, err := protojson.MarshalOptions{UseProtoNames: true, Resolver: lenientResolver{protoregistry.GlobalTypes}}.Marshal(dump)
-	if err != nil {
-		return nil, err
-	}
-	// protojson varies its own white space on purpose, which would spoil a diff of two dumps.
-	var page bytes.Buffer
-	err = json.Indent(&page, compact, "", " ")
-	return page.Bytes(), err
-}
-
-// lenientResolver lets an Any whose type is not linked show as its "@type" alone. Redaction
-// has emptied it, so any ordinary message can stand in.
-type lenientResolver struct{ *protoregistry.Types }
-
-func (r lenientResolver) FindMessageByURL(url string) (protoreflect.MessageType, error) {
-	found, err := r.Types.FindMessageByURL(url)
-	if errors.Is(err, protoregistry.NotFound) {
-		return (*adminv3.ConfigDump)(nil).ProtoReflect().Type(), nil
-	}
-	return found, err
 }
