@@ -152,7 +152,9 @@ func (k *call) startBody(body message.Body) {
 		k.offer(&first)
 		k.conn.mu.Unlock()
 	}
-	if !k.sentEnd {
+	if k.sentEnd {
+		body.Close()
+	} else {
 		go k.pump(body, first)
 	}
 }
@@ -167,7 +169,10 @@ func (k *call) startTunnel(resp *message.Response) {
 	}
 }
 
+// pump closes the body when it is done, which tells a tunnel's server that this half is
+// over, and lets any server reuse the request.
 func (k *call) pump(body message.Body, first part) {
+	defer body.Close()
 	defer k.client.settle()
 	err := k.sendBody(body, first)
 	if err == nil {
@@ -182,10 +187,6 @@ func (k *call) pump(body message.Body, first part) {
 	}
 	k.reset(http2.ErrCodeCancel, err)
 	k.conn.mu.Unlock()
-	if k.tunnel {
-		// The response may have ended well, and then this is the only sign that the tunnel is over.
-		body.Close()
-	}
 }
 
 // finish ends the exchange on the caller's goroutine.

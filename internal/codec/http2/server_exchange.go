@@ -36,7 +36,8 @@ type exchangeState struct {
 	// a reset rather than a reply.
 	rejection *codec.BadRequest
 	malformed violation
-	hasBody   bool
+	// bodyClosed is the consumer's word that it has let go of the body.
+	hasBody, bodyClosed bool
 	// addedKey is set if the WebSocket key is ours.
 	addedKey bool
 	// replied is set once the response's headers are queued, and over once nothing is
@@ -86,9 +87,9 @@ func (e *serverExchange) serve() (answered, reusable bool) {
 	if err == nil {
 		err = e.respond(asked, resp)
 	}
-	simple := err == nil && !e.hasBody && e.rejection == nil
-	if !simple {
-		e.endStream(err)
+	clean := err == nil && !e.hasBody && e.rejection == nil
+	if !clean {
+		clean = e.endStream(err)
 	}
 	if e.graceTimer != nil {
 		e.graceTimer.Stop()
@@ -97,13 +98,15 @@ func (e *serverExchange) serve() (answered, reusable bool) {
 	if resp != nil {
 		resp.Close()
 	}
-	return err == nil, simple && req.Unwatch(e) == nil
+	return err == nil, clean && (!e.hasBody || e.isBodyClosed()) && req.Unwatch(e) == nil
 }
 
 // endStream closes the stream, or arranges for that, after a response that ended with err.
-func (e *serverExchange) endStream(err error) {
+// It reports whether the stream had closed already, and in good order.
+func (e *serverExchange) endStream(err error) (clean bool) {
 	e.conn.mu.Lock()
 	failure := e.err
+	clean = e.closed && failure == nil
 	e.over = true
 	switch {
 	case e.closed:
@@ -121,6 +124,13 @@ func (e *serverExchange) endStream(err error) {
 		// The reader is about to do this too, but Finish may come first.
 		e.req.Cancel(failure)
 	}
+	return clean
+}
+
+func (e *serverExchange) isBodyClosed() bool {
+	e.conn.mu.Lock()
+	defer e.conn.mu.Unlock()
+	return e.bodyClosed
 }
 
 func (e *serverExchange) stopRequest() { e.reset(http2.ErrCodeNo, message.ErrExchangeOver) }
@@ -164,6 +174,7 @@ func (e *serverExchange) Close() {
 	e.conn.mu.Lock()
 	defer e.conn.mu.Unlock()
 	e.closeBody()
+	e.bodyClosed = true
 }
 
 func (e *serverExchange) received(n int) {

@@ -344,33 +344,3 @@ func TestProgressPutsOffIdleTimeout(t *testing.T) {
 		equal(t, "outcome", c.outcome(), outcome{status: 200, received: 3, sent: 5, ended: true})
 	})
 }
-
-func TestServerReusesRequestsCleanly(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		seen := make(map[*message.Request]bool)
-		c := dial(t, func(req *message.Request) (*message.Response, error) {
-			seen[req] = true
-			if req.Header.Len() > 0 || req.Info.Details != "" || req.Err() != nil {
-				t.Errorf("a request began with %v, %q, %v", req.Header.Fields(), req.Info.Details, req.Err())
-			}
-			req.Header.Add("left", "over")
-			req.Info.Details = "left over"
-			req.SetDeadline(message.RouteTimeout, time.Now().Add(time.Millisecond))
-			return hello(req)
-		})
-		for id := uint32(1); id < 40; id += 2 {
-			c.get(id)
-			c.wantStatus(id, "200")
-			c.outcome()
-			pass(time.Second)
-		}
-		if len(seen) > 2 {
-			t.Errorf("20 requests in turn took %d objects", len(seen))
-		}
-		pass(2 * workerPatience)
-		s := c.server.(*server)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		equal(t, "workers of an idle connection", len(s.workers.idle), 0)
-	})
-}

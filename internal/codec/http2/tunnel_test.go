@@ -164,6 +164,7 @@ func TestClientTunnelOutlastsItsResponse(t *testing.T) {
 		body.endWith(io.EOF)
 		_, ended := s.body(1)
 		equal(t, "ended", ended, true)
+		equal(t, "request's body closed", body.closed.Load(), true)
 		pass(time.Minute)
 		s.none(http2.FrameRSTStream, 1)
 		equal(t, "streams ended", s.owner.ended.Load(), 1)
