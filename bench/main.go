@@ -26,7 +26,7 @@ type settings struct {
 
 func main() {
 	var s settings
-	flag.StringVar(&s.scenarios, "scenarios", "h1,h2", "which scenarios to run")
+	flag.StringVar(&s.scenarios, "scenarios", "h1,h2,paused", "which scenarios to run")
 	flag.StringVar(&s.binary, "binary", "", "the sendling binary to measure (default: build this checkout)")
 	flag.IntVar(&s.rounds, "rounds", 3, "interleaved rounds, of which the median is kept")
 	flag.DurationVar(&s.duration, "duration", 8*time.Second, "length of each measurement, in whole seconds")
@@ -46,12 +46,13 @@ func run(ctx context.Context, s settings) error {
 		return fmt.Errorf("cannot measure %d rounds of %v; give at least one round of one second", s.rounds, s.duration)
 	}
 	var chosen []scenario
-	for name := range strings.SplitSeq(s.scenarios, ",") {
-		i := slices.IndexFunc(scenarios, func(s scenario) bool { return s.name == name })
-		if i < 0 {
-			return fmt.Errorf("there is no scenario %q; choose from h1 and h2", name)
+	names := strings.Split(s.scenarios, ",")
+	for _, name := range names {
+		if i := slices.IndexFunc(scenarios, func(s scenario) bool { return s.name == name }); i >= 0 {
+			chosen = append(chosen, scenarios[i])
+		} else if name != "paused" {
+			return fmt.Errorf("there is no scenario %q; choose from h1, h2 and paused", name)
 		}
-		chosen = append(chosen, scenarios[i])
 	}
 	r, err := newRig(ctx, s.binary)
 	if err != nil {
@@ -60,7 +61,7 @@ func run(ctx context.Context, s settings) error {
 	defer r.close()
 
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "scenario\tproxy\tµs/request\trange\tratio to cheaper peer\trequests/s\tpeak MiB")
+	defer table.Flush()
 	for _, scenario := range chosen {
 		results, err := measureAll(ctx, r, scenario, s)
 		if err != nil {
@@ -68,7 +69,10 @@ func run(ctx context.Context, s settings) error {
 		}
 		report(table, scenario, results)
 	}
-	return table.Flush()
+	if slices.Contains(names, "paused") {
+		return reportPaused(ctx, r, table)
+	}
+	return nil
 }
 
 // measureAll returns each contender's samples, cheapest first.
@@ -93,9 +97,11 @@ func measureAll(ctx context.Context, r *rig, scenario scenario, s settings) (map
 func report(w io.Writer, scenario scenario, results map[string][]sample) {
 	median := func(name string) sample { return results[name][len(results[name])/2] }
 	cheaperPeer := min(median("haproxy").microseconds, median("nginx").microseconds)
+	defer fmt.Fprintln(w)
+	fmt.Fprintln(w, scenario.name+"\tµs/request\trange\tratio to cheaper peer\trequests/s\tpeak MiB")
 	for _, name := range []string{"sendling", "haproxy", "nginx"} {
 		samples, m := results[name], median(name)
-		fmt.Fprintf(w, "%s\t%s\t%.1f\t%.1f-%.1f\t%.2f\t%.0f\t%.0f\n", scenario.name, name, m.microseconds,
+		fmt.Fprintf(w, "%s\t%.1f\t%.1f-%.1f\t%.2f\t%.0f\t%.0f\n", name, m.microseconds,
 			samples[0].microseconds, samples[len(samples)-1].microseconds, m.microseconds/cheaperPeer, m.perSecond, m.peakMiB)
 	}
 }

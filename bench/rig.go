@@ -37,9 +37,9 @@ type contender struct {
 
 // parameters are filled into the configurations.
 type parameters struct {
-	Port, BackendPort int
-	TLS               bool
-	Token, Reply      string
+	Port, BackendPort  int
+	TLS, HTTP2Upstream bool
+	Token, Reply       string
 }
 
 // rig is a working folder and the backend that every proxy forwards to.
@@ -89,7 +89,7 @@ func newRig(ctx context.Context, binary string) (_ *rig, err error) {
 	if r.parameters.BackendPort, err = freePort(); err != nil {
 		return nil, err
 	}
-	r.backend, err = r.launch(ctx, contender{"backend", "backend.conf", nginx("backend.conf")}, loadCore, r.parameters.BackendPort)
+	r.backend, err = r.launch(ctx, contender{"backend", "backend.conf", nginx("backend.conf")}, r.parameters, loadCore, r.parameters.BackendPort)
 	return r, err
 }
 
@@ -117,9 +117,9 @@ func (r *rig) writeCertificate() error {
 	return os.WriteFile(filepath.Join(r.dir, "server.pem"), append(leaf.CertPEM, leaf.KeyPEM...), 0o600)
 }
 
-func (r *rig) launch(ctx context.Context, c contender, core string, port int) (*process, error) {
+func (r *rig) launch(ctx context.Context, c contender, params parameters, core string, port int) (*process, error) {
 	var config bytes.Buffer
-	if err := r.templates.ExecuteTemplate(&config, c.config, r.parameters); err != nil {
+	if err := r.templates.ExecuteTemplate(&config, c.config, params); err != nil {
 		return nil, err
 	}
 	if err := os.WriteFile(filepath.Join(r.dir, c.config), config.Bytes(), 0o600); err != nil {
@@ -128,19 +128,25 @@ func (r *rig) launch(ctx context.Context, c contender, core string, port int) (*
 	return startServer(pinned(ctx, core, c.command), r.dir, loopback(port))
 }
 
-// measure starts a fresh proxy, warms it up, and times one run of the load.
-func (r *rig) measure(ctx context.Context, c contender, s scenario, duration time.Duration) (_ sample, err error) {
-	r.parameters.TLS = s.tls
-	if r.parameters.Port, err = freePort(); err != nil {
-		return sample{}, err
+func (r *rig) launchProxy(ctx context.Context, c contender, params parameters) (p *process, address string, err error) {
+	if params.Port, err = freePort(); err != nil {
+		return nil, "", err
 	}
-	proxy, err := r.launch(ctx, c, proxyCore, r.parameters.Port)
+	p, err = r.launch(ctx, c, params, proxyCore, params.Port)
+	return p, loopback(params.Port), err
+}
+
+// measure starts a fresh proxy, warms it up, and times one run of the load.
+func (r *rig) measure(ctx context.Context, c contender, s scenario, duration time.Duration) (sample, error) {
+	params := r.parameters
+	params.TLS = s.tls
+	proxy, address, err := r.launchProxy(ctx, c, params)
 	if err != nil {
 		return sample{}, err
 	}
 	defer proxy.stop()
 	load := func(duration time.Duration) (requests int, err error) {
-		output, err := pinned(ctx, loadCore, s.command(loopback(r.parameters.Port), duration)).CombinedOutput()
+		output, err := pinned(ctx, loadCore, s.command(address, duration)).CombinedOutput()
 		if err != nil {
 			return 0, fmt.Errorf("%w\n%s", err, output)
 		}

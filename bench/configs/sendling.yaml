@@ -43,3 +43,6 @@ static_resources:
     load_assignment:
       cluster_name: backend
       endpoints: [lb_endpoints: [endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: {{.BackendPort}}}}}]]
+    {{- if .HTTP2Upstream}}
+    http2_protocol_options: {}
+    {{- end}}
