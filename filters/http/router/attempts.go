@@ -57,7 +57,7 @@ func (a *attempts) retryUntilDone() (*message.Response, error) {
 		resp, err := a.try(attempt)
 		a.endRetry()
 		if !a.shouldRetry(resp, err) {
-			if resp != nil && resp.Body != nil && a.plan.perTryIdle > 0 {
+			if resp != nil && resp.Body != nil && a.plan.perTryIdle > 0 && !a.req.AcceptsTunnel(resp.Status) {
 				resp.Body = &watchedBody{Body: resp.Body, attempts: a, attempt: attempt}
 			}
 			return resp, err
@@ -90,7 +90,7 @@ func (a *attempts) interim(status int, header *message.Header) {
 }
 
 func (a *attempts) try(attempt *message.Request) (*message.Response, error) {
-	if !a.req.IsTunnel() && hasEnded(a.req) {
+	if hasEnded(a.req) {
 		a.clock.requestEnded()
 	}
 	a.clock.awaitHeaders(attempt)

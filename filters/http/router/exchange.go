@@ -3,6 +3,7 @@ package router
 import (
 	"errors"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/sendling/sendling/internal/extension"
@@ -26,11 +27,10 @@ type exchange struct {
 func (x *exchange) sendOnce() (*message.Response, error) {
 	var ended time.Time
 	switch {
-	case x.req.IsTunnel():
 	case hasEnded(x.req):
 		ended = time.Now()
 		startRouteTimeout(x.req, x.plan.route, ended)
-	default:
+	case !x.req.IsTunnel():
 		clock := newClock(x.req, x.plan.timeouts)
 		x.req.Body = message.OnEnd(x.req.Body, clock.requestEnded)
 		resp, err := x.send(x.req, 0)
@@ -41,7 +41,14 @@ func (x *exchange) sendOnce() (*message.Response, error) {
 	return x.finish(resp, err, ended)
 }
 
-func hasEnded(req *message.Request) bool { return req.Body == nil || req.Info.RequestEnded.Load() }
+// hasEnded reports whether only the upstream is left to wait for, so that timeouts run.
+// As in Envoy, the one tunnel whose handshake they cover is a WebSocket.
+func hasEnded(req *message.Request) bool {
+	if req.IsTunnel() {
+		return strings.EqualFold(req.Upgrade, "websocket")
+	}
+	return req.Body == nil || req.Info.RequestEnded.Load()
+}
 
 // send makes one attempt, with the request or a fork of it. Elapsed counts from the end of the request.
 func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*message.Response, error) {
@@ -75,6 +82,9 @@ func (x *exchange) finish(resp *message.Response, err error, ended time.Time) (*
 			resp.Header.Set("x-envoy-upstream-service-time", strconv.FormatInt(time.Since(ended).Milliseconds(), 10))
 		}
 		x.entry.EditResponse(x.req, resp)
+	}
+	if x.req.AcceptsTunnel(resp.Status) {
+		x.req.SetDeadline(message.RouteTimeout, time.Time{})
 	}
 	if x.forwarding.AttemptCountInResponse {
 		resp.Header.Set("x-envoy-attempt-count", strconv.Itoa(x.sent))

@@ -23,7 +23,14 @@ func TestTimeouts(t *testing.T) {
 	header := func(lines ...string) func(*message.Request) {
 		return func(req *message.Request) { addHeaders(&req.Header, lines) }
 	}
-	tunnel := func(req *message.Request) { req.Upgrade, req.Body = "websocket", newSlowBody(req, "", 0) }
+	tunnel := func(req *message.Request) { req.Method, req.Body = "CONNECT", newSlowBody(req, "", 0) }
+	webSocket := func(req *message.Request) { req.Upgrade, req.Body = "WebSocket", newSlowBody(req, "", 0) }
+	switched := func(req *message.Request) (*message.Response, error) {
+		resp := message.NewResponse(101)
+		resp.Body = newSlowBody(req, "ab", time.Hour)
+		return resp, nil
+	}
+	stayedOpen := outcome{status: 101, body: "ab", details: "via_upstream", elapsed: 2 * time.Hour}
 	tests := []struct {
 		name, action string
 		prepare      func(*message.Request)
@@ -45,6 +52,11 @@ func TestTimeouts(t *testing.T) {
 			outcome{status: 200, body: "a", details: "via_upstream", err: message.RouteTimeout, elapsed: 15 * s}, ""},
 		{"tunnel", "", tunnel, drain(dribble("ab", time.Hour)), passed("ab", 2*time.Hour), ""},
 		{"tunnel with per-try timeout", perTry, tunnel, drain(after(time.Minute, dribble("a", time.Hour))), passed("a", 61*time.Minute), ""},
+		{"WebSocket handshake", "", webSocket, slow, timedOut("response_timeout", 15*s), "timeout"},
+		{"WebSocket handshake per try", perTry, webSocket, slow, timedOut("upstream_per_try_timeout", 2*s), "per_try_timeout"},
+		{"open WebSocket", "", webSocket, switched, stayedOpen, ""},
+		{"open WebSocket with per-try timeout", perTry, webSocket, switched, stayedOpen, ""},
+		{"open WebSocket with per-try idle timeout", idle, webSocket, switched, stayedOpen, ""},
 		{"per try", perTry, nil, slow, timedOut("upstream_per_try_timeout", 2*s), "per_try_timeout"},
 		{"per try after an upload", perTry, upload, drain(slow), timedOut("upstream_per_try_timeout", 62*s), "per_try_timeout"},
 		{"per try stops at the headers", perTry, nil, dribble("ab", 5*s), passed("ab", 10*s), ""},
