@@ -6,6 +6,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
@@ -132,7 +133,11 @@ func compileEdits(s compile.Scope, side string, add []*corev3.HeaderValueOption,
 		edits.remove = append(edits.remove, editableName(s.Field(side+"_headers_to_remove").Index(i), name))
 	}
 	for i, option := range add {
-		edits.add = append(edits.add, compileAddition(s.Field(side+"_headers_to_add").Index(i), option))
+		at := s.Field(side + "_headers_to_add").Index(i)
+		if side == "response" {
+			refuseEnvironment(at.Field("header").Field("value"), option.GetHeader().GetValue(), "the client would see it")
+		}
+		edits.add = append(edits.add, compileAddition(at, option))
 	}
 	return headerEdits{edits}
 }
@@ -144,6 +149,10 @@ func compileAddition(s compile.Scope, cfg *corev3.HeaderValueOption) addition {
 		keepEmpty: cfg.GetKeepEmptyValue(),
 	}
 	a.oneLine = isOneLine(a.name)
+	if a.name != "host" && codec.IsFramingField(a.name) {
+		s.Warn("the proxy writes " + a.name + " itself for each hop, so this value is never sent; " +
+			"use max_requests_per_connection to close connections, and upgrade_configs to allow upgrades")
+	}
 	if legacy := cfg.GetAppend(); legacy != nil {
 		if a.action != corev3.HeaderValueOption_APPEND_IF_EXISTS_OR_ADD {
 			s.Field("append").Fail("append and append_action are both set", "keep append_action alone")
@@ -160,6 +169,14 @@ func compileAddition(s compile.Scope, cfg *corev3.HeaderValueOption) addition {
 		a.template, a.constant = nil, trimSpace(constant)
 	}
 	return a
+}
+
+// refuseEnvironment is for a format string whose result may hold no credential, which an
+// environment variable counts as.
+func refuseEnvironment(s compile.Scope, text, exposure string) {
+	if strings.Contains(text, "%ENVIRONMENT(") {
+		s.Failf("write the value itself in the configuration", "an environment variable may hold a secret, and %s", exposure)
+	}
 }
 
 func editableName(s compile.Scope, name string) string {

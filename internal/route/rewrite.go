@@ -97,6 +97,7 @@ func compileSubstitution(s compile.Scope, text string, groups int) string {
 }
 
 func templateRewrite(s compile.Scope, text string) rewrite {
+	refuseEnvironment(s, text, "hosts and paths are logged")
 	template := format.Compile(s, text)
 	return func(req *message.Request) (string, bool) {
 		value, credential := template.Header(format.Input{Request: req, Info: req.Info})

@@ -123,6 +123,9 @@ func TestProblems(t *testing.T) {
 		{"bad format string", add(`header { key: "a" value: "%NO_SUCH_THING%" }`), "request_headers_to_add[0].header.value"},
 		{"append twice", add(`header { key: "a" value: "x" } append { value: true } append_action: ADD_IF_ABSENT`), "both set"},
 		{"two rewrites", toCluster(`prefix_rewrite: "/a" path_rewrite: "/b"`), "more than one way"},
+		{"environment in a path", toCluster(`path_rewrite: "/%ENVIRONMENT(HOME)%"`), "may hold a secret"},
+		{"environment in a host", toCluster(`host_rewrite: "%ENVIRONMENT(HOME)%"`), "may hold a secret"},
+		{"environment in a response", anyHost(`response_headers_to_add { header { key: "a" value: "%ENVIRONMENT(HOME)%" } }`), "may hold a secret"},
 		{"relative prefix", toCluster(`prefix_rewrite: "a"`), "cannot begin a path"},
 		{"space in a prefix", toCluster(`prefix_rewrite: "/a b"`), "percent-encode"},
 		{"bad pattern", regex("(", "/"), "regex_rewrite.pattern.regex"},
@@ -153,6 +156,13 @@ func TestClusterValidationCanBeTurnedOff(t *testing.T) {
 	req := newRequest("/")
 	if got := mustMatch(t, table, req).Forwarding().Cluster(req); got != "missing" {
 		t.Errorf("cluster = %q", got)
+	}
+}
+
+func TestAddingAFramingHeaderWarns(t *testing.T) {
+	_, resource := tryTable(t, anyHost(`response_headers_to_add { header { key: "Connection" value: "close" } }`))
+	if notes := resource.Notes(); len(notes) != 1 || !strings.Contains(notes[0].Text, "max_requests_per_connection") {
+		t.Errorf("notes = %v", notes)
 	}
 }
 
