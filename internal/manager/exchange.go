@@ -81,12 +81,13 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		}
 	}
 	c.startTimers(req, entry)
-	if req.Body == nil {
+	c.answerExpect(req)
+	if req.Body == nil || req.IsTunnel() {
 		return chain.RoundTrip(req)
 	}
 
-	c.answerExpect(req)
-	if c.requestTimeout > 0 && !req.IsTunnel() {
+	c.inbound.underscores.applyToTrailer(req)
+	if c.requestTimeout > 0 && !req.Info.RequestEnded.Load() {
 		// It runs until the request has been read, or the response begins.
 		stop := func() { req.SetDeadline(message.RequestTimeout, time.Time{}) }
 		defer stop()

@@ -60,6 +60,9 @@ func interfaceAddress() string {
 	return "127.0.0.1"
 }
 
+// isFirstHop reports whether clients connect directly, with no trusted proxy in between.
+func (r *forwardingRules) isFirstHop() bool { return r.useRemoteAddress && r.trustedHops == 0 }
+
 // entryFor returns what is appended to x-forwarded-for for a peer, if anything.
 func (r *forwardingRules) entryFor(ip netip.Addr) string {
 	switch {
@@ -114,7 +117,7 @@ func (r *forwardingRules) describeClient(req *message.Request, p *peer, edge boo
 	if p.forwardedFor != "" {
 		appendToList(header, "x-forwarded-for", ",", p.forwardedFor)
 	}
-	firstHop := r.useRemoteAddress && r.trustedHops == 0
+	firstHop := r.isFirstHop()
 	if r.appendPort && p.localPort != 0 && (firstHop || !header.Has("x-forwarded-port")) {
 		header.Set("x-forwarded-port", strconv.Itoa(int(p.localPort)))
 	}

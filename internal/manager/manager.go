@@ -52,7 +52,7 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	common := cfg.GetCommonHttpProtocolOptions()
 	m := &Manager{
 		codecType:         cfg.GetCodecType(),
-		options:           compileOptions(cfg),
+		options:           compileOptions(ctx.Scope, cfg),
 		requestTimeout:    compile.Duration(cfg.GetRequestTimeout(), 0),
 		maxStreamDuration: compile.Duration(common.GetMaxStreamDuration(), 0),
 		proxyContinue:     cfg.GetProxy_100Continue(),
@@ -77,8 +77,13 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	return m
 }
 
-func compileOptions(cfg *hcmv3.HttpConnectionManager) codec.Options {
-	opts := protocol.Compile(cfg.GetCommonHttpProtocolOptions(), cfg.GetHttpProtocolOptions(), cfg.GetHttp2ProtocolOptions())
+func compileOptions(s compile.Scope, cfg *hcmv3.HttpConnectionManager) codec.Options {
+	common := cfg.GetCommonHttpProtocolOptions()
+	if common.GetMaxResponseHeadersKb() != nil {
+		s.Field("common_http_protocol_options").Field("max_response_headers_kb").Fail(
+			"it applies only to upstreams' responses", "move it to the cluster's common_http_protocol_options")
+	}
+	opts := protocol.Compile(common, cfg.GetHttpProtocolOptions(), cfg.GetHttp2ProtocolOptions())
 	if kb := cfg.GetMaxRequestHeadersKb(); kb != nil {
 		opts.MaxRequestHeaderBytes = int(kb.GetValue()) << 10
 	}

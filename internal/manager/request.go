@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"math/rand/v2"
+	"net/http"
 	"net/url"
 	"slices"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -20,7 +22,7 @@ import (
 type requestRules struct {
 	forwarding  forwardingRules
 	clientCerts clientCertRules
-	underscores corev3.HttpProtocolOptions_HeadersWithUnderscoresAction
+	underscores underscoreRule
 	via         string
 	// node is set if requests are to name it, under add_user_agent.
 	node *corev3.Node
@@ -32,7 +34,7 @@ func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager
 	r := requestRules{
 		forwarding:         compileForwardingRules(ctx.Scope, cfg),
 		clientCerts:        clientCertRules{cfg.GetForwardClientCertDetails(), cfg.GetSetCurrentClientCertDetails()},
-		underscores:        cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction(),
+		underscores:        underscoreRule{cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction()},
 		via:                cfg.GetVia(),
 		generateID:         compile.Bool(cfg.GetGenerateRequestId(), true),
 		preserveExternalID: cfg.GetPreserveExternalRequestId(),
@@ -60,15 +62,13 @@ func (r *requestRules) describePeer(conn *message.Conn) peer {
 // apply returns the reply to a request that cannot go on, or nil.
 func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []string) *message.Response {
 	header := &req.Header
-	if r.underscores != corev3.HttpProtocolOptions_ALLOW {
-		hasUnderscore := func(f message.Field) bool { return strings.Contains(f.Name, "_") }
-		if r.underscores == corev3.HttpProtocolOptions_REJECT_REQUEST && slices.ContainsFunc(header.Fields(), hasUnderscore) {
-			return refuseHeader(req, "unexpected_underscore")
-		}
-		header.DelFunc(hasUnderscore)
-	}
-	if !dropHopByHop(header, req.Upgrade != "") {
-		return refuseHeader(req, "connection_header_rejected")
+	switch {
+	case r.forwarding.isFirstHop() && req.Scheme == "https" && p.scheme != "https" && req.Info.Protocol != message.HTTP2:
+		return refuse(req, breach(req, 403, "https_url_on_plaintext_connection"))
+	case !r.underscores.apply(header):
+		return refuse(req, underscoreBreach(req))
+	case !dropHopByHop(header, req.Upgrade != ""):
+		return refuse(req, breach(req, 400, "connection_header_rejected"))
 	}
 	dropInvalidReferer(header)
 
@@ -90,13 +90,18 @@ func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []strin
 	return nil
 }
 
-func refuseHeader(req *message.Request, why string) *message.Response {
+// breach describes what Envoy's codec would have refused.
+func breach(req *message.Request, status int, why string) *codec.BadRequest {
 	prefix := "http1."
 	if req.Info.Protocol == message.HTTP2 {
 		prefix = "http2."
 	}
+	return &codec.BadRequest{Status: status, Body: http.StatusText(status), Details: prefix + why}
+}
+
+func refuse(req *message.Request, why *codec.BadRequest) *message.Response {
 	req.Info.Flags |= message.DownstreamProtocolError
-	return message.LocalReply(req, 400, "Bad Request", prefix+why)
+	return message.LocalReply(req, why.Status, why.Body, why.Details)
 }
 
 // dropPrivileged removes the headers that only trusted clients may send.

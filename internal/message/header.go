@@ -142,7 +142,21 @@ func (h *Header) Del(name string) {
 }
 
 // DelFunc removes the fields for which drop is true.
-func (h *Header) DelFunc(drop func(Field) bool) { h.fields = slices.DeleteFunc(h.fields, drop) }
+func (h *Header) DelFunc(drop func(Field) bool) {
+	// Inlined into another package, slices.DeleteFunc would move drop to the heap.
+	kept := 0
+	for i := range h.fields {
+		if drop(h.fields[i]) {
+			continue
+		}
+		if kept != i {
+			h.fields[kept] = h.fields[i]
+		}
+		kept++
+	}
+	clear(h.fields[kept:])
+	h.fields = h.fields[:kept]
+}
 
 // DropCredentials removes what the proxy injected.
 func (h *Header) DropCredentials() {

@@ -95,6 +95,8 @@ func (h *head) parseFields(block string, into *message.Header, maxCount int) err
 			h.close = h.close || listHas(value, "close")
 			h.keepAlive = h.keepAlive || listHas(value, "keep-alive")
 			h.upgrading = h.upgrading || listHas(value, "upgrade")
+		case "proxy-connection":
+			h.close = h.close || listHas(value, "close")
 		case "upgrade":
 			if h.upgrade != "" {
 				h.upgrade += ", "
