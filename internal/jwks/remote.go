@@ -9,6 +9,7 @@ import (
 
 	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/warmup"
 )
@@ -44,7 +45,7 @@ type remote struct {
 
 	// These belong to run.
 	failures int
-	warnedAt time.Time
+	warnings logging.Throttle
 }
 
 func newRemote(def definition, opts Options) *remote {
@@ -128,15 +129,15 @@ func (r *remote) record(err error) time.Duration {
 			r.log.Info("fetched the key set", "failed_attempts", r.failures)
 		}
 		r.failures = 0
+		r.warnings.Reset()
 		r.gate.Open()
 		return r.schedule.afterSuccess()
 	}
 	r.failures++
 	r.gate.SetObstacle(err.Error())
-	if now := time.Now(); r.failures == 1 || now.Sub(r.warnedAt) >= warningInterval {
-		r.warnedAt = now
+	if r.warnings.Allow(warningInterval) {
 		effect := "the last keys stay in use"
-		if r.source.Keys(now) == nil {
+		if r.source.Keys(time.Now()) == nil {
 			effect = "its tokens are refused"
 		}
 		r.log.Warn("cannot fetch the key set; "+effect, "error", err, "failed_attempts", r.failures)

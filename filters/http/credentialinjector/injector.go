@@ -7,6 +7,7 @@ import (
 
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -18,7 +19,7 @@ type injector struct {
 	overwrite, allowMissing bool
 
 	log      *slog.Logger
-	warnedAt atomic.Pointer[time.Time]
+	warnings logging.Throttle
 
 	injected, failed, alreadyExists *stats.Counter
 }
@@ -45,8 +46,7 @@ func (f *injector) RoundTrip(req *message.Request, next message.Handler) (*messa
 
 // warn gives the operator the cause, which the client is not told.
 func (f *injector) warn() {
-	now, last := time.Now(), f.warnedAt.Load()
-	if (last == nil || now.Sub(*last) >= warningInterval) && f.warnedAt.CompareAndSwap(last, &now) {
+	if f.warnings.Allow(warningInterval) {
 		f.log.Warn("refusing requests: their credential has not arrived, is empty, or has expired",
 			"secret", f.credential.token.Name())
 	}
