@@ -1,6 +1,7 @@
 package jwks
 
 import (
+	"bytes"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/ed25519"
@@ -15,6 +16,8 @@ import (
 
 	"github.com/go-jose/go-jose/v4"
 	"github.com/go-jose/go-jose/v4/json"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // minRSABits is the least that crypto/rsa verifies with.
@@ -57,14 +60,12 @@ func parseSet(document []byte, previous *Set) (*Set, error) {
 	if previous != nil && previous.digest == set.digest {
 		return previous, nil
 	}
-	var listed struct {
-		Keys []json.RawMessage `json:"keys"`
-	}
-	if json.Unmarshal(document, &listed) != nil || listed.Keys == nil {
-		return nil, errors.New(`the key set is not a JSON object with a list of "keys"`)
+	listed, err := listKeys(document)
+	if err != nil {
+		return nil, err
 	}
 	var firstProblem error
-	for i, raw := range listed.Keys {
+	for i, raw := range listed {
 		if k, err := parseKey(raw); err == nil {
 			set.keys = append(set.keys, k)
 		} else if firstProblem == nil {
@@ -78,6 +79,37 @@ func parseSet(document []byte, previous *Set) (*Set, error) {
 		return nil, fmt.Errorf("the key set has no usable key: %w", firstProblem)
 	}
 	return nil, errors.New("the key set is empty")
+}
+
+func listKeys(document []byte) ([]json.RawMessage, error) {
+	// Windows tools write byte order marks, and PowerShell's ">" writes UTF-16.
+	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), document); err == nil {
+		document = decoded
+	}
+	var listed struct {
+		Keys []json.RawMessage `json:"keys"`
+		// These two tell what was given in a key set's place.
+		Type    string `json:"kty"`
+		KeysURI string `json:"jwks_uri"`
+	}
+	err := json.Unmarshal(document, &listed)
+	syntax, malformed := errors.AsType[*json.SyntaxError](err)
+	switch text := bytes.TrimSpace(document); {
+	case err == nil && listed.Keys != nil:
+		return listed.Keys, nil
+	case len(text) == 0:
+		return nil, errors.New("the key set is empty")
+	case bytes.HasPrefix(text, []byte("-----BEGIN ")):
+		return nil, errors.New("the key set is PEM, not JSON")
+	case malformed:
+		line := 1 + bytes.Count(document[:min(int(syntax.Offset), len(document))], []byte("\n"))
+		return nil, fmt.Errorf("the key set is not valid JSON at line %d", line)
+	case listed.KeysURI != "":
+		return nil, errors.New(`this is an OpenID discovery document, whose "jwks_uri" says where the key set is`)
+	case listed.Type != "":
+		return nil, errors.New(`this is a single key, not a list of "keys"`)
+	}
+	return nil, errors.New(`the key set is not a JSON object with a list of "keys"`)
 }
 
 // members are the parts of a JWK that verifying needs. Leaving out the rest keeps a broken
@@ -98,6 +130,9 @@ func parseKey(raw []byte) (key, error) {
 	var m members
 	if json.Unmarshal(raw, &m) != nil {
 		return key{}, errors.New("is not an object with strings as its members")
+	}
+	if !slices.Contains([]string{"RSA", "EC", "OKP", "oct"}, m.Type) {
+		return key{}, errors.New(`needs a "kty" of exactly RSA, EC, OKP or oct`)
 	}
 	m.normalise()
 	var jwk jose.JSONWebKey

@@ -87,12 +87,16 @@ func TestKeysServeOnlyTheirOwnAlgorithms(t *testing.T) {
 
 func TestDocumentWithoutKeys(t *testing.T) {
 	for text, want := range map[string]string{
-		``:                          "not a JSON object",
-		`<html>`:                    "not a JSON object",
-		`{"keys":{}}`:               "not a JSON object",
-		`{"kty":"oct","k":"c2Vj"}`:  "not a JSON object",
-		`{"keys":[]}`:               "is empty",
-		`{"keys":[{"kty":"what"}]}`: "keys[0] is not a valid",
+		``:                                     "is empty",
+		`<html>`:                               "not valid JSON at line 1",
+		"{\"keys\": [\n{},\n]}":                "not valid JSON at line 3",
+		`-----BEGIN PUBLIC KEY-----`:           "is PEM",
+		`{"jwks_uri":"https://idp.test/keys"}`: "discovery document",
+		`{"keys":{}}`:                          "not a JSON object",
+		`{"kty":"oct","k":"c2Vj"}`:             "a single key",
+		`{"keys":[]}`:                          "is empty",
+		`{"keys":[{"kty":"rsa"}]}`:             `keys[0] needs a "kty"`,
+		`{"keys":[{"kty":"RSA"}]}`:             "keys[0] is not a valid",
 	} {
 		if set, err := parseSet([]byte(text), nil); set != nil || err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("parseSet(%s) = %v, %v; want an error with %q", text, set, err, want)
@@ -105,6 +109,18 @@ func TestKeyIDsAreComparedOnlyWhenBothHaveOne(t *testing.T) {
 	for kid, want := range map[string]int{"a": 2, "other": 1, "": 3} {
 		if got := len(slices.Collect(set.Candidates("HS256", kid))); got != want {
 			t.Errorf("kid %q has %d candidates, want %d", kid, got, want)
+		}
+	}
+}
+
+func TestDocumentSavedOnWindows(t *testing.T) {
+	utf16 := []byte{0xff, 0xfe}
+	for _, c := range []byte(keySet("a")) {
+		utf16 = append(utf16, c, 0)
+	}
+	for encoding, saved := range map[string][]byte{"UTF-8 with a mark": []byte("\ufeff" + keySet("a")), "UTF-16": utf16} {
+		if set, err := parseSet(saved, nil); err != nil || !set.Has("a") {
+			t.Errorf("%s: the key was not read: %v", encoding, err)
 		}
 	}
 }
