@@ -111,6 +111,11 @@ func exchange(handler message.Handler, req *message.Request) (Reply, error) {
 		return Reply{}, err
 	}
 	defer resp.Close()
+	if resp.Local {
+		// As when a token is fetched through the very filter that is waiting for it.
+		return Reply{}, fmt.Errorf("one of its upstream filters refused the call with status %d (%s); use a cluster without that filter",
+			resp.Status, req.Info.Details)
+	}
 	body, err := message.ReadAll(resp.Body, maxReplySize)
 	return Reply{Status: resp.Status, Body: body}, err
 }

@@ -78,3 +78,14 @@ func TestCallIsBounded(t *testing.T) {
 		t.Errorf("error = %v, want the reply refused for its size", err)
 	}
 }
+
+func TestLocalReplyIsNotBlamedOnTheEndpoint(t *testing.T) {
+	clusters := fetchtest.Clusters{"idp": func(req *message.Request) (*message.Response, error) {
+		return message.LocalReply(req, 401, "", "failed_to_inject_credential"), nil
+	}}
+	endpoint, _ := compileURI(t, clusters, "https://idp.test/", 0)
+	const want = `cluster "idp": one of its upstream filters refused the call with status 401 (failed_to_inject_credential)`
+	if _, err := endpoint.Call(t.Context(), clusters, "GET", nil, nil); err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("error = %v, want %q", err, want)
+	}
+}
