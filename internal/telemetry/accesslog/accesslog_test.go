@@ -321,3 +321,21 @@ func TestConcurrentLinesStayWhole(t *testing.T) {
 		t.Errorf("wrote %d bytes that are not 4000 whole lines", len(got))
 	}
 }
+
+func TestConcealedPlacesAddUp(t *testing.T) {
+	f := newFixture(t, nil)
+	loggers, _ := f.start(toStdout(pathLine))
+	for _, param := range []string{"a", "b"} {
+		resource := compiletest.NewResource(t)
+		f.Conceal(resource.Scope(), format.TokenPlaces{Params: []string{param}})
+		compiletest.Start(t, resource)
+		resource.Release()
+	}
+	f.Conceal(compiletest.NewResource(t).Scope(), format.TokenPlaces{Params: []string{"unstarted"}})
+
+	loggers.Log(entry("/?a=1&b=2&unstarted=3"))
+	f.Close()
+	if got, want := f.stdout.String(), "/?a=[redacted]&b=[redacted]&unstarted=3\n"; got != want {
+		t.Errorf("entry = %q, want %q", got, want)
+	}
+}

@@ -1,9 +1,11 @@
 package accesslog
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
@@ -46,7 +48,7 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 	var loggers Loggers
 	for i, cfg := range list {
 		s := s.Index(i)
-		l := new(logger)
+		l := &logger{tokens: &ss.tokens}
 		if cfg.GetFilter() != nil {
 			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter())
 		}
@@ -57,6 +59,26 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 		}
 	}
 	return loggers
+}
+
+// Conceal keeps what clients send in these places out of every access log, once the
+// resource of s is started. It goes by configuration, as a request may be answered before
+// the filter that knows the places has run. It is never undone, so that a request that
+// outlives its listener is covered too.
+func (ss *Sinks) Conceal(s compile.Scope, places format.TokenPlaces) {
+	s.OnStart(func() error {
+		ss.mu.Lock()
+		defer ss.mu.Unlock()
+		known := cmp.Or(ss.tokens.Load(), new(format.TokenPlaces))
+		ss.tokens.Store(&format.TokenPlaces{Headers: union(known.Headers, places.Headers), Params: union(known.Params, places.Params)})
+		return nil
+	})
+}
+
+func union(a, b []string) []string {
+	all := slices.Concat(a, b)
+	slices.Sort(all)
+	return slices.Compact(all)
 }
 
 func (ss *Sinks) attach(s compile.Scope, l *logger, path string) {

@@ -16,6 +16,8 @@ type logger struct {
 	layout  layout
 	// sink is nil until the logger's resource is started.
 	sink atomic.Pointer[sink]
+	// tokens belongs to the Sinks.
+	tokens *atomic.Pointer[format.TokenPlaces]
 }
 
 // layout renders one entry, with its line ending.
@@ -34,6 +36,7 @@ func (ls Loggers) Log(in format.Input) {
 	line := lineBuffers.Get().(*[]byte)
 	for _, l := range ls {
 		if k := l.sink.Load(); k != nil && (l.accepts == nil || l.accepts(in)) {
+			in.Tokens = l.tokens.Load()
 			if *line = l.layout.Append((*line)[:0], in); len(*line) > 0 {
 				k.add(*line)
 			}

@@ -10,9 +10,11 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -29,6 +31,8 @@ type Sinks struct {
 	streams  map[string]io.Writer
 	log      *slog.Logger
 	counters counters
+	// tokens is replaced under mu.
+	tokens atomic.Pointer[format.TokenPlaces]
 
 	mu     sync.Mutex
 	closed bool

@@ -1,12 +1,9 @@
 package format
 
 import (
-	"net/url"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	"github.com/sendling/sendling/internal/message"
 )
 
 // escaping is a way to keep a value from breaking out of its place in a log.
@@ -88,41 +85,4 @@ func headerSafe(s string) string {
 		s = string(cleaned)
 	}
 	return strings.Trim(s, " \t")
-}
-
-// tokenParameter carries a bearer token in a query (RFC 6750, section 2.3).
-const tokenParameter = "access_token"
-
-func isTokenParameter(name string) bool {
-	if decoded, err := url.QueryUnescape(name); err == nil {
-		name = decoded
-	}
-	return strings.EqualFold(name, tokenParameter)
-}
-
-// redactQuery hides every access_token in the query or fragment of a path or URL.
-func redactQuery(target string) string {
-	start := strings.IndexAny(target, "?#")
-	if start < 0 {
-		return target
-	}
-	var redacted strings.Builder
-	copied := 0
-	for start++; start < len(target); {
-		length := strings.IndexAny(target[start:], "&#")
-		if length < 0 {
-			length = len(target) - start
-		}
-		if name, _, ok := strings.Cut(target[start:start+length], "="); ok && isTokenParameter(name) {
-			redacted.WriteString(target[copied : start+len(name)+1])
-			redacted.WriteString(message.Redacted)
-			copied = start + length
-		}
-		start += length + 1
-	}
-	if copied == 0 {
-		return target
-	}
-	redacted.WriteString(target[copied:])
-	return redacted.String()
 }

@@ -44,7 +44,7 @@ func requestHeader(in Input, name string) value {
 		return value{}
 	}
 	joined, found := in.Request.Lookup(name)
-	return fieldValue(&in.Request.Header, name, joined, found)
+	return in.fieldValue(&in.Request.Header, name, joined, found)
 }
 
 func responseHeader(in Input, name string) value {
@@ -52,7 +52,7 @@ func responseHeader(in Input, name string) value {
 		return value{}
 	}
 	joined, found := in.Response.Lookup(name)
-	return fieldValue(&in.Response.Header, name, joined, found)
+	return in.fieldValue(&in.Response.Header, name, joined, found)
 }
 
 func responseTrailer(in Input, name string) value {
@@ -60,10 +60,10 @@ func responseTrailer(in Input, name string) value {
 		return value{}
 	}
 	joined, found := in.Trailer.Joined(name)
-	return fieldValue(in.Trailer, name, joined, found)
+	return in.fieldValue(in.Trailer, name, joined, found)
 }
 
-func fieldValue(header *message.Header, name, joined string, found bool) value {
+func (in Input) fieldValue(header *message.Header, name, joined string, found bool) value {
 	if !found {
 		return value{}
 	}
@@ -71,7 +71,7 @@ func fieldValue(header *message.Header, name, joined string, found bool) value {
 	switch {
 	case header.IsCredential(name):
 		v.secrecy = injected
-	case name == "authorization" || name == "proxy-authorization":
+	case in.Tokens.hasHeader(name):
 		v.secrecy = confidential
 	default:
 		// Not only :path: referer, location and others repeat a URL.
@@ -115,10 +115,6 @@ func compileQueryParameter(c call) reader {
 		c.fail("names no parameter", "write %QUERY_PARAM(name)%")
 		return nil
 	}
-	secrecy := mayHoldQuery
-	if isTokenParameter(c.argument) {
-		secrecy = confidential
-	}
 	return func(in Input) value {
 		if in.Request == nil {
 			return value{}
@@ -129,7 +125,10 @@ func compileQueryParameter(c call) reader {
 				if decoded, err := url.PathUnescape(setting); err == nil {
 					setting = decoded
 				}
-				return value{kind: textKind, secrecy: secrecy, text: setting}
+				if in.Tokens.hasParam(name) {
+					return value{kind: textKind, secrecy: confidential, text: setting}
+				}
+				return value{kind: textKind, secrecy: mayHoldQuery, text: setting}
 			}
 		}
 		return value{}

@@ -23,6 +23,8 @@ type Input struct {
 	Info *message.Info
 	// End is zero while the exchange is under way.
 	End time.Time
+	// Tokens says what a log hides besides the standard places. It may be nil.
+	Tokens *TokenPlaces
 }
 
 func (in Input) end() time.Time {
@@ -165,7 +167,7 @@ func (p *part) logged(in Input) value {
 	case injected, confidential:
 		return text(message.Redacted)
 	case mayHoldQuery:
-		v.text = redactQuery(v.text)
+		v.text = in.Tokens.redactQuery(v.text)
 	}
 	return v.cut(p.limit)
 }

@@ -34,7 +34,7 @@ const (
 type secrecy uint8
 
 const (
-	// mayHoldQuery is logged without the value of an access_token parameter.
+	// mayHoldQuery is logged without the values of token parameters.
 	mayHoldQuery secrecy = iota + 1
 	// confidential is a client's own credential, which is not logged.
 	confidential
