@@ -91,6 +91,7 @@ func compileFilter(ctx extension.Context, cfg *jwtv3.JwtAuthentication) message.
 		providerCfg := cfg.GetProviders()[name]
 		p := compileProvider(ctx.Field("providers").Key(name), name, providerCfg, f.counters)
 		requirements.providers = append(requirements.providers, p)
+		ctx.LogSinks.Conceal(ctx.Scope, tokenPlaces(p.locations))
 		filledHeaders = append(filledHeaders, p.outputs.headerNames()...)
 		f.tokenParams = append(f.tokenParams, providerCfg.GetFromParams()...)
 		f.routesOnClaims = f.routesOnClaims || providerCfg.GetClearRouteCache()
@@ -122,12 +123,12 @@ func (f *filter) compileRule(ctx extension.Context, cfg *jwtv3.RequirementRule, 
 
 // routeConfig is a route's say in what is required.
 type routeConfig struct {
-	disabled        bool
-	requirementName string
+	decides, disabled bool
+	requirementName   string
 }
 
 func (*routeConfig) IsFilterConfig() {}
 
 func compileRouteConfig(_ extension.Context, cfg *jwtv3.PerRouteConfig) message.FilterConfig {
-	return &routeConfig{disabled: cfg.GetDisabled(), requirementName: cfg.GetRequirementName()}
+	return &routeConfig{decides: true, disabled: cfg.GetDisabled(), requirementName: cfg.GetRequirementName()}
 }

@@ -68,17 +68,14 @@ func isPreflight(req *message.Request) bool {
 
 // authenticate returns the reply that refuses req, or nil.
 func (f *filter) authenticate(req *message.Request) *message.Response {
-	var required requirement
-	switch onRoute := f.routeConfig(req); {
-	case onRoute == nil:
-		required = f.matchRules(req)
-	case onRoute.disabled:
-		return nil
-	default:
-		if required = f.named[onRoute.requirementName]; required == nil {
-			return f.refuseRoute(req, fmt.Sprintf(
-				"Wrong requirement_name: %s. It should be one of [%s]", onRoute.requirementName, f.requirementNames))
-		}
+	onRoute := f.settingOf(req.Info.Route)
+	required, refusal := f.requirementFor(req, onRoute)
+	if refusal != nil {
+		return refusal
+	}
+	var sent tokenCarrier
+	if f.routesOnClaims {
+		sent = tokenCarrier{req.Path, req.Header.Clone()}
 	}
 	result := required.check(req)
 	if result.status != statusOK {
@@ -86,16 +83,62 @@ func (f *filter) authenticate(req *message.Request) *message.Response {
 	}
 	if result.reroute {
 		req.Reroute()
+		if onNewRoute := f.settingOf(req.Info.Route); onNewRoute != onRoute {
+			return f.guardNewRoute(req, onNewRoute, sent)
+		}
 	}
 	return nil
 }
 
-func (f *filter) routeConfig(req *message.Request) *routeConfig {
-	if req.Info.Route == nil {
-		return nil
+// tokenCarrier is the parts of a request that hold tokens, before any was removed.
+type tokenCarrier struct {
+	path   string
+	header message.Header
+}
+
+// guardNewRoute keeps a claim from leading past a stricter requirement. It checks a copy of
+// the request, since more outputs could change the route yet again.
+func (f *filter) guardNewRoute(req *message.Request, onRoute routeConfig, sent tokenCarrier) *message.Response {
+	asSent := req.Fork()
+	asSent.Path, asSent.Header = sent.path, sent.header
+	required, refusal := f.requirementFor(asSent, onRoute)
+	if refusal != nil {
+		return refusal
 	}
-	cfg, _ := req.Info.Route.FilterConfig(f.name).(*routeConfig)
-	return cfg
+	asSent.Info = new(message.Info)
+	if result := required.check(asSent); result.status != statusOK {
+		return f.refuseToken(req, result.status)
+	}
+	return nil
+}
+
+// settingOf returns the zero value if the route leaves the choice to the rules.
+func (f *filter) settingOf(r message.Route) routeConfig {
+	if r == nil {
+		return routeConfig{}
+	}
+	if disabled, _ := r.FilterDisabled(f.name); disabled {
+		return routeConfig{decides: true, disabled: true}
+	}
+	if cfg, ok := r.FilterConfig(f.name).(*routeConfig); ok {
+		return *cfg
+	}
+	return routeConfig{}
+}
+
+// requirementFor returns a refusal instead if the route names no known requirement.
+func (f *filter) requirementFor(req *message.Request, onRoute routeConfig) (requirement, *message.Response) {
+	switch {
+	case !onRoute.decides:
+		return f.matchRules(req), nil
+	case onRoute.disabled:
+		return nothingRequired{}, nil
+	}
+	if required, ok := f.named[onRoute.requirementName]; ok {
+		return required, nil
+	}
+	return nil, f.refuseRoute(req, fmt.Sprintf(
+		"Wrong requirement_name: %s. It should be one of [%s]", onRoute.requirementName, f.requirementNames))
 }
 
 func (f *filter) matchRules(req *message.Request) requirement {

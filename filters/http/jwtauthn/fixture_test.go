@@ -22,6 +22,7 @@ import (
 	"github.com/sendling/sendling/internal/fetch/fetchtest"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/warmup"
 )
@@ -104,7 +105,8 @@ func compileGateway(t *testing.T, config string, idp message.HandlerFunc) *gatew
 	keys := jwks.NewCache(jwks.Options{Log: slog.New(slog.DiscardHandler), Clusters: clusters, StalenessLimit: time.Hour})
 	t.Cleanup(keys.Close)
 	g.resource.Scope().OnStart(func() error { keys.Start(); return nil })
-	ctx := extension.Context{Scope: g.resource.Scope(), Services: &extension.Services{KeySets: keys}, Stats: g.stats.Root(), FilterName: "jwt"}
+	services := &extension.Services{KeySets: keys, LogSinks: accesslog.NewSinks(nil, nil, nil, g.stats.Root())}
+	ctx := extension.Context{Scope: g.resource.Scope(), Services: services, Stats: g.stats.Root(), FilterName: "jwt"}
 	g.filter = compileFilter(ctx, compiletest.Parse(t, &jwtv3.JwtAuthentication{}, config)).(*filter)
 	return g
 }

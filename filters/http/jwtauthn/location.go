@@ -10,6 +10,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
 const defaultParam = "access_token"
@@ -46,6 +47,21 @@ func compileLocations(s compile.Scope, cfg *jwtv3.JwtProvider) []location {
 		return []location{{inHeader, "authorization", "Bearer "}, {kind: inParam, name: defaultParam}}
 	}
 	return locations
+}
+
+// tokenPlaces says what access logs must hide.
+func tokenPlaces(locations []location) (places format.TokenPlaces) {
+	for _, l := range locations {
+		switch l.kind {
+		case inHeader:
+			places.Headers = append(places.Headers, l.name)
+		case inParam:
+			places.Params = append(places.Params, l.name)
+		case inCookie:
+			places.Headers = append(places.Headers, "cookie", "set-cookie")
+		}
+	}
+	return places
 }
 
 // site is a location with the providers whose tokens belong there.
@@ -95,8 +111,12 @@ func findTokens(tokens []found, req *message.Request, sites []*site) []found {
 	for _, s := range sites {
 		switch s.kind {
 		case inHeader:
-			for value := range req.Header.Values(s.name) {
-				if text, ok := afterPrefix(value, s.prefix); ok {
+			for _, field := range req.Header.Fields() {
+				// What the proxy injected says nothing of who the client is.
+				if field.Name != s.name || field.Secrecy == message.Credential {
+					continue
+				}
+				if text, ok := afterPrefix(field.Value, s.prefix); ok {
 					tokens = append(tokens, found{text, s})
 				}
 			}

@@ -115,6 +115,43 @@ func TestClearRouteCache(t *testing.T) {
 	}
 }
 
+type onlyRoute struct{ *fakeRoute }
+
+func (o onlyRoute) Match(*message.Request) message.Route { return o.fakeRoute }
+
+func TestNewRouteHasItsRequirementChecked(t *testing.T) {
+	s, other := newSigner("k"), newSigner("k")
+	g := start(t, providerNamed("p", "clear_route_cache:true"+subToUser+localKeys(s))+
+		providerNamed("q", `from_headers{name:"x-q"} claim_to_headers{header_name:"x-user" claim_name:"sub"}`+localKeys(other))+`
+		requirement_map{key:"p" value{provider_name:"p"}} requirement_map{key:"also p" value{provider_name:"p"}}
+		requirement_map{key:"q" value{provider_name:"q"}}`+requires(`provider_name:"q"`))
+	named := func(name string) *fakeRoute {
+		return &fakeRoute{config: &routeConfig{decides: true, requirementName: name}}
+	}
+	second := []string{"x-q: " + other.sign(`{"sub":"bob"}`)}
+	for name, tt := range map[string]struct {
+		route   *fakeRoute
+		headers []string
+		want    string
+	}{
+		"met by the removed token": {named("also p"), nil, passes},
+		"unmet":                    {named("q"), nil, missing},
+		"met by another token":     {named("q"), second, passes},
+		"left to the rules":        {new(fakeRoute), nil, missing},
+		"filter turned off":        {&fakeRoute{off: true}, nil, passes},
+		"unknown":                  {named("x"), nil, "Failed JWT authentication: Wrong requirement_name: x. It should be one of [also p,p,q]"},
+	} {
+		req := get("/?access_token="+s.sign(`{"sub":"ann"}`), tt.headers...)
+		req.Info.Routes, req.Info.Route = onlyRoute{tt.route}, named("p")
+		if got := g.send(req); got.body != tt.want {
+			t.Errorf("%s: answer = %q, want %q", name, got.body, tt.want)
+		}
+		if user := req.Header.Get("x-user"); req.Path != "/" || user != "ann" {
+			t.Errorf("%s: path = %q and x-user = %q, want the outputs of the first check alone", name, req.Path, user)
+		}
+	}
+}
+
 func TestExtractOnly(t *testing.T) {
 	s := newSigner("k")
 	g := start(t, providerNamed("p", `jwt_cache_config{} payload_in_metadata:"payload"`+subToUser+localKeys(s))+
