@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/base64"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -65,15 +66,25 @@ func compileMetadata(s compile.Scope, entry *corev3.HeaderValue) message.Field {
 		field.Value = base64.RawStdEncoding.EncodeToString([]byte(entry.GetValue()))
 		return field
 	}
-	value, constant := format.Compile(s.Field("value"), entry.GetValue()).Constant()
-	switch {
-	case !constant:
-		s.Field("value").Fail("it refers to a request, and a discovery stream has none", "write plain text, with %% for a percent sign")
-	case !httpguts.ValidHeaderFieldValue(value):
-		s.Field("value").Fail("it holds a control character", "remove that, or end the key in -bin")
-	}
-	field.Value = value
+	field.Value = compileMetadataText(s.Field("value"), entry.GetValue())
 	return field
+}
+
+// requestless matches those parts of a format string that start with % and need no request.
+var requestless = regexp.MustCompile(`%%|%ENVIRONMENT(\([^)]*\))?(:[0-9]+)?%`)
+
+func compileMetadataText(s compile.Scope, text string) string {
+	if strings.Contains(requestless.ReplaceAllString(text, ""), "%") {
+		s.Fail("it has a % that is stray or refers to a request, and a discovery stream has none",
+			"write plain text, with %ENVIRONMENT(NAME)% for a variable and %% for a percent sign")
+		return ""
+	}
+	if !httpguts.ValidHeaderFieldValue(text) {
+		s.Fail("it holds a control character", "remove that, or end the key in -bin")
+	}
+	value, _ := format.Compile(s, text).Header(format.Input{Info: new(message.Info)})
+	// A variable that was filled from a file often ends in a line break, which is a space by now.
+	return strings.Trim(value, " \t")
 }
 
 func compileBackOff(s compile.Scope, cfg *corev3.RetryPolicy) backoff.Policy {

@@ -49,7 +49,9 @@ type Subscription struct {
 	mu sync.Mutex
 	// version is the last one accepted.
 	version string
-	leases  map[string]*lease
+	// received is true once any of the names has come.
+	received bool
+	leases   map[string]*lease
 	// expiry is nil unless the subscription is running.
 	expiry *time.Timer
 	// lastComplaint keeps a failure that repeats out of the log.
@@ -111,10 +113,14 @@ func (sub *Subscription) deliver(version string, resources []Resource) error {
 		return err
 	}
 	sub.successes.Inc()
-	sub.lastComplaint = ""
-	if len(resources) == 0 {
-		// Leaving a resource out does not remove it.
+	if len(resources) > 0 {
+		sub.lastComplaint, sub.received = "", true
+	} else {
 		sub.watch.Consumer.Stalled(errNotSent)
+		if sub.received {
+			// Whoever deleted it on the server may believe that it is revoked.
+			sub.complain("the server's answer leaves out a resource, which does not remove it; what was last accepted stays in use", errNotSent)
+		}
 	}
 	sub.version = version
 	sub.renewLeases(resources)

@@ -155,6 +155,18 @@ func TestARepeatedRejectionIsSlowedAndWarnedOfOnce(t *testing.T) {
 	})
 }
 
+func TestMetadataFromTheEnvironment(t *testing.T) {
+	t.Setenv("XDS_TEST_TOKEN", "k3y\n")
+	synctest.Test(t, func(t *testing.T) {
+		f := subscribe(t, `api_config_source {api_type: GRPC grpc_services {envoy_grpc {cluster_name: "cp"}
+			initial_metadata {key: "authorization" value: "100%% Bearer %ENVIRONMENT(XDS_TEST_TOKEN)%"}}}`)
+		stream, _ := f.accept(t)
+		if got := stream.Request.Header.Get("authorization"); got != "100% Bearer k3y" {
+			t.Errorf("authorization = %q", got)
+		}
+	})
+}
+
 func TestCallOptions(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := subscribe(t, `api_config_source {api_type: GRPC set_node_on_first_message_only: true grpc_services {
@@ -259,6 +271,8 @@ func TestRefusedSources(t *testing.T) {
 		{"unknown cluster", service(`envoy_grpc {cluster_name: "nope"}`), `envoy_grpc.cluster_name: no cluster is named "nope"`},
 		{"reserved metadata", service(target + `initial_metadata {key: "TE" value: "x"}`), "te cannot be metadata"},
 		{"metadata from a request", service(target + `initial_metadata {key: "k" value: "%REQ(a)%"}`), "refers to a request"},
+		{"metadata from both", service(target + `initial_metadata {key: "k" value: "%PROTOCOL%%ENVIRONMENT(A)%"}`), "refers to a request"},
+		{"metadata from no variable", service(target + `initial_metadata {key: "k" value: "%ENVIRONMENT%"}`), "names no variable"},
 		{"back-off upside down", service(`envoy_grpc {cluster_name: "cp"
 			retry_policy {retry_back_off {base_interval {seconds: 2} max_interval {seconds: 1}}}}`), "shorter than base_interval"},
 	}
