@@ -15,11 +15,11 @@ import (
 // It resolves names from its resource's start, and drains on its release.
 func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluster {
 	ctx.Stats = m.root.Sub("cluster").Labelled("envoy_cluster_name", cmp.Or(cfg.GetAltStatName(), cfg.GetName()))
-	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats}
+	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: m.log.With("cluster", cfg.GetName())}
 	c := &Cluster{
 		name:      cfg.GetName(),
 		stats:     newClusterStats(ctx.Stats),
-		connector: compileConnector(ctx.Scope, cfg, deps, m.log.With("cluster", cfg.GetName())),
+		connector: compileConnector(ctx.Scope, cfg, deps, deps.Log),
 	}
 	c.http.compile(ctx, cfg, c.connector.tls != nil)
 	if ctx.CarriesCredential() && c.UnverifiedTLS() {

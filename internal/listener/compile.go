@@ -65,7 +65,7 @@ func Compile(ctx extension.Context, cfg *listenerv3.Listener) *Listener {
 	l.serverActive = ctx.RootStats.Sub("server").Gauge("total_connections")
 
 	if fallback := cfg.GetDefaultFilterChain(); fallback != nil {
-		l.chain = compileChain(ctx.Field("default_filter_chain"), fallback)
+		l.chain = l.compileChain(ctx.Field("default_filter_chain"), fallback)
 	} else if len(cfg.GetFilterChains()) == 0 {
 		ctx.Fail("the listener has no filter chain", "add filter_chains")
 	}
@@ -74,7 +74,7 @@ func Compile(ctx extension.Context, cfg *listenerv3.Listener) *Listener {
 		if i > 0 {
 			at.Fail("choosing between filter chains is not supported", "give each chain a listener of its own")
 		}
-		l.chain = compileChain(at, chain)
+		l.chain = l.compileChain(at, chain)
 	}
 
 	l.draining, l.startDraining = context.WithCancel(context.Background())
@@ -84,8 +84,8 @@ func Compile(ctx extension.Context, cfg *listenerv3.Listener) *Listener {
 	return l
 }
 
-func compileChain(ctx extension.Context, cfg *listenerv3.FilterChain) filterChain {
-	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats}
+func (l *Listener) compileChain(ctx extension.Context, cfg *listenerv3.FilterChain) filterChain {
+	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: l.log}
 	return filterChain{
 		tls: transport.CompileServer(ctx.Scope.Field("transport_socket"), deps, cfg.GetTransportSocket()),
 		// Envoy leaves a silent client to the HTTP idle timeout, which we start only after the handshake.

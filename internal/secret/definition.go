@@ -80,7 +80,9 @@ type attempt[T Value] struct {
 
 func (e *entry[T]) try(secret *tlsv3.Secret, files *filewatch.Snapshot) *attempt[T] {
 	a := &attempt[T]{inputs: inputs{files: files}, report: compile.NewResource(e.env, "")}
-	a.value = e.kind.Build(a.report.Scope(), &a.inputs, secret)
+	if a.value = e.kind.Build(a.report.Scope(), &a.inputs, secret); a.value != nil {
+		e.handle.vet(a.report, a.value)
+	}
 	return a
 }
 

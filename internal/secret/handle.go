@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -22,7 +24,11 @@ type Handle[T Value] struct {
 
 	mu      sync.Mutex
 	changed chan struct{}
+	vetters []*vetter[T]
 }
+
+// vetter reports at s why its user cannot work with an update.
+type vetter[T Value] func(s compile.Scope, update *T)
 
 // Name returns the secret's name. One that is written inline goes by its file, or by "inline".
 func (h *Handle[T]) Name() string { return h.name }
@@ -49,6 +55,31 @@ func (h *Handle[T]) Changed() <-chan struct{} {
 		h.changed = make(chan struct{})
 	}
 	return h.changed
+}
+
+// Vet shows check each update from SDS or a file, until s is released. If it reports a
+// problem, the update is a bad one for every user, as in Envoy.
+func (h *Handle[T]) Vet(s compile.Scope, check func(s compile.Scope, update *T)) {
+	added := new(vetter[T](check))
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.vetters = append(h.vetters, added)
+	s.OnRelease(func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.vetters = slices.DeleteFunc(h.vetters, func(v *vetter[T]) bool { return v == added })
+	})
+}
+
+// vet stops at the first user that objects, since the others would mostly repeat it.
+func (h *Handle[T]) vet(report *compile.Resource, update *T) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, check := range h.vetters {
+		if len(report.Problems()) == 0 {
+			(*check)(report.Scope(), update)
+		}
+	}
 }
 
 func (h *Handle[T]) publish(value *T) {

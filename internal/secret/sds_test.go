@@ -16,8 +16,10 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/xds/xdstest"
 )
 
@@ -172,6 +174,46 @@ func TestPushedValidationContexts(t *testing.T) {
 		stream.Push(t, "5", trustSecret(t, "ALL", spiffeValidator(a)))
 		if domains := load(t, h).TrustDomains; len(domains) != 1 || domains["a"] == nil {
 			t.Errorf("domains = %v, want a alone", domains)
+		}
+	})
+}
+
+func TestAUserVetsUpdatesUntilItIsReleased(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		script, picky := make(xdstest.Script), compiletest.NewResource(t)
+		f := newFixture(t, script)
+		h := f.Token(f.s, fromSDS(t, "token"))
+		h.Vet(picky.Scope(), func(s compile.Scope, update *secret.Token) {
+			if update.Value() != "good" {
+				s.Fail("it will not do", "send another")
+			}
+		})
+		f.start()
+		stream := accept(t, script)
+		stream.Push(t, "1", tokenSecret("token", inline("good")))
+		if got := stream.Push(t, "2", tokenSecret("token", inline("other"))).GetErrorDetail().GetMessage(); !strings.Contains(got, "it will not do") {
+			t.Errorf("NACK = %q", got)
+		}
+		wantToken(t, h, "good")
+		picky.Release()
+		stream.Push(t, "3", tokenSecret("token", inline("other")))
+		wantToken(t, h, "other")
+	})
+}
+
+func TestLeavingATokenOutKeepsItAndIsWarnedOf(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		script := make(xdstest.Script)
+		f := newFixture(t, script)
+		h := f.Token(f.s, fromSDS(t, "token"))
+		f.start()
+		stream := accept(t, script)
+		stream.Push(t, "1")
+		stream.Push(t, "2", tokenSecret("token", inline("good")))
+		stream.Push(t, "3")
+		stream.Push(t, "4")
+		if wantToken(t, h, "good"); f.log.Count(`level=WARN msg="the server's answer leaves out`) != 1 {
+			t.Errorf("log = %s, want one warning", &f.log)
 		}
 	})
 }

@@ -109,7 +109,8 @@ type fixture struct {
 
 func newFixture(t *testing.T) *fixture {
 	f := &fixture{t: t, dir: t.TempDir()}
-	f.resource = compile.NewResource(compile.Env{Log: slog.New(slog.NewTextHandler(&f.warnings, nil)), LookupEnv: os.LookupEnv}, "")
+	f.deps.Log = slog.New(slog.NewTextHandler(&f.warnings, nil))
+	f.resource = compile.NewResource(compile.Env{Log: f.deps.Log, LookupEnv: os.LookupEnv}, "")
 	f.deps.Stats = new(stats.Store).Root()
 	f.deps.Secrets = secret.NewStore(secret.Options{
 		Log: slog.New(slog.DiscardHandler), Stats: f.deps.Stats, Node: &corev3.Node{Id: "test", Cluster: "test"}, Clusters: noClusters{},

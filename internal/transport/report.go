@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -29,10 +28,10 @@ type reporter struct {
 	warned, suppressed int
 }
 
-func newReporter(s compile.Scope, scope stats.Scope, secretsNotReady *stats.Counter) *reporter {
-	ssl := scope.Sub("ssl")
+func newReporter(deps Deps, secretsNotReady string) *reporter {
+	ssl := deps.Stats.Sub("ssl")
 	return &reporter{
-		log:                 s.Log().With("config", string(s.Path())),
+		log:                 deps.Log,
 		handshakes:          ssl.Counter("handshake"),
 		reused:              ssl.Counter("session_reused"),
 		withoutPeerIdentity: ssl.Counter("no_certificate"),
@@ -42,7 +41,7 @@ func newReporter(s compile.Scope, scope stats.Scope, secretsNotReady *stats.Coun
 			wrongName:     ssl.Counter("fail_verify_san"),
 			wrongHash:     ssl.Counter("fail_verify_cert_hash"),
 			noCertificate: ssl.Counter("fail_verify_no_cert"),
-			secretMissing: secretsNotReady,
+			secretMissing: deps.Stats.Counter(secretsNotReady),
 		},
 	}
 }

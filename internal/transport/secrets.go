@@ -99,13 +99,21 @@ func (b *bundle) load() (pair trustPair, missing string, ok bool) {
 	return pair, "", true
 }
 
-// check refuses a bundle that is already known to be of no use. One that has yet to come
-// is judged at each handshake instead.
+// check refuses a bundle that is of no use, and any update that would make it so.
 func (b *bundle) check(needsCA bool) {
-	if pair, _, ok := b.load(); ok && b.configured() {
+	judge := func(s compile.Scope, pair trustPair) {
 		if defect := trustDefect(pair.merged(), needsCA); defect != "" {
-			b.scope.Fail("the validation context "+defect, "add trusted_ca")
+			s.Fail("the validation context "+defect, "add trusted_ca")
 		}
+	}
+	if pair, _, ok := b.load(); ok && b.configured() {
+		judge(b.scope, pair)
+	}
+	if b.named != nil {
+		b.named.Vet(b.scope, func(s compile.Scope, update *secret.Trust) {
+			pair, _, _ := b.load()
+			judge(s, trustPair{inline: pair.inline, named: update})
+		})
 	}
 }
 

@@ -6,6 +6,8 @@
 package transport
 
 import (
+	"log/slog"
+
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	rawv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/raw_buffer/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -22,6 +24,8 @@ type Deps struct {
 	Secrets *secret.Store
 	// Stats is the listener's or the cluster's scope.
 	Stats stats.Scope
+	// Log names the listener or the cluster.
+	Log *slog.Logger
 }
 
 // Tables lists the fields that this package handles.

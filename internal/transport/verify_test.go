@@ -126,8 +126,8 @@ func TestCombinedValidationContext(t *testing.T) {
 	f.wantWarning("ca_bundle=billing-ca")
 }
 
-// A bundle that comes after compiling gets no Problem, so the handshake must refuse it.
-// Here the Problems are ignored, to stand for that.
+// A bundle that comes while its user compiles may escape both the Problem and the vetting
+// of updates, so the handshake must refuse it. Here the Problems are ignored, to stand for that.
 func TestLateBundleWithoutCARefusesEveryone(t *testing.T) {
 	leaf := issue(must(devca.New("root")), "a.test")
 	for context, want := range map[string]string{
