@@ -51,7 +51,7 @@ type endingBody struct {
 
 func (b *endingBody) Next() ([]byte, error) {
 	chunk, err := b.Body.Next()
-	if err == io.EOF && b.ended != nil {
+	if err == io.EOF && b.ended != nil { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
 		b.ended()
 		b.ended = nil
 	}
