@@ -89,6 +89,9 @@ func (c *Cluster) ReserveRetry(highPriority bool) (release func(), ok bool) {
 // Count implements [extension.Cluster].
 func (c *Cluster) Count(event extension.RouterEvent) { c.stats.event(event).Inc() }
 
+// CountFailure implements [extension.Cluster].
+func (c *Cluster) CountFailure(status int) { c.stats.countStatus(status) }
+
 // pick starts the record of a new attempt.
 func (c *Cluster) pick(info *message.Info) (*endpoint, error) {
 	info.Upstream = message.UpstreamInfo{Cluster: c.name, Attempts: info.Upstream.Attempts + 1}

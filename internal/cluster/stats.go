@@ -54,8 +54,12 @@ func (s *clusterStats) event(event extension.RouterEvent) *stats.Counter {
 	return s.scope.Counter(string(event))
 }
 
-func (s *clusterStats) countResponse(status int, untilHeaders time.Duration) {
+func (s *clusterStats) countStatus(status int) {
 	s.completed.Inc()
 	s.statuses.Count(status)
+}
+
+func (s *clusterStats) countResponse(status int, untilHeaders time.Duration) {
+	s.countStatus(status)
 	s.responseTime.Observe(untilHeaders)
 }

@@ -33,6 +33,8 @@ type Cluster interface {
 	ReserveRetry(highPriority bool) (release func(), ok bool)
 	// Count records an event that only the router can see.
 	Count(event RouterEvent)
+	// CountFailure records the status with which the router answered in an upstream's place.
+	CountFailure(status int)
 }
 
 // SendOptions are a route's say in an attempt.

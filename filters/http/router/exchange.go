@@ -76,6 +76,7 @@ func (x *exchange) finish(resp *message.Response, err error, ended time.Time) (*
 		if resp = x.replyToFailure(err); resp == nil {
 			return nil, err
 		}
+		x.cluster.CountFailure(resp.Status)
 	case !resp.Local:
 		x.req.Info.Details = "via_upstream"
 		if x.router.envoyHeaders && !ended.IsZero() {

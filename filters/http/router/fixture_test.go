@@ -60,6 +60,8 @@ func (c *fakeCluster) Count(event extension.RouterEvent) {
 	c.events = append(c.events, strings.TrimPrefix(string(event), "upstream_rq_"))
 }
 
+func (*fakeCluster) CountFailure(int) {}
+
 type fakeClusters struct {
 	extension.Clusters
 	only *fakeCluster
