@@ -25,7 +25,7 @@ func TestInjectionReplacesTheClientsCredential(t *testing.T) {
 	})
 }
 
-func TestClientCannotStripTheCredentialWithConnection(t *testing.T) {
+func TestClientCanNeitherStripNorTraceTheCredential(t *testing.T) {
 	t.Parallel()
 	token, u := newSecret(), startUpstream(t, nil)
 	p := startProxy(t, bootstrap{
@@ -33,8 +33,12 @@ func TestClientCannotStripTheCredentialWithConnection(t *testing.T) {
 		clusters:  []cluster{u.cluster(h1)},
 		secrets:   []string{staticToken("token", inline(token))},
 	}.String())
-	p.client(h1).get("/", "Connection", "authorization").want(t, 200, "ok")
+	c := p.client(h1)
+	c.get("/", "Connection", "authorization").want(t, 200, "ok")
 	wantEqual(t, "authorization", u.last(t).Header.Get("Authorization"), token)
+
+	c.do(c.request(http.MethodTrace, "/", nil)).want(t, 403, "TRACE cannot carry an injected credential.")
+	wantEqual(t, "requests forwarded", len(u.seen()), 1)
 }
 
 func TestInjectionKeepsTheClientsCredentialUnlessToldToOverwrite(t *testing.T) {

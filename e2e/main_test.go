@@ -34,7 +34,7 @@ func TestMain(m *testing.M) {
 
 var buildSendling = sync.OnceValues(func() (string, error) {
 	// Go caches a test's result until a file that the test looked at changes.
-	err := filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
+	err := filepath.WalkDir("..", func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && (entry.Name() == ".git" || entry.Name() == "bin") {
 			return filepath.SkipDir
 		}

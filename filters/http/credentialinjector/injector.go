@@ -31,6 +31,11 @@ func (f *injector) RoundTrip(req *message.Request, next message.Handler) (*messa
 		f.alreadyExists.Inc()
 		return next.RoundTrip(req)
 	}
+	if req.Method == "TRACE" {
+		// Its answer is the request as the upstream received it.
+		f.failed.Inc()
+		return message.LocalReply(req, 403, "TRACE cannot carry an injected credential.", "failed_to_inject_credential"), nil
+	}
 	if value, ok := f.credential.value(); ok {
 		f.injected.Inc()
 		req.Header.SetField(message.Field{Name: header, Value: value, Secrecy: message.Credential})
