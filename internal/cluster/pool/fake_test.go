@@ -120,9 +120,9 @@ func (r *rig) wantOpen(want int) {
 	r.want("open connections", int(r.store.Root().Gauge("upstream_cx_active").Value()), want)
 }
 
-// call is a request in progress. It is its own body, which is how a fakeConn finds it.
+// call is a request in progress. It is its own endpoint, which is how a fakeConn finds it.
 type call struct {
-	message.Body
+	message.Handler
 	req    *message.Request
 	result chan error
 
@@ -131,10 +131,12 @@ type call struct {
 	err     error
 }
 
-func (r *rig) send(key Key) *call {
+func (r *rig) send(key Key) *call { return r.sendBody(key, nil) }
+
+func (r *rig) sendBody(key Key, body message.Body) *call {
 	c := &call{req: new(message.Request), result: make(chan error)}
 	c.req.Reset()
-	c.req.Body = c
+	c.req.Endpoint, c.req.Body = c, body
 	go func() {
 		_, c.err = r.RoundTrip(c.req, key)
 		c.done = true
@@ -184,7 +186,7 @@ func (c *fakeConn) Reserve() bool {
 }
 
 func (c *fakeConn) RoundTrip(req *message.Request) (resp *message.Response, err error) {
-	call := req.Body.(*call)
+	call := req.Endpoint.(*call)
 	call.carrier.Store(c)
 	select {
 	case err = <-call.result:

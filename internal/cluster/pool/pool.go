@@ -95,6 +95,14 @@ func (p *Pool) Load() int64 { return p.load.Load() }
 // RoundTrip sends req on a connection for key, which it records in req.Info.Upstream.
 // A request that the upstream cannot have acted on is replayed on another connection.
 func (p *Pool) RoundTrip(req *message.Request, key Key) (*message.Response, error) {
+	var kept *keptBody
+	body := req.Body
+	defer func() {
+		if kept != nil {
+			req.Body = body
+			kept.stop()
+		}
+	}()
 	for replays := 0; ; replays++ {
 		// Whatever spoiled the earlier connections may have spoiled every pooled one,
 		// so the last try has a new connection to itself.
@@ -103,21 +111,40 @@ func (p *Pool) RoundTrip(req *message.Request, key Key) (*message.Response, erro
 		if err != nil {
 			return nil, err
 		}
+		if c.http2 && kept == nil && body != nil && !req.IsTunnel() {
+			kept = keep(body)
+			req.Body, _ = kept.rewind()
+		}
 		resp, err := c.roundTrip(req)
-		if err == nil || last || !isReplayable(err) {
-			return resp, err
+		if err == nil {
+			return resp, nil
+		}
+		failure, ok := errors.AsType[*message.UpstreamError](err)
+		if !ok || last || !readyForReplay(req, kept, failure) {
+			return nil, err
 		}
 		p.cfg.Stats.replays.Inc()
-		p.mu.Lock()
-		c.retire()
-		c.lane.advance()
-		p.mu.Unlock()
+		// A connection that refuses a stream may merely be full. If it is going away, it
+		// takes no more by itself.
+		if failure.Reason != message.RefusedStream {
+			p.mu.Lock()
+			c.retire()
+			c.lane.advance()
+			p.mu.Unlock()
+		}
 	}
 }
 
-func isReplayable(err error) bool {
-	failure, ok := errors.AsType[*message.UpstreamError](err)
-	return ok && failure.Replayable
+// readyForReplay reports whether req is safe to send again, and if so leaves its body at the start.
+func readyForReplay(req *message.Request, kept *keptBody, failure *message.UpstreamError) bool {
+	if failure.Replayable || kept == nil || failure.Reason != message.RefusedStream {
+		return failure.Replayable
+	}
+	body, ok := kept.rewind()
+	if ok {
+		req.Body = body
+	}
+	return ok
 }
 
 // acquire returns a connection with room reserved for req.
