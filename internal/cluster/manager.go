@@ -89,9 +89,14 @@ func (m *Manager) Get(name string) (extension.Cluster, bool) {
 	return nil, false
 }
 
-// Require implements [extension.Clusters].
+// Require implements [extension.Clusters]. It also warns if a resource that injects a
+// credential relies on a cluster, compiled earlier, that verifies nothing.
 func (m *Manager) Require(s compile.Scope, name string) {
-	if _, ok := m.slot(name); ok {
+	if defined, ok := m.slot(name); ok {
+		if c := defined.cluster.Load(); c != nil && s.CarriesCredential() && c.UnverifiedTLS() {
+			s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
+				"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
+		}
 		return
 	}
 	var known []string

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -151,6 +152,29 @@ func TestCredentialOverUnverifiedTLSEarnsAWarning(t *testing.T) {
 	} {
 		if notes := start(t, config).resource.Notes(); len(notes) != want {
 			t.Errorf("%s: notes = %v, want %d", config, notes, want)
+		}
+	}
+}
+
+func TestListenerThatInjectsIsWarnedOfUnverifiedTLS(t *testing.T) {
+	tests := []struct {
+		cluster string
+		injects bool
+		want    int
+	}{
+		{withTLS(""), true, 1},
+		{withTLS(""), false, 0},
+		{"", true, 0},
+		{withTLS("common_tls_context {" + trusting(newCA(t)) + "}"), true, 0},
+	}
+	for _, tt := range tests {
+		listener := compiletest.NewResource(t)
+		if tt.injects {
+			listener.Scope().MarkCredential()
+		}
+		start(t, tt.cluster).manager.Require(listener.Scope(), "up")
+		if notes := listener.Notes(); len(notes) != tt.want {
+			t.Errorf("%+v: notes = %v", tt, notes)
 		}
 	}
 }
