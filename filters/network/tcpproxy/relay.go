@@ -33,8 +33,6 @@ type flow struct {
 
 	life     *message.Lifetime
 	opposite *flow
-	// writing is held until a write's failure has been acted on.
-	writing sync.Mutex
 	// lingerVotes reaches 2 when to has closed, and all that it sent has been passed on.
 	lingerVotes atomic.Int32
 }
@@ -105,8 +103,6 @@ func nextSize(size, filled int) int {
 
 func (f *flow) write(data []byte) bool {
 	f.life.Touch()
-	f.writing.Lock()
-	defer f.writing.Unlock()
 	n, err := f.to.Write(data)
 	f.own.Add(int64(n))
 	f.total.Add(uint64(n))
@@ -144,25 +140,8 @@ func (f *flow) end(err error) {
 		f.life.Cancel(err)
 		return
 	}
-	if isDisconnected(f.from) {
-		// A socket reports a reset once. If a write was told, we saw a false end of file.
-		f.opposite.writing.Lock()
-		defer f.opposite.writing.Unlock()
-	}
-	if f.life.Err() == nil && socket.CloseWrite(f.to) != nil {
-		// TLS gives up on close_notify if the peer is slow, but a FIN can wait its turn.
-		// If the peer is gone, the opposite flow will find that out.
-		_ = socket.CloseWrite(beneathTLS(f.to))
+	if f.life.Err() == nil {
+		_ = socket.CloseWrite(f.to) // If the peer is gone, the opposite flow will find that out.
 	}
 	f.opposite.voteToLinger()
-}
-
-func beneathTLS(conn net.Conn) net.Conn {
-	for {
-		layer, ok := conn.(interface{ NetConn() net.Conn })
-		if !ok {
-			return conn
-		}
-		conn = layer.NetConn()
-	}
 }
