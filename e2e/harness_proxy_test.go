@@ -55,6 +55,7 @@ func launchProxy(t *testing.T, bootstrap string, flags ...string) *proxy {
 		close(p.exited)
 	}()
 	t.Cleanup(p.stopAndInspect)
+	t.Cleanup(p.inspectAdminPages)
 	eventually(t, "the admin port is bound", func() bool {
 		if p.hasExited() {
 			t.Fatalf("the proxy exited at once, given:\n%s", bootstrap)
@@ -75,13 +76,17 @@ func (p *proxy) hasExited() bool {
 	}
 }
 
+func (p *proxy) inspectAdminPages() {
+	if p.hasExited() || p.t.Failed() {
+		return
+	}
+	for _, page := range []string{"/config_dump", "/stats", "/stats/prometheus", "/ready/waiting", "/config_notes"} {
+		wantNoSecret(p.t, page, p.admin(page).body)
+	}
+}
+
 func (p *proxy) stopAndInspect() {
 	t := p.t
-	if !p.hasExited() && !t.Failed() {
-		for _, page := range []string{"/config_dump", "/stats", "/stats/prometheus", "/ready/waiting", "/config_notes"} {
-			wantNoSecret(t, page, p.admin(page).body)
-		}
-	}
 	_ = p.cmd.Process.Signal(syscall.SIGTERM)
 	select {
 	case <-p.exited:

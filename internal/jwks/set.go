@@ -16,8 +16,8 @@ import (
 
 	"github.com/go-jose/go-jose/v4"
 	"github.com/go-jose/go-jose/v4/json"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // minRSABits is the least that crypto/rsa verifies with.
@@ -82,10 +82,7 @@ func parseSet(document []byte, previous *Set) (*Set, error) {
 }
 
 func listKeys(document []byte) ([]json.RawMessage, error) {
-	// Windows tools write byte order marks, and PowerShell's ">" writes UTF-16.
-	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), document); err == nil {
-		document = decoded
-	}
+	document = textfile.Decode(document)
 	var listed struct {
 		Keys []json.RawMessage `json:"keys"`
 		// These two tell what was given in a key set's place.

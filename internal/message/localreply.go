@@ -9,7 +9,7 @@ import (
 // LocalReply returns the proxy's own answer to req, in Envoy's form: plain text, or
 // for a gRPC call a headers-only status. Details go to the access log alone.
 func LocalReply(req *Request, status int, body, details string) *Response {
-	return LocalReplyWithGRPCStatus(req, status, grpcStatusFor(status), body, details)
+	return LocalReplyWithGRPCStatus(req, status, GRPCStatusFor(status), body, details)
 }
 
 // LocalReplyWithGRPCStatus is [LocalReply] for a gRPC status that does not follow from the HTTP one.
@@ -35,7 +35,8 @@ func LocalReplyWithGRPCStatus(req *Request, status, grpcStatus int, body, detail
 	return resp
 }
 
-func grpcStatusFor(status int) int {
+// GRPCStatusFor returns the gRPC status that an HTTP one stands for.
+func GRPCStatusFor(status int) int {
 	const unknown, permissionDenied, unimplemented, internal, unavailable, unauthenticated = 2, 7, 12, 13, 14, 16
 	switch status {
 	case 400:

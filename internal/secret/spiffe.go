@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // addTrustDomains compiles the SPIFFE validator, the only custom one.
@@ -67,7 +68,7 @@ func (b *trustBuilder) readBundleMap(s compile.Scope, source *corev3.DataSource)
 	var bundleMap struct {
 		TrustDomains map[string]json.RawMessage `json:"trust_domains"`
 	}
-	if json.Unmarshal(plainText(data), &bundleMap) != nil || len(bundleMap.TrustDomains) == 0 {
+	if json.Unmarshal(textfile.Decode(data), &bundleMap) != nil || len(bundleMap.TrustDomains) == 0 {
 		s.Fail("it is not JSON that lists trust domains", fix)
 		return nil
 	}

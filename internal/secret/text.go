@@ -2,34 +2,13 @@ package secret
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/pem"
 	"slices"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
-
-// plainText returns data as UTF-8 without a byte order mark. Windows tools write those,
-// and PowerShell's ">" writes UTF-16.
-func plainText(data []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	}
-	if order == nil || len(data)%2 != 0 {
-		return bytes.TrimPrefix(data, []byte(byteOrderMark))
-	}
-	units := make([]uint16, 0, len(data)/2)
-	for rest := data[2:]; len(rest) > 0; rest = rest[2:] {
-		units = append(units, order.Uint16(rest))
-	}
-	return []byte(string(utf16.Decode(units)))
-}
 
 const (
 	byteOrderMark = "\ufeff"
@@ -43,7 +22,7 @@ const (
 // decodePEM returns every block of data. If there is none, or one is damaged, it reports that at s and returns nil.
 func decodePEM(s compile.Scope, data []byte) []*pem.Block {
 	// Joining files leaves their marks in the middle, and may mix their line endings.
-	text := []byte(strings.NewReplacer(byteOrderMark, "", "\r\n", "\n", "\r", "\n").Replace(string(plainText(data))))
+	text := []byte(strings.NewReplacer(byteOrderMark, "", "\r\n", "\n", "\r", "\n").Replace(string(textfile.Decode(data))))
 	var blocks []*pem.Block
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
 		blocks = append(blocks, block)

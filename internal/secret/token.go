@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // Token is a credential that can be a header's value. It prints as [redacted].
@@ -45,7 +46,7 @@ func (tokenKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token
 		if !ok {
 			return nil
 		}
-		value = strings.TrimSpace(string(plainText(data)))
+		value = strings.TrimSpace(string(textfile.Decode(data)))
 	}
 	switch {
 	case value == "":

@@ -44,21 +44,5 @@ func grpcStatusNumber(in Input) value {
 			return number(int64(status))
 		}
 	}
-	return number(int64(impliedGRPCStatus(in.Response.Status)))
-}
-
-func impliedGRPCStatus(httpStatus int) codes.Code {
-	switch httpStatus {
-	case 400:
-		return codes.Internal
-	case 401:
-		return codes.Unauthenticated
-	case 403:
-		return codes.PermissionDenied
-	case 404:
-		return codes.Unimplemented
-	case 429, 502, 503, 504:
-		return codes.Unavailable
-	}
-	return codes.Unknown
+	return number(int64(message.GRPCStatusFor(in.Response.Status)))
 }

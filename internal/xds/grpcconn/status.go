@@ -35,24 +35,8 @@ func checkIsGRPC(resp *message.Response) error {
 	if resp.Status == 200 && strings.HasPrefix(contentType, "application/grpc") {
 		return nil
 	}
-	return status.Errorf(codeForHTTPStatus(resp.Status),
+	return status.Errorf(codes.Code(message.GRPCStatusFor(resp.Status)),
 		"the answer is HTTP status %d with content type '%s'; check that the cluster leads to a gRPC server", resp.Status, contentType)
-}
-
-func codeForHTTPStatus(httpStatus int) codes.Code {
-	switch httpStatus {
-	case 400:
-		return codes.Internal
-	case 401:
-		return codes.Unauthenticated
-	case 403:
-		return codes.PermissionDenied
-	case 404:
-		return codes.Unimplemented
-	case 429, 502, 503, 504:
-		return codes.Unavailable
-	}
-	return codes.Unknown
 }
 
 func notHTTP2(cluster string) error {
