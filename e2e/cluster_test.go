@@ -1,7 +1,12 @@
 package e2e
 
 import (
+	"crypto/rand"
+	"io"
 	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 )
 
@@ -22,4 +27,34 @@ func TestClusterCountsTheRepliesToItsFailures(t *testing.T) {
 			wantEqual(t, stat, p.stat(stat), 1)
 		}
 	}
+}
+
+func TestUpstreamThatKeepsGoingAwayFailsNoPost(t *testing.T) {
+	t.Parallel()
+	const clients, each = 6, 20
+	var handled atomic.Int64
+	up := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		if handled.Add(1)%5 == 0 {
+			w.Header().Set("Connection", "close") // net/http sends GOAWAY for this.
+		}
+		_, _ = w.Write(body)
+	})
+	p := startProxy(t, gateway(listener{}, up.cluster(h2)))
+
+	var running sync.WaitGroup
+	for i := range clients {
+		c := p.client([]protocol{h1, h2}[i%2])
+		running.Go(func() {
+			for range each {
+				sent := strings.Repeat(rand.Text(), 2000)
+				if got, err := c.try(c.request("POST", "/", strings.NewReader(sent))); err != nil || got.body != sent {
+					t.Errorf("got %.100q, %v; want the body back", got.body, err)
+					return
+				}
+			}
+		})
+	}
+	running.Wait()
+	wantEqual(t, "requests handled", handled.Load(), clients*each)
 }
