@@ -34,8 +34,8 @@ var _ extension.Cluster = (*Cluster)(nil)
 // Name returns the name by which routes refer to the cluster.
 func (c *Cluster) Name() string { return c.name }
 
-// UnverifiedTLS reports whether the cluster speaks TLS and accepts any certificate.
-func (c *Cluster) UnverifiedTLS() bool {
+// unverifiedTLS reports whether the cluster speaks TLS and accepts any certificate.
+func (c *Cluster) unverifiedTLS() bool {
 	return c.connector.tls != nil && !c.connector.tls.VerifiesPeer()
 }
 

@@ -22,7 +22,7 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 		connector: compileConnector(ctx.Scope, cfg, deps, deps.Log),
 	}
 	c.http.compile(ctx, cfg, c.connector.tls != nil)
-	if ctx.CarriesCredential() && c.UnverifiedTLS() {
+	if ctx.CarriesCredential() && c.unverifiedTLS() {
 		ctx.Field("transport_socket").Warn("the cluster sends a credential but accepts any certificate, so " +
 			"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
 	}

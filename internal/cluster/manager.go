@@ -93,7 +93,7 @@ func (m *Manager) Get(name string) (extension.Cluster, bool) {
 // credential relies on a cluster, compiled earlier, that verifies nothing.
 func (m *Manager) Require(s compile.Scope, name string) {
 	if defined, ok := m.slot(name); ok {
-		if c := defined.cluster.Load(); c != nil && s.CarriesCredential() && c.UnverifiedTLS() {
+		if c := defined.cluster.Load(); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
 			s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
 				"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
 		}
