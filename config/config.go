@@ -55,6 +55,15 @@ func Read(src Source) (*Bootstrap, error) {
 // so it is fit to serve with only if [Bootstrap.Report] returns nil.
 func (b *Bootstrap) Proto() *bootstrapv3.Bootstrap { return b.message }
 
+// Warnings returns what is accepted but probably a slip, such as a key that is written twice.
+func (b *Bootstrap) Warnings() []string {
+	var all []string
+	for _, l := range b.layers {
+		all = append(all, l.doc.Warnings()...)
+	}
+	return all
+}
+
 func (b *Bootstrap) mergeFile(path string) error {
 	data, err := compile.ReadFile(path)
 	if err != nil {

@@ -20,6 +20,7 @@ type Document struct {
 	name     string
 	lines    map[compile.Path]int
 	problems []*compile.Problem
+	warnings []string
 }
 
 // Decode replaces the contents of into with data. A name ending in .pb or .pb_text selects
@@ -67,6 +68,7 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	if failure != nil {
 		return failure
 	}
+	d.warnOfRepeatedKeys(root)
 	d.lines[""] = root.Line
 	d.decodeMessage("", root, into.ProtoReflect())
 	return nil
@@ -74,6 +76,9 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 
 // Problems returns what could not be decoded.
 func (d *Document) Problems() []*compile.Problem { return d.problems }
+
+// Warnings returns what Envoy accepts too but is probably a slip, each with its file and line.
+func (d *Document) Warnings() []string { return d.warnings }
 
 // Err joins the problems, each with its file and line. It is nil if there are none.
 func (d *Document) Err() error {

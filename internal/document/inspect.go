@@ -2,6 +2,7 @@ package document
 
 import (
 	"fmt"
+	"slices"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -57,4 +58,25 @@ func inspectKey(key, value *yaml.Node) *unreadable {
 		}
 	}
 	return nil
+}
+
+// warnOfRepeatedKeys need not follow aliases, since it sees each anchor where that is written.
+func (d *Document) warnOfRepeatedKeys(node *yaml.Node) {
+	if node.Kind == yaml.MappingNode {
+		lines := make(map[string]int)
+		for pair := range slices.Chunk(node.Content, 2) {
+			key := resolve(pair[0])
+			if key.Tag == mergeTag || key.Tag == ignoreTag {
+				continue
+			}
+			if earlier, ok := lines[key.Value]; ok {
+				d.warnings = append(d.warnings, fmt.Sprintf(
+					"%s: a key comes again on line %d, so its value here is ignored; merge the two", d.place(earlier), pair[0].Line))
+			}
+			lines[key.Value] = pair[0].Line
+		}
+	}
+	for _, child := range node.Content {
+		d.warnOfRepeatedKeys(child)
+	}
 }

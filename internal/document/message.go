@@ -126,8 +126,13 @@ func holdsNull(field protoreflect.FieldDescriptor) bool {
 func (d *Document) refuseUnknownField(parent compile.Path, index int, e entry, message protoreflect.MessageDescriptor) {
 	name, fix := e.key, fmt.Sprintf("remove it, or check its indentation: it is read as a field of %s", message.Name())
 	nearest, isTypo := spelling.Nearest(e.key, fieldNames(message))
-	if isTypo {
+	switch homes := fieldsHolding(message, e.key); {
+	case e.key == "config" && message.Fields().ByName("typed_config") != nil:
+		fix = `write typed_config, with an "@type" beside its fields`
+	case isTypo:
 		fix = "did you mean " + nearest + "?"
+	case len(homes) == 1:
+		fix = "check its indentation: it may belong under " + homes[0]
 	}
 	// A slip such as {inline_string:hunter2} or {hunter2} turns a value into a key.
 	if !looksLikeFieldName(e.key) || isNull(e.value) && !isTypo {
@@ -139,6 +144,18 @@ func (d *Document) refuseUnknownField(parent compile.Path, index int, e entry, m
 	at := parent.Field(name)
 	d.lines[at] = e.line
 	d.fail(at, "unknown field", fix)
+}
+
+// fieldsHolding names the fields of message whose own type has a field called name.
+func fieldsHolding(message protoreflect.MessageDescriptor, name string) (holders []string) {
+	for i := range message.Fields().Len() {
+		field := message.Fields().Get(i)
+		inner := field.Message()
+		if inner != nil && !field.IsMap() && !hasOwnForm(inner) && inner.Fields().ByName(protoreflect.Name(name)) != nil {
+			holders = append(holders, string(field.Name()))
+		}
+	}
+	return holders
 }
 
 func looksLikeFieldName(key string) bool {

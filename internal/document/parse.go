@@ -2,6 +2,7 @@ package document
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"io"
@@ -23,9 +24,9 @@ func parse(text []byte, namedYAML bool) (root *yaml.Node, failure *unreadable) {
 		root, failure = onlyDocument(documents)
 	} else {
 		if looksLikeJSON && !namedYAML {
-			return nil, blameLookalike(text, explainJSONError(text))
+			return nil, blameForeignText(text, explainJSONError(text))
 		}
-		return nil, blameLookalike(text, explainYAMLError(text, err))
+		return nil, blameForeignText(text, explainYAMLError(text, err))
 	}
 	if failure != nil {
 		return nil, failure
@@ -76,6 +77,8 @@ func explainYAMLError(text []byte, err error) *unreadable {
 	case strings.Contains(reason, "anchor '"):
 		// Of the library's messages only this one quotes the input, here perhaps a password.
 		reason, fix = "an alias names no anchor", `define the anchor first, or put quotes around a value that begins with "*"`
+	case strings.Contains(reason, "alphabetic or numeric"):
+		reason, fix = "an alias or anchor has no valid name", `put quotes around a value that begins with "*" or "&"`
 	case bytes.HasPrefix(bytes.TrimLeft(content, " "), []byte("\t")):
 		fix = "indent with spaces, not tabs"
 	case strings.Contains(reason, "cannot start any token"):
@@ -102,17 +105,31 @@ func failingLine(text []byte, want error) (number int, content []byte) {
 	return index + 1, text[offsets[index]:offsets[index+1]]
 }
 
-// blameLookalike returns the likelier cause of a syntax error, if there is one close by.
-func blameLookalike(text []byte, failure *unreadable) *unreadable {
+// blameForeignText returns the likelier cause of a syntax error, if there is one close by
+// or on the first line, which the parser may take for the start of a long key.
+func blameForeignText(text []byte, failure *unreadable) *unreadable {
 	number := 0
 	for line := range bytes.Lines(text) {
-		if number++; number != failure.line && number != failure.line-1 {
+		if number++; number != failure.line && number != failure.line-1 && number != 1 {
 			continue
 		}
-		code, _, _ := strings.Cut(string(line), "#")
-		if lookalike := findLookalike(code, number); lookalike != nil {
-			return lookalike
+		code, _, _ := strings.Cut(strings.Trim(string(line), " \t\n"), "#")
+		if cause := cmp.Or(findLookalike(code, number), findMarkup(code, number)); cause != nil {
+			return cause
 		}
 	}
 	return failure
+}
+
+// findMarkup looks for what was meant for another program to take out.
+func findMarkup(code string, line int) *unreadable {
+	switch {
+	case strings.HasPrefix(code, "```"):
+		return &unreadable{line, "this line is a Markdown code fence", "remove the fences around the configuration"}
+	case strings.HasPrefix(code, "//"), strings.HasPrefix(code, "/*"):
+		return &unreadable{line, "neither YAML nor JSON has this kind of comment", `remove it, or in YAML begin it with "#"`}
+	case strings.Contains(code, ": ${"):
+		return &unreadable{line, "variables are not expanded", "fill them in first, as envsubst does"}
+	}
+	return nil
 }
