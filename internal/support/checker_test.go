@@ -78,6 +78,9 @@ func TestCheck(t *testing.T) {
 			config + ": type envoy.config.route.FilterConfig is not supported; did you mean envoy.config.route.v3.FilterConfig?"}},
 		{"corrupt Any", perFilter(`type_url: "x/envoy.config.core.v3.Pipe" value: "\xff"`), []string{config + ": the value is not a valid"}},
 		{"could be optional", wrapped(`config {type_url: "x/a.B"}`), []string{config + ".config: type a.B is not supported; remove it or set is_optional: true"}},
+		{"guards access", wrapped(`config {type_url: "x/a.rbac.B"}`), []string{
+			config + ".config: type a.rbac.B is not supported; it may decide who gets in, so do not just remove it; docs/compatibility.md lists what is supported",
+		}},
 		{"optional", wrapped(`config {type_url: "x/a.B"} is_optional: true`), nil},
 		{"supported and optional", wrapped(`is_optional: true config {` + packed("envoy.config.core.v3.Pipe", `path: "a" mode: 512`) + `}`), []string{
 			config + ".config.mode: the value is out of range; make it less than or equal to 511"}},
@@ -137,8 +140,9 @@ func TestWriteMarkdown(t *testing.T) {
 	if err := newChecker(t, table).WriteMarkdown(&page); err != nil {
 		t.Fatal(err)
 	}
-	want := "### envoy.config.core.v3.HeaderValueOption\n\n- **Honoured:** `header`, `append_action` (only ADD_IF_ABSENT)\n" +
-		"- **Harmless:** `append` (why)\n- **Refused:** `keep_empty_value`\n"
+	want := "A type or field that is not listed is refused.\n\n### envoy.config.core.v3\n\n" +
+		"| Message | Honoured | Harmless, and left out |\n|---|---|---|\n" +
+		"| HeaderValueOption | `header`, `append_action` (only ADD_IF_ABSENT) | `append`: why |\n"
 	if page.String() != want {
 		t.Errorf("page = %q, want %q", page.String(), want)
 	}

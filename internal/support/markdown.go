@@ -7,30 +7,33 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/reflect/protoreflect"
+
 	"github.com/sendling/sendling/internal/support/spelling"
 )
 
-// WriteMarkdown writes what becomes of every field, under a third-level heading for
-// each message type.
+// WriteMarkdown lists the fields that are accepted, in one table for each protobuf package,
+// under a third-level heading.
 func (c *Checker) WriteMarkdown(w io.Writer) error {
-	var sections []string
+	rows := make(map[protoreflect.FullName]string)
 	for _, name := range slices.Sorted(maps.Keys(c.tables)) {
-		sections = append(sections, fmt.Sprintf("### %s\n\n%s", name, c.tables[name].markdown()))
+		table := c.tables[name]
+		pkg := table.message.ParentFile().Package()
+		rows[pkg] += fmt.Sprintf("| %s | %s | %s |\n",
+			strings.TrimPrefix(string(name), string(pkg)+"."), table.markdownCell(honoured), table.markdownCell(harmless))
 	}
-	_, err := io.WriteString(w, strings.Join(sections, "\n"))
+	var page strings.Builder
+	page.WriteString("A type or field that is not listed is refused.\n")
+	for _, pkg := range slices.Sorted(maps.Keys(rows)) {
+		fmt.Fprintf(&page, "\n### %s\n\n| Message | Honoured | Harmless, and left out |\n|---|---|---|\n%s", pkg, rows[pkg])
+	}
+	_, err := io.WriteString(w, page.String())
 	return err
 }
 
-// markdown gives one line to each group of fields that share a verdict and its text.
-func (t Table) markdown() string {
-	if t.message.Fields().Len() == 0 {
-		return "It has no fields.\n"
-	}
-	return t.markdownLines("Honoured", honoured) + t.markdownLines("Harmless", harmless) + t.markdownLines("Refused", refused)
-}
-
-func (t Table) markdownLines(title string, v verdict) string {
-	namesByText := make(map[string][]string)
+// markdownCell gives one line to each group of fields that share the verdict and its reason.
+func (t Table) markdownCell(v verdict) string {
+	namesByReason := make(map[string][]string)
 	for i := range t.message.Fields().Len() {
 		name := t.message.Fields().Get(i).Name()
 		r := t.fields[name]
@@ -41,15 +44,15 @@ func (t Table) markdownLines(title string, v verdict) string {
 		if len(r.values) > 0 {
 			shown += " (only " + spelling.Alternatives(r.values) + ")"
 		}
-		namesByText[r.text] = append(namesByText[r.text], shown)
+		namesByReason[r.text] = append(namesByReason[r.text], shown)
 	}
-	var lines strings.Builder
-	for _, text := range slices.Sorted(maps.Keys(namesByText)) {
-		fmt.Fprintf(&lines, "- **%s:** %s", title, strings.Join(namesByText[text], ", "))
-		if text != "" {
-			fmt.Fprintf(&lines, " (%s)", strings.NewReplacer("<", `\<`, "*", `\*`).Replace(text))
+	var lines []string
+	for _, reason := range slices.Sorted(maps.Keys(namesByReason)) {
+		line := strings.Join(namesByReason[reason], ", ")
+		if reason != "" {
+			line += ": " + strings.NewReplacer("<", `\<`, "*", `\*`, "|", `\|`).Replace(reason)
 		}
-		lines.WriteByte('\n')
+		lines = append(lines, line)
 	}
-	return lines.String()
+	return strings.Join(lines, "<br>")
 }

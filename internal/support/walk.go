@@ -184,6 +184,9 @@ func (w *walk) refuseType(p position, name protoreflect.FullName) {
 			fix = "remove it or set is_optional: true"
 		}
 	}
+	if guardsAccess(name) {
+		fix = "it may decide who gets in, so do not just remove it; docs/compatibility.md lists what is supported"
+	}
 	known := make([]string, 0, len(w.tables))
 	for tableName := range w.tables {
 		known = append(known, string(tableName))
