@@ -21,7 +21,7 @@ func isSecretField(msg protoreflect.Message, field protoreflect.FieldDescriptor)
 		source := msg.Get(field).Message()
 		return stringField(source, "filename") == "" && stringField(source, "environment_variable") == ""
 	case isNamedValue(msg.Descriptor()) && name != "name" && name != "key" && (isText(field) || field.Message() != nil):
-		return suggestsCredential(stringField(msg, "name") + " " + stringField(msg, "key"))
+		return suggestsCredential(stringField(msg, "name")+" "+stringField(msg, "key")) || hasAuthScheme(stringField(msg, "value"))
 	case isText(field) || field.Message() != nil && field.Message().Name() == "DataSource":
 		endings := []string{"password", "secret", "_token", "private_key", "json_key", "api_key"}
 		return slices.ContainsFunc(endings, func(ending string) bool { return strings.HasSuffix(name, ending) })
@@ -41,6 +41,12 @@ func suggestsCredential(name string) bool {
 	name = strings.ReplaceAll(strings.ToLower(name), "authority", "")
 	words := []string{"auth", "cookie", "key", "token", "secret", "passw", "credential", "signature", "session", "jwt", "bearer", "assertion"}
 	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
+}
+
+// hasAuthScheme recognises a credential by its form, under a header of any name.
+func hasAuthScheme(value string) bool {
+	scheme, _, ok := strings.Cut(value, " ")
+	return ok && (strings.EqualFold(scheme, "Bearer") || strings.EqualFold(scheme, "Basic"))
 }
 
 // holdsPrivateKey finds a key wherever it was pasted, such as after a certificate chain.
