@@ -10,7 +10,6 @@
 package http2
 
 import (
-	"bufio"
 	"errors"
 	"io"
 	"net"
@@ -29,9 +28,8 @@ const (
 	frameHeaderSize = 9
 	// maxFrameSize is the protocol's default, which we never exceed in either direction:
 	// larger frames would only make other streams wait.
-	maxFrameSize   = 16 << 10
-	maxStreamID    = 1<<31 - 1
-	readBufferSize = 32 << 10
+	maxFrameSize = 16 << 10
+	maxStreamID  = 1<<31 - 1
 )
 
 // side is what differs between a server and a client. Its methods are called with the
@@ -59,7 +57,7 @@ type conn struct {
 	framer *http2.Framer
 
 	// These belong to the reader.
-	in          *bufio.Reader
+	in          *input
 	block       headerBlock
 	emptyFrames uint32
 
@@ -95,7 +93,7 @@ type conn struct {
 
 func (c *conn) init(sock net.Conn, source io.Reader, opts *codec.Options, side side, maxHeaderBytes int) {
 	c.sock, c.opts, c.side = sock, opts, side
-	c.in = bufio.NewReaderSize(source, readBufferSize)
+	c.in = newInput(source)
 	c.framer = http2.NewFramer(&c.out, c.in)
 	c.framer.SetMaxReadFrameSize(maxFrameSize)
 	c.changed.L, c.out.ready.L = &c.mu, &c.mu

@@ -72,11 +72,10 @@ func (c *conn) readPayload(head http2.FrameHeader) ([]byte, error) {
 	if head.StreamID == 0 {
 		return nil, protocolError(head.Type.String() + " on stream 0")
 	}
-	payload, err := c.in.Peek(int(head.Length))
+	payload, err := c.in.take(int(head.Length))
 	if err != nil {
 		return nil, withinFrame(err)
 	}
-	_, _ = c.in.Discard(len(payload))
 	// DATA and HEADERS use the same bit.
 	if head.Type == http2.FrameContinuation || !head.Flags.Has(http2.FlagDataPadded) {
 		return payload, nil

@@ -76,14 +76,13 @@ func (s *server) Serve() error {
 }
 
 func (s *server) readClient() error {
-	preface, err := s.in.Peek(len(Preface))
+	preface, err := s.in.take(len(Preface))
 	switch {
 	case string(preface) != Preface[:len(preface)]:
 		return protocolError("the client did not send the HTTP/2 preface")
 	case err != nil:
 		return err
 	}
-	_, _ = s.in.Discard(len(preface))
 	return s.readLoop()
 }
 
