@@ -93,6 +93,9 @@ func (k *call) failed(cause error) error {
 	reset, wasReset := errors.AsType[peerReset](cause)
 	lost, wasLost := errors.AsType[*connLost](cause)
 	switch {
+	case errors.Is(cause, errGoingAway) && k.heard:
+		// An upstream that has begun to answer has processed the request, whatever it says.
+		err.Reason = message.ConnectionTerminated
 	case errors.Is(cause, errGoingAway), wasReset && http2.ErrCode(reset) == http2.ErrCodeRefusedStream && !k.heard:
 		err.Reason, err.Replayable = message.RefusedStream, unanswered
 	case wasReset:

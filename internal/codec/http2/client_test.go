@@ -121,6 +121,7 @@ func TestClientJudgesFailures(t *testing.T) {
 		"refused tunnel":    {"CONNECT", text("a"), refuse, message.RefusedStream, true},
 		"GOAWAY":            {"POST", nil, goAway, message.RefusedStream, true},
 		"GOAWAY with body":  {"POST", text("a"), goAway, message.RefusedStream, false},
+		"GOAWAY after 100":  {"POST", text("a"), func(s *rawServer) { s.headers(3, false, ":status", "100"); goAway(s) }, message.ConnectionTerminated, false},
 		"reset":             {"GET", nil, func(s *rawServer) { s.cancel(3) }, message.RemoteReset, false},
 		"closed on GET":     {"GET", nil, hangUp, message.ConnectionTerminated, true},
 		"closed on POST":    {"POST", nil, hangUp, message.ConnectionTerminated, false},
@@ -239,5 +240,20 @@ func TestClientFollowsStreamLimit(t *testing.T) {
 		equal(t, "capacity changes", s.owner.changed.Load(), 2)
 		s.get()
 		s.one(http2.FrameHeaders, 2*streamsBeforeSettings+1)
+	})
+}
+
+func TestTableSizeChangeComesFirstInTrailers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, body := accept(t), newFeed()
+		body.trailer = new(message.Header)
+		body.trailer.Add("x-request-id", "1")
+		body.trailer.Add("checksum", "c")
+		s.send(newRequest(t, "POST", body))
+		s.one(http2.FrameHeaders, 1)
+		s.set(http2.SettingHeaderTableSize, defaultTableSize/2)
+		synctest.Wait()
+		body.endWith(io.EOF)
+		equal(t, "trailer", s.one(http2.FrameHeaders, 1).field("checksum"), "c")
 	})
 }

@@ -18,8 +18,8 @@ const (
 	literalContentLength = "\x0f\x0d"
 )
 
-// blockEncoder builds one header block at a time. A block starts with a call to indexed
-// or status, which is where HPACK announces a new table size.
+// blockEncoder builds one header block at a time. A block's first field must go through
+// the HPACK encoder, since that is where it announces a new table size.
 type blockEncoder struct {
 	hpack *hpack.Encoder
 	block []byte
@@ -79,7 +79,7 @@ func (e *blockEncoder) header(h *message.Header) {
 		case !isWritten(f):
 		case f.Secrecy != message.Plain:
 			_ = e.hpack.WriteField(hpack.HeaderField{Name: f.Name, Value: f.Value, Sensitive: true})
-		case rarelyRepeats(f.Name):
+		case rarelyRepeats(f.Name) && len(e.block) > 0:
 			// The HPACK encoder would either index it or forbid every later hop to.
 			e.block = appendString(appendString(append(e.block, literalNewName...), f.Name), f.Value)
 		default:
