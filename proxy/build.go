@@ -61,7 +61,9 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 
 	static := cfg.GetStaticResources()
 	for _, c := range static.GetClusters() {
-		b.clusters.Declare(c.GetName())
+		if c.GetName() != "" {
+			b.clusters.Declare(c.GetName())
+		}
 	}
 	for i, s := range static.GetSecrets() {
 		_, ctx := b.check(staticPath("secrets", i), s)
@@ -166,6 +168,10 @@ func (b *builder) problems() error {
 // logNotes says once what was left out or looks unwise, and keeps that for the admin port.
 func (b *builder) logNotes() {
 	log := b.env.Log.With("component", "config")
+	for _, warning := range b.bootstrap.Warnings() {
+		log.Warn(warning)
+		b.notes = append(b.notes, warning)
+	}
 	for _, resource := range b.resources {
 		for _, note := range resource.Notes() {
 			text := b.bootstrap.Locate(string(note.Path)) + ": "

@@ -37,6 +37,7 @@ func bootstrapTables() []support.Table {
 			Harmless("the log has one format", "application_log_config").
 			Harmless("it tunes Envoy's threads or memory",
 				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config").
+			Refused("remove it, and limit connections with the clusters' circuit_breakers", "overload_manager").
 			Refused("put the listeners and clusters in static_resources", "dynamic_resources"),
 		support.Honour(&bootstrapv3.Bootstrap_StaticResources{}, "listeners", "clusters", "secrets"),
 		support.Honour(&bootstrapv3.Admin{}, "address").
