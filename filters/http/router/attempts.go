@@ -8,6 +8,7 @@ import (
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/replay"
 )
 
 // attempts sends a request until its plan is content. Each attempt is a fork, so that
@@ -16,7 +17,7 @@ type attempts struct {
 	exchange
 	clock *clock
 	// recording is nil if there is no body, or nothing to retry on.
-	recording *recording
+	recording *replay.Recording
 	// interimSent ends retries, since the client has heard from one upstream already.
 	interimSent bool
 	// reachedUpstream is true once any attempt may have sent a part of the request.
@@ -36,7 +37,7 @@ func newAttempts(x exchange) *attempts {
 	}
 	if x.plan.retryOn != 0 {
 		abandoned := func() { x.cluster.Count(extension.RetryAbandoned) }
-		a.recording = newRecording(x.req.Body, x.forwarding.BufferLimit(x.req), abandoned)
+		a.recording = replay.Record(x.req.Body, x.forwarding.BufferLimit(x.req), abandoned)
 	}
 	return a
 }
@@ -45,7 +46,7 @@ func (a *attempts) run() (*message.Response, error) {
 	resp, err := a.retryUntilDone()
 	a.endRetry()
 	if a.recording != nil {
-		a.recording.stop()
+		a.recording.Stop()
 	}
 	a.clock.stopWith(resp)
 	return a.finish(resp, err, a.clock.started())
@@ -73,7 +74,7 @@ func (a *attempts) retryUntilDone() (*message.Response, error) {
 func (a *attempts) fork() *message.Request {
 	attempt := a.req.Fork()
 	if a.recording != nil {
-		attempt.Body = a.recording.replay()
+		attempt.Body = a.recording.Replay()
 	}
 	if a.req.Interim != nil {
 		attempt.Interim = a.interim
@@ -118,7 +119,7 @@ func (a *attempts) explain(err error) error {
 		return cause
 	}
 	if a.recording != nil {
-		if cause := a.recording.failure(); cause != nil {
+		if cause := a.recording.Failure(); cause != nil {
 			return cause
 		}
 	}
@@ -144,7 +145,7 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 			a.cluster.Count(extension.RetrySucceeded)
 		}
 		return false
-	case a.recording != nil && !a.recording.replayable():
+	case a.recording != nil && !a.recording.Replayable():
 		return false
 	case a.sent > a.plan.policy.Retries:
 		a.req.Info.Flags |= message.UpstreamRetryLimitExceeded
@@ -158,7 +159,7 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 	}
 	a.releaseRetry = release
 	// The last attempt may still be reading, and have passed the limit by now.
-	return a.recording == nil || a.recording.rewind()
+	return a.recording == nil || a.recording.Rewind()
 }
 
 func (a *attempts) endRetry() {

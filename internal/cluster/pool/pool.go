@@ -16,6 +16,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/replay"
 )
 
 const (
@@ -95,12 +96,12 @@ func (p *Pool) Load() int64 { return p.load.Load() }
 // RoundTrip sends req on a connection for key, which it records in req.Info.Upstream.
 // A request that the upstream cannot have acted on is replayed on another connection.
 func (p *Pool) RoundTrip(req *message.Request, key Key) (*message.Response, error) {
-	var kept *keptBody
+	var kept *replay.Recording
 	body := req.Body
 	defer func() {
 		if kept != nil {
 			req.Body = body
-			kept.stop()
+			kept.Stop()
 		}
 	}()
 	for replays := 0; ; replays++ {
@@ -112,8 +113,8 @@ func (p *Pool) RoundTrip(req *message.Request, key Key) (*message.Response, erro
 			return nil, err
 		}
 		if c.http2 && kept == nil && body != nil && !req.IsTunnel() {
-			kept = keep(body)
-			req.Body, _ = kept.rewind()
+			kept = replay.Record(body, maxKeptBody, func() {})
+			req.Body = kept.Replay()
 		}
 		resp, err := c.roundTrip(req)
 		if err == nil {
@@ -135,16 +136,20 @@ func (p *Pool) RoundTrip(req *message.Request, key Key) (*message.Response, erro
 	}
 }
 
+// maxKeptBody is how much of a body may have been read for its request to be replayed. An
+// HTTP/2 upstream refuses a stream only when the body is already on its way.
+const maxKeptBody = 256 << 10
+
 // readyForReplay reports whether req is safe to send again, and if so leaves its body at the start.
-func readyForReplay(req *message.Request, kept *keptBody, failure *message.UpstreamError) bool {
+func readyForReplay(req *message.Request, kept *replay.Recording, failure *message.UpstreamError) bool {
 	if failure.Replayable || kept == nil || failure.Reason != message.RefusedStream {
 		return failure.Replayable
 	}
-	body, ok := kept.rewind()
-	if ok {
-		req.Body = body
+	if !kept.Rewind() {
+		return false
 	}
-	return ok
+	req.Body = kept.Replay()
+	return true
 }
 
 // acquire returns a connection with room reserved for req.

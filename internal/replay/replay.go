@@ -1,4 +1,5 @@
-package router
+// Package replay lets a request's body be sent more than once.
+package replay
 
 import (
 	"errors"
@@ -11,12 +12,12 @@ import (
 
 var errSuperseded = errors.New("another attempt has taken over the request's body")
 
-// recording streams a request's body to one attempt at a time, and keeps a copy for the next.
+// Recording streams a request's body to one attempt at a time, and keeps a copy for the next.
 //
 // An attempt that was given up may still be blocked in the source's Next, where nothing
 // short of cancelling the whole request can interrupt it. Its successor waits for it, and
 // finds what it read in the copy.
-type recording struct {
+type Recording struct {
 	source     message.Body
 	limit      int
 	onOverflow func()
@@ -36,28 +37,30 @@ type recording struct {
 	closed  bool
 }
 
-func newRecording(source message.Body, limit int, onOverflow func()) *recording {
-	r := &recording{source: source, limit: limit, onOverflow: onOverflow}
+// Record keeps up to limit bytes of source, and calls onOverflow if there are more.
+func Record(source message.Body, limit int, onOverflow func()) *Recording {
+	r := &Recording{source: source, limit: limit, onOverflow: onOverflow}
 	r.changed.L = &r.mu
 	return r
 }
 
-// replay returns the body from its start. Any call but the first must follow a rewind.
-func (r *recording) replay() message.Body {
+// Replay returns the body from its start. Any call but the first must follow a Rewind.
+func (r *Recording) Replay() message.Body {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.current = &replay{recording: r}
 	return r.current
 }
 
-func (r *recording) replayable() bool {
+// Replayable reports whether Rewind would succeed now.
+func (r *Recording) Replayable() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return !r.final
 }
 
-// rewind takes the body from the current attempt, unless too much has been read to start again.
-func (r *recording) rewind() bool {
+// Rewind takes the body from the current attempt, unless too much has been read to start again.
+func (r *Recording) Rewind() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.final {
@@ -68,8 +71,8 @@ func (r *recording) rewind() bool {
 	return true
 }
 
-// stop leaves the current attempt to stream the rest.
-func (r *recording) stop() {
+// Stop leaves the current attempt to stream the rest.
+func (r *Recording) Stop() {
 	r.mu.Lock()
 	r.final = true
 	r.unlockAndPassOnClose()
@@ -77,7 +80,7 @@ func (r *recording) stop() {
 
 // unlockAndPassOnClose closes the source once the last attempt has closed its replay.
 // That is how the client's side learns that a tunnel is over.
-func (r *recording) unlockAndPassOnClose() {
+func (r *Recording) unlockAndPassOnClose() {
 	due := r.final && r.current != nil && r.current.closed && !r.reading && !r.closed
 	r.closed = r.closed || due
 	r.mu.Unlock()
@@ -86,8 +89,8 @@ func (r *recording) unlockAndPassOnClose() {
 	}
 }
 
-// failure returns the error that cut the source short, if one did.
-func (r *recording) failure() error {
+// Failure returns the error that cut the source short, if one did.
+func (r *Recording) Failure() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if errors.Is(r.err, io.EOF) {
@@ -97,7 +100,7 @@ func (r *recording) failure() error {
 }
 
 // read is called with mu held, and lets go of it while it waits for the source.
-func (r *recording) read() []byte {
+func (r *Recording) read() []byte {
 	r.reading = true
 	r.mu.Unlock()
 	chunk, err := r.source.Next()
@@ -125,7 +128,7 @@ func cloneHeader(header *message.Header) *message.Header {
 
 // replay is one attempt's view of a recording.
 type replay struct {
-	recording *recording
+	recording *Recording
 	offset    int
 	trailer   *message.Header
 	closed    bool

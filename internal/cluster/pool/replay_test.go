@@ -5,7 +5,6 @@ import (
 	"io"
 	"strings"
 	"testing"
-	"testing/synctest"
 
 	"github.com/sendling/sendling/internal/message"
 )
@@ -44,39 +43,6 @@ func wantChunk(t *testing.T, body message.Body, want string, wantErr error) {
 	if got, err := body.Next(); string(got) != want || !errors.Is(err, wantErr) {
 		t.Errorf("Next = %.20q, %v; want %.20q, %v", got, err, want, wantErr)
 	}
-}
-
-func TestNextPassDoesNotWaitForOneThatIsBlocked(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		source := newFedBody("one")
-		kept := keep(source)
-		refused, _ := kept.rewind()
-		wantChunk(t, refused, "one", nil)
-		go wantChunk(t, refused, "", errMoved)
-		synctest.Wait()
-
-		replayed, _ := kept.rewind()
-		wantChunk(t, replayed, "one", nil)
-		if replayed.Ready() {
-			t.Error("the body is ready while the source is not")
-		}
-		kept.stop()
-		source.feed <- "two"
-		synctest.Wait()
-		source.feed <- "three"
-		close(source.feed)
-		wantChunk(t, replayed, "two", nil)
-		wantChunk(t, replayed, "three", nil)
-		wantChunk(t, replayed, "", io.EOF)
-		if replayed.Trailer() != &source.trailer {
-			t.Error("the trailers are lost")
-		}
-		for closes, body := range []message.Body{replayed, refused} {
-			if body.Close(); source.closes != closes {
-				t.Errorf("the source was closed %d times, want %d", source.closes, closes)
-			}
-		}
-	})
 }
 
 func TestRefusedStream(t *testing.T) {
