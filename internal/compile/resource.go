@@ -31,6 +31,8 @@ type Resource struct {
 	releases []func()
 
 	carriesCredential bool
+	credentials       []Credential
+	needs             []Need
 }
 
 // NewResource returns a resource that stands at root in its document.
@@ -48,6 +50,12 @@ func (r *Resource) Notes() []Note { return r.notes }
 // Gates returns what the resource waits for before it is warm.
 func (r *Resource) Gates() []*warmup.Gate { return r.gates }
 
+// Credentials returns the secrets that the resource presents or verifies with.
+func (r *Resource) Credentials() []Credential { return r.credentials }
+
+// Needs returns the ways by which the resource fetches what it waits for.
+func (r *Resource) Needs() []Need { return r.needs }
+
 // Start runs what was left to [Scope.OnStart].
 func (r *Resource) Start() error {
 	for _, start := range r.starts {
@@ -63,5 +71,5 @@ func (r *Resource) Release() {
 	for _, release := range slices.Backward(r.releases) {
 		release()
 	}
-	r.releases = nil
+	r.starts, r.releases = nil, nil
 }

@@ -6,20 +6,30 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/xds"
 )
 
 // Services are the parts of one proxy that outlive any listener or cluster.
 type Services struct {
-	Node     *corev3.Node
-	Registry *Registry
-	Clusters Clusters
-	Secrets  *secret.Store
-	KeySets  *jwks.Cache
-	LogSinks *accesslog.Sinks
+	Env       compile.Env
+	Checker   *support.Checker
+	Node      *corev3.Node
+	Registry  *Registry
+	Clusters  Clusters
+	Discovery *xds.Client
+	Secrets   *secret.Store
+	KeySets   *jwks.Cache
+	LogSinks  *accesslog.Sinks
 	// RootStats has no prefix.
 	RootStats stats.Scope
+	Notes     Notes
+
+	// started is false until the proxy starts, and for good if it is only validated.
+	started   bool
+	unstarted []admitted
 
 	// httpFilterNames holds the name of every HTTP filter compiled so far.
 	httpFilterNames map[string]bool
@@ -37,6 +47,13 @@ type Context struct {
 	Stats stats.Scope
 	// FilterName is the name that the configuration gives the filter being compiled.
 	FilterName string
+}
+
+// HoldStats returns scope, whose statistics are now dropped once no resource holds them.
+func (c Context) HoldStats(scope stats.Scope) stats.Scope {
+	held, release := scope.Hold()
+	c.OnRelease(release)
+	return held
 }
 
 // Field descends into a field.

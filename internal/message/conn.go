@@ -18,6 +18,10 @@ type Conn struct {
 	LocalCertificate *tls.Certificate
 	// BufferLimit is the listener's per_connection_buffer_limit_bytes.
 	BufferLimit int
+	// ShouldDrain reports, without blocking, whether the connection should be closed after
+	// the response at hand. Unlike Draining it closes no idle connection, which could
+	// cross with a request.
+	ShouldDrain func() bool
 	// Draining ends when the connection should finish what is under way and close.
 	Draining context.Context
 	// Closing ends when it must stop at once. The listener then closes the socket too.

@@ -165,6 +165,7 @@ func acquire[T Value](st *Store, s compile.Scope, k kind[T], id identity, feed f
 		st.entries[id.key()] = held
 	}
 	held.users++
+	s.Use(&held.entry.(*entry[T]).handle)
 	s.OnRelease(func() { st.release(id, held) })
 	return held.entry.(*entry[T])
 }

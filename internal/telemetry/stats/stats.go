@@ -35,6 +35,9 @@ type Store struct {
 	counters   table[Counter]
 	gauges     table[Gauge]
 	histograms table[Histogram]
+
+	mu     sync.Mutex
+	groups map[string]*group
 }
 
 // Root returns the scope with no prefix.
@@ -54,7 +57,7 @@ type table[T Counter | Gauge | Histogram] struct {
 	entries map[string]Entry[T]
 }
 
-func (t *table[T]) get(id Identity) *T {
+func (t *table[T]) get(id Identity) (stat *T, isNew bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	entry, ok := t.entries[id.Name]
@@ -65,7 +68,13 @@ func (t *table[T]) get(id Identity) *T {
 		entry = Entry[T]{Identity: id, Stat: new(T)}
 		t.entries[id.Name] = entry
 	}
-	return entry.Stat
+	return entry.Stat, !ok
+}
+
+func (t *table[T]) remove(name string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.entries, name)
 }
 
 func (t *table[T]) sorted() []Entry[T] {
@@ -80,6 +89,8 @@ func (t *table[T]) sorted() []Entry[T] {
 type Scope struct {
 	store  *Store
 	prefix Identity
+	// group is nil for statistics that are kept for good.
+	group *group
 }
 
 // Sub returns the scope below a fixed part of the name.
@@ -97,13 +108,15 @@ func (s Scope) Labelled(label, value string) Scope {
 }
 
 // Counter returns the named counter.
-func (s Scope) Counter(name string) *Counter { return s.store.counters.get(s.identity(name)) }
+func (s Scope) Counter(name string) *Counter { return lookUp(s, &s.store.counters, s.identity(name)) }
 
 // Gauge returns the named gauge.
-func (s Scope) Gauge(name string) *Gauge { return s.store.gauges.get(s.identity(name)) }
+func (s Scope) Gauge(name string) *Gauge { return lookUp(s, &s.store.gauges, s.identity(name)) }
 
 // Histogram returns the named histogram.
-func (s Scope) Histogram(name string) *Histogram { return s.store.histograms.get(s.identity(name)) }
+func (s Scope) Histogram(name string) *Histogram {
+	return lookUp(s, &s.store.histograms, s.identity(name))
+}
 
 func (s Scope) identity(name string) Identity {
 	name = sanitise(name)

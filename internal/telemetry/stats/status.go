@@ -53,5 +53,5 @@ func (s Scope) statusCounter(name, familySuffix string, label Label, nameSuffix 
 	id.Name += "_" + label.Value + nameSuffix
 	id.Family += familySuffix
 	id.Labels = append([]Label{label}, id.Labels...)
-	return s.store.counters.get(id)
+	return lookUp(s, &s.store.counters, id)
 }
