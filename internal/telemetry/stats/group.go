@@ -33,7 +33,7 @@ func (s Scope) Hold() (held Scope, release func()) {
 	}
 }
 
-func lookUp[T Counter | Gauge | Histogram](s Scope, t *table[T], id Identity) *T {
+func lookUp[T Kind](s Scope, t *table[T], id Identity) *T {
 	s.store.mu.Lock()
 	defer s.store.mu.Unlock()
 	if s.group != nil && s.group.holders == 0 {

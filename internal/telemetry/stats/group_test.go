@@ -21,3 +21,19 @@ func TestHeldStatisticsLastAsLongAsTheirHolders(t *testing.T) {
 		t.Errorf("counters = %v, want only the one that was never held", got)
 	}
 }
+
+func TestTextReadoutsAreHeldAndDropped(t *testing.T) {
+	var store Store
+	scope, release := store.Root().Sub("lds").Hold()
+	if text := scope.Text("version_text"); text.Used() || text.Value() != "" {
+		t.Errorf("a new readout is used, or holds %q", text.Value())
+	}
+	scope.Text("version_text").Set("7")
+	if got := store.Texts(); len(got) != 1 || got[0].Name != "lds.version_text" || got[0].Stat.Value() != "7" {
+		t.Errorf("texts = %v, want lds.version_text at 7", got)
+	}
+	release()
+	if got := store.Texts(); len(got) != 0 {
+		t.Errorf("texts = %v after the release, want none", got)
+	}
+}

@@ -1,4 +1,4 @@
-// Package stats keeps counters, gauges and histograms under Envoy's names.
+// Package stats keeps counters, gauges, histograms and text readouts under Envoy's names.
 //
 // Look a statistic up when compiling and keep the pointer: updating it is one atomic
 // operation, while the look-up takes a lock.
@@ -24,8 +24,13 @@ type Identity struct {
 	Labels []Label
 }
 
+// Kind is any of the kinds of statistic.
+type Kind interface {
+	Counter | Gauge | Histogram | Text
+}
+
 // Entry is a statistic in a [Store].
-type Entry[T Counter | Gauge | Histogram] struct {
+type Entry[T Kind] struct {
 	Identity
 	Stat *T
 }
@@ -35,6 +40,7 @@ type Store struct {
 	counters   table[Counter]
 	gauges     table[Gauge]
 	histograms table[Histogram]
+	texts      table[Text]
 
 	mu     sync.Mutex
 	groups map[string]*group
@@ -52,7 +58,10 @@ func (s *Store) Gauges() []Entry[Gauge] { return s.gauges.sorted() }
 // Histograms returns every histogram, sorted by name.
 func (s *Store) Histograms() []Entry[Histogram] { return s.histograms.sorted() }
 
-type table[T Counter | Gauge | Histogram] struct {
+// Texts returns every text readout, sorted by name.
+func (s *Store) Texts() []Entry[Text] { return s.texts.sorted() }
+
+type table[T Kind] struct {
 	mu      sync.Mutex
 	entries map[string]Entry[T]
 }
@@ -117,6 +126,9 @@ func (s Scope) Gauge(name string) *Gauge { return lookUp(s, &s.store.gauges, s.i
 func (s Scope) Histogram(name string) *Histogram {
 	return lookUp(s, &s.store.histograms, s.identity(name))
 }
+
+// Text returns the named text readout.
+func (s Scope) Text(name string) *Text { return lookUp(s, &s.store.texts, s.identity(name)) }
 
 func (s Scope) identity(name string) Identity {
 	name = sanitise(name)

@@ -44,6 +44,23 @@ func (g *Gauge) Value() int64 { return g.value.Load() }
 // Used reports whether the gauge was ever written.
 func (g *Gauge) Used() bool { return g.used.Load() }
 
+// Text is a readout of a string, such as a version.
+type Text struct{ value atomic.Pointer[string] }
+
+// Set replaces the value.
+func (t *Text) Set(value string) { t.value.Store(&value) }
+
+// Value returns the current value.
+func (t *Text) Value() string {
+	if value := t.value.Load(); value != nil {
+		return *value
+	}
+	return ""
+}
+
+// Used reports whether the readout was ever written.
+func (t *Text) Used() bool { return t.value.Load() != nil }
+
 // bucketBounds are Envoy's default upper bounds, in milliseconds.
 var bucketBounds = [...]float64{
 	0.5, 1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000, 300000, 600000, 1800000, 3600000,
