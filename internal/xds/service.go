@@ -15,9 +15,9 @@ import (
 
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/controlplane/grpcconn"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
-	"github.com/sendling/sendling/internal/xds/grpcconn"
 )
 
 // service is a compiled GrpcService.

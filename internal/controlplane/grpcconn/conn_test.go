@@ -17,8 +17,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/sendling/sendling/internal/controlplane/grpcconn"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/xds/grpcconn"
 	"github.com/sendling/sendling/internal/xds/xdstest"
 )
 
