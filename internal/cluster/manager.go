@@ -69,8 +69,8 @@ func (m *Manager) slot(name string) (*slot, bool) {
 
 // Add puts c into service. It is warm once all of its resource's gates are settled.
 // A cluster that it replaces drains when its own resource is released.
-func (m *Manager) Add(c *Cluster, gates []*warmup.Gate) {
-	c.gates = gates
+func (m *Manager) Add(c *Cluster, resource *compile.Resource) {
+	c.gates = resource.Gates()
 	s := m.declare(c.name)
 	if s.cluster.Swap(c) == nil {
 		m.added.Inc()

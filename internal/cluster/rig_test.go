@@ -67,7 +67,7 @@ func (r *rig) compile(text string) *rig {
 
 func (r *rig) start() *rig {
 	r.t.Helper()
-	r.manager.Add(r.cluster, r.resource.Gates())
+	r.manager.Add(r.cluster, r.resource)
 	compiletest.Start(r.t, r.resource)
 	r.ctx.Secrets.Start()
 	return r

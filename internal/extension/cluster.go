@@ -12,10 +12,14 @@ import (
 type Clusters interface {
 	// Get takes no lock. Call it for each request, since a cluster may be replaced.
 	Get(name string) (Cluster, bool)
-	// Require fails s unless the configuration defines the cluster, before or after s.
+	// Require fails s unless the cluster is known by now: the bootstrap defines it, before
+	// or after s, or CDS has sent it.
 	Require(s compile.Scope, name string)
+	// Expect is Require for a reference that a later CDS push may satisfy, and so fails
+	// only in a proxy that has no CDS.
+	Expect(s compile.Scope, name string)
 	// Handler carries the proxy's own requests, such as for SDS, keys and tokens. It
-	// waits for the cluster to be warm, and fills in a missing scheme.
+	// waits for the cluster to arrive and be warm, and fills in a missing scheme.
 	Handler(name string) message.Handler
 }
 

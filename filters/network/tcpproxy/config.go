@@ -53,7 +53,7 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 	}
 
 	addChoice := func(s compile.Scope, cluster string, weight uint32) {
-		ctx.Clusters.Require(s, cluster)
+		ctx.Clusters.Expect(s, cluster)
 		f.choices = append(f.choices, choice{cluster, uint64(weight)})
 		f.totalWeight += uint64(weight)
 	}

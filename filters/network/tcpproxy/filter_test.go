@@ -71,7 +71,7 @@ func (r *rig) addCluster(name, extra string, addresses ...net.Addr) {
 	for _, address := range addresses {
 		text += fmt.Sprintf(`lb_endpoints { endpoint { address { socket_address { address: "127.0.0.1" port_value: %d }}}}`, address.(*net.TCPAddr).Port)
 	}
-	r.manager.Add(r.manager.Compile(r.ctx, compiletest.Parse(r.t, &clusterv3.Cluster{}, text+"}}")), nil)
+	r.manager.Add(r.manager.Compile(r.ctx, compiletest.Parse(r.t, &clusterv3.Cluster{}, text+"}}")), r.resource)
 }
 
 func (r *rig) start(text string) {
@@ -320,6 +320,7 @@ type pipeCluster struct {
 }
 
 func (c *pipeCluster) Get(string) (extension.Cluster, bool)                  { return c, true }
+func (c *pipeCluster) Expect(compile.Scope, string)                          {}
 func (c *pipeCluster) Require(compile.Scope, string)                         {}
 func (c *pipeCluster) Dial(context.Context, *message.Info) (net.Conn, error) { return c.conn, nil }
 

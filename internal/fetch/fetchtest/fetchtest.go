@@ -43,3 +43,6 @@ func Delay(req *message.Request, d time.Duration) error {
 		return req.Err()
 	}
 }
+
+// Expect is Require, as in a proxy that has no CDS.
+func (c Clusters) Expect(s compile.Scope, name string) { c.Require(s, name) }
