@@ -23,6 +23,9 @@ type Source struct {
 	// YAML is a bootstrap in YAML or JSON. It is merged over the file: its scalars
 	// replace the file's, and its lists are appended.
 	YAML string
+	// AllowUnknownFields makes an unknown field a warning, as --allow-unknown-static-fields
+	// does. One inside a TLS, RBAC or authentication message stays an error.
+	AllowUnknownFields bool
 }
 
 // Bootstrap is a parsed configuration, which remembers where each field was written.
@@ -34,7 +37,7 @@ type Bootstrap struct {
 // Read returns an error only if src cannot be read or parsed at all. Mistakes in single
 // fields wait for [Bootstrap.Report], so that one run shows them along with all others.
 func Read(src Source) (*Bootstrap, error) {
-	if src == (Source{}) {
+	if src.Path == "" && src.YAML == "" {
 		return nil, errors.New("no configuration is given; name a file with -c, or pass one with --config-yaml")
 	}
 	b := &Bootstrap{message: &bootstrapv3.Bootstrap{}}

@@ -9,6 +9,8 @@ import (
 	"log/slog"
 	"slices"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/sendling/sendling/internal/warmup"
 )
 
@@ -17,6 +19,15 @@ type Env struct {
 	Log *slog.Logger
 	// LookupEnv reads an environment variable.
 	LookupEnv func(name string) (string, bool)
+	// Runtime is nil if no key is ever set. Compilers use it through package runtimekeys.
+	Runtime Runtime
+}
+
+// Runtime holds the values that an operator can change without changing a resource.
+type Runtime interface {
+	// Follow calls set with the key's value, or nil if it has none: at once, and then at
+	// each change until stop is called.
+	Follow(key string, set func(*structpb.Value)) (stop func())
 }
 
 // Resource gathers the outcome of compiling one listener, cluster or secret.

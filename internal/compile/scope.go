@@ -32,6 +32,9 @@ func (s Scope) Log() *slog.Logger { return s.resource.env.Log }
 // LookupEnv reads an environment variable.
 func (s Scope) LookupEnv(name string) (string, bool) { return s.resource.env.LookupEnv(name) }
 
+// Runtime returns the proxy's runtime, which may be nil.
+func (s Scope) Runtime() Runtime { return s.resource.env.Runtime }
+
 // Fail refuses the resource, saying what is wrong here and what to do about it. Neither
 // text may quote a secret.
 func (s Scope) Fail(cause, fix string) {

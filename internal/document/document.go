@@ -23,12 +23,28 @@ type Document struct {
 	warnings []string
 }
 
+// Option changes how a document is decoded.
+type Option uint8
+
+const (
+	// AllowUnknownFields makes an unknown field a warning, except inside a TLS, RBAC or
+	// authentication message.
+	AllowUnknownFields Option = iota + 1
+	// FromServer is for a discovery response, whether it was fetched or read from a file.
+	// It may be as large as [MaxResponseSize]. An unknown field stays in its message, as it
+	// would on the wire, for support.Checker to judge with the resource that it is in.
+	FromServer
+)
+
+// MaxResponseSize bounds a document that is decoded with [FromServer].
+const MaxResponseSize = 100 << 20
+
 // Decode replaces the contents of into with data. A name ending in .pb or .pb_text selects
 // that protobuf format, and anything else is YAML or JSON.
 //
 // It returns an error only if nothing could be parsed. Otherwise into holds all that made
 // sense, and must not be put to use unless the document has no problems.
-func Decode(name string, data []byte, into proto.Message) (*Document, error) {
+func Decode(name string, data []byte, into proto.Message, opts ...Option) (*Document, error) {
 	proto.Reset(into)
 	doc := &Document{name: name, lines: make(map[compile.Path]int)}
 	if failure := doc.decode(data, into); failure != nil {

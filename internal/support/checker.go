@@ -14,6 +14,9 @@ import (
 
 // Checker judges messages by a set of tables. It is safe for concurrent use.
 type Checker struct {
+	// UnknownFields must be set before the first Check.
+	UnknownFields UnknownFieldPolicy
+
 	tables map[protoreflect.FullName]Table
 }
 

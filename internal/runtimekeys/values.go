@@ -1,0 +1,104 @@
+package runtimekeys
+
+import (
+	"math"
+	"sync/atomic"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// cell is 64 bits that follow a key.
+type cell struct {
+	fallback uint64
+	// current is nil if no key is named.
+	current *atomic.Uint64
+}
+
+func (c cell) load() uint64 {
+	if c.current == nil {
+		return c.fallback
+	}
+	return c.current.Load()
+}
+
+// follow keeps a cell at the key's value until s is released. A value that parse refuses
+// counts as none, as in Envoy.
+func follow(s compile.Scope, key string, fallback uint64, parse func(*structpb.Value) (uint64, bool)) cell {
+	if key == "" || s.Runtime() == nil {
+		return cell{fallback: fallback}
+	}
+	current := new(atomic.Uint64)
+	s.OnRelease(s.Runtime().Follow(key, func(value *structpb.Value) {
+		bits, ok := parse(value)
+		if !ok {
+			bits = fallback
+		}
+		current.Store(bits)
+	}))
+	return cell{current: current}
+}
+
+// UintValue is a whole number that the runtime may override. The zero value is always 0.
+type UintValue struct{ cell cell }
+
+// Uint follows key until s is released. With an empty key the value is always fallback.
+func Uint(s compile.Scope, key string, fallback uint64) UintValue {
+	return UintValue{follow(s, key, fallback, parseUint)}
+}
+
+// Load takes no lock.
+func (v UintValue) Load() uint64 { return v.cell.load() }
+
+// FloatValue is a finite number that the runtime may override. The zero value is always 0.
+type FloatValue struct{ cell cell }
+
+// Float follows key until s is released. With an empty key the value is always fallback.
+func Float(s compile.Scope, key string, fallback float64) FloatValue {
+	return FloatValue{follow(s, key, math.Float64bits(fallback), func(value *structpb.Value) (uint64, bool) {
+		f, ok := parseFloat(value)
+		return math.Float64bits(f), ok
+	})}
+}
+
+// Load takes no lock.
+func (v FloatValue) Load() float64 { return math.Float64frombits(v.cell.load()) }
+
+// Share is a part of all requests, in millionths.
+type Share uint64
+
+const whole Share = 1_000_000
+
+// ShareOf returns the share that a FractionalPercent stands for.
+func ShareOf(fraction *typev3.FractionalPercent) Share {
+	return min(whole, Share(fraction.GetNumerator())*(whole/Share(Denominator(fraction))))
+}
+
+// Denominator returns a FractionalPercent's denominator as a number.
+func Denominator(fraction *typev3.FractionalPercent) uint64 {
+	switch fraction.GetDenominator() {
+	case typev3.FractionalPercent_TEN_THOUSAND:
+		return 10_000
+	case typev3.FractionalPercent_MILLION:
+		return 1_000_000
+	}
+	return 100
+}
+
+// Includes reports whether the request that drew this random number is in the share.
+func (s Share) Includes(random uint64) bool { return Share(random)%whole < s }
+
+// FractionValue is a share that the runtime may override. The zero value is always none.
+type FractionValue struct{ cell cell }
+
+// Fraction follows cfg's key until s is released. The key may hold a FractionalPercent, or
+// a whole number, which is a percentage whatever the default's denominator is.
+func Fraction(s compile.Scope, cfg *corev3.RuntimeFractionalPercent) FractionValue {
+	return FractionValue{follow(s, cfg.GetRuntimeKey(), uint64(ShareOf(cfg.GetDefaultValue())), parseShare)}
+}
+
+// Load takes no lock.
+func (v FractionValue) Load() Share { return Share(v.cell.load()) }
