@@ -42,4 +42,8 @@ require (
 	google.golang.org/genproto/googleapis/api v0.0.0-20260817212433-ac3dfec99bb1 // indirect
 )
 
-tool github.com/summerwind/h2spec/cmd/h2spec
+tool (
+	github.com/envoyproxy/go-control-plane/internal/upstream
+	github.com/envoyproxy/go-control-plane/pkg/test/main
+	github.com/summerwind/h2spec/cmd/h2spec
+)

@@ -119,14 +119,16 @@ type cluster struct {
 	tls string
 	// filters are upstream filters, before the codec.
 	filters []string
-	fields  string
+	// eds is the ConfigSource of its endpoints, if they are discovered.
+	eds    string
+	fields string
 }
 
 func (c cluster) String() string {
 	name := cmp.Or(c.name, "up")
-	var endpoints []string
-	for _, address := range c.endpoints {
-		endpoints = append(endpoints, "{endpoint: {address: "+socketAddress(address)+"}}")
+	endpoints := "load_assignment: " + loadAssignment(name, c.endpoints)
+	if c.eds != "" {
+		endpoints = "type: EDS, eds_cluster_config: {eds_config: " + c.eds + "}"
 	}
 	options, filters := "http_protocol_options", ""
 	if c.protocol == h2 {
@@ -137,11 +139,19 @@ func (c cluster) String() string {
 	}
 	return mapping(
 		"name: "+name,
-		"load_assignment: "+mapping("cluster_name: "+name, "endpoints: [{lb_endpoints: "+list(endpoints...)+"}]"),
+		endpoints,
 		"typed_extension_protocol_options: {envoy.extensions.upstreams.http.v3.HttpProtocolOptions: "+
 			typed("upstreams.http.v3.HttpProtocolOptions", "explicit_http_config: {"+options+": "+mapping(c.protocolOptions)+"}", filters)+"}",
 		transportSocket("Upstream", c.tls),
 		c.fields)
+}
+
+func loadAssignment(cluster string, addresses []string) string {
+	var endpoints []string
+	for _, address := range addresses {
+		endpoints = append(endpoints, "{endpoint: {address: "+socketAddress(address)+"}}")
+	}
+	return mapping("cluster_name: "+cluster, "endpoints: [{lb_endpoints: "+list(endpoints...)+"}]")
 }
 
 func transportSocket(side, fields string) string {
