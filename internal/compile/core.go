@@ -75,6 +75,18 @@ func Address(s Scope, address *corev3.Address) (addr net.Addr, ok bool) {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, uint16(socket.GetPortValue()))), true
 }
 
+// Prefixes returns a list of address ranges. s is the list's position.
+func Prefixes(s Scope, list []*corev3.CidrRange) (prefixes []netip.Prefix) {
+	for i, cidr := range list {
+		prefix, err := netip.ParsePrefix(fmt.Sprint(cidr.GetAddressPrefix(), "/", cidr.GetPrefixLen().GetValue()))
+		if err != nil {
+			s.Index(i).Fail("this is not an address range", "write an IP address in address_prefix and a prefix_len that fits it")
+		}
+		prefixes = append(prefixes, prefix.Masked())
+	}
+	return prefixes
+}
+
 // HeaderName returns name in lower case, if it can be the name of a regular header.
 func HeaderName(s Scope, name string) string {
 	if !httpguts.ValidHeaderFieldName(name) {
@@ -104,4 +116,11 @@ func Unpack(s Scope, packed *anypb.Any, into proto.Message) bool {
 		return true
 	}
 	return false
+}
+
+// Pack returns a resource as an Any, for a dump.
+func Pack(msg proto.Message) *anypb.Any {
+	// Marshalling fails only on invalid UTF-8, which decoding has refused.
+	packed, _ := anypb.New(msg)
+	return packed
 }

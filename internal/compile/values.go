@@ -1,8 +1,11 @@
 package compile
 
 import (
+	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
@@ -29,4 +32,16 @@ func Bool(v *wrapperspb.BoolValue, fallback bool) bool {
 		return fallback
 	}
 	return v.GetValue()
+}
+
+// Without returns a shallow copy of msg that lacks the named fields.
+func Without[Message proto.Message](msg Message, fields ...protoreflect.Name) Message {
+	rest := msg.ProtoReflect().New()
+	for field, value := range msg.ProtoReflect().Range {
+		if !slices.Contains(fields, field.Name()) {
+			rest.Set(field, value)
+		}
+	}
+	rest.SetUnknown(msg.ProtoReflect().GetUnknown())
+	return rest.Interface().(Message)
 }
