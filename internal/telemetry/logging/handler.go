@@ -7,72 +7,74 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"unicode/utf8"
 )
 
-const componentKey = "component"
+const (
+	componentKey  = "component"
+	mainComponent = "main"
+)
 
-// NewHandler returns a handler that writes each record as one line, with one Write:
-//
-//	[2026-01-02 03:04:05.678][info][component] message key=value
-//
-// The component is the attribute of that name, and "main" without one.
-func NewHandler(w io.Writer, level slog.Leveler) slog.Handler {
-	return &handler{out: &output{w: w}, level: level, fields: fields{component: "main"}}
-}
-
-type handler struct {
+// Handler writes each record as one line, with one Write. A record's component is the
+// attribute of that name, and "main" without one.
+type Handler struct {
 	out    *output
-	level  slog.Leveler
-	group  string // the prefix of keys, such as "tls."
+	format Format
+	levels *Levels
+	level  *slog.LevelVar // that of the component
+	group  string         // the prefix of keys, such as "tls."
 	fields fields
 }
 
-// output is shared by a handler and those derived from it.
-type output struct {
-	mu sync.Mutex
-	w  io.Writer
+// NewHandler returns a handler with the [DefaultFormat]:
+//
+//	[2026-01-02 03:04:05.678][info][component] message key=value
+func NewHandler(w io.Writer, level slog.Level) *Handler {
+	format, _ := ParseFormat(DefaultFormat)
+	return format.NewHandler(w, level)
 }
 
-func (h *handler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.level.Level() }
+// NewHandler returns a handler that writes lines of this format.
+func (f Format) NewHandler(w io.Writer, level slog.Level) *Handler {
+	levels := newLevels(level)
+	return &Handler{out: &output{w: w}, format: f, levels: levels, level: levels.of(mainComponent), fields: fields{component: mainComponent}}
+}
 
-func (h *handler) WithAttrs(attrs []slog.Attr) slog.Handler {
+// Levels controls this handler and all that are derived from it.
+func (h *Handler) Levels() *Levels { return h.levels }
+
+// Enabled implements [slog.Handler].
+func (h *Handler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.level.Level() }
+
+// WithAttrs implements [slog.Handler].
+func (h *Handler) WithAttrs(attrs []slog.Attr) slog.Handler {
 	derived := *h
 	for _, attr := range attrs {
 		derived.fields.add(h.group, attr)
+	}
+	if derived.fields.component != h.fields.component {
+		derived.level = h.levels.of(ownName(derived.fields.component))
 	}
 	// With no spare capacity, records that append to the text never share memory.
 	derived.fields.text = slices.Clip(derived.fields.text)
 	return &derived
 }
 
-func (h *handler) WithGroup(name string) slog.Handler {
+// WithGroup implements [slog.Handler].
+func (h *Handler) WithGroup(name string) slog.Handler {
 	derived := *h
 	derived.group = subgroup(h.group, name)
 	return &derived
 }
 
-func (h *handler) Handle(_ context.Context, record slog.Record) error {
-	all := h.fields
+// Handle implements [slog.Handler].
+func (h *Handler) Handle(_ context.Context, record slog.Record) error {
+	e := &entry{Record: record, fields: h.fields}
 	record.Attrs(func(attr slog.Attr) bool {
-		all.add(h.group, attr)
+		e.add(h.group, attr)
 		return true
 	})
-
-	line := make([]byte, 0, 64+len(record.Message)+len(all.text))
-	if !record.Time.IsZero() {
-		line = record.Time.AppendFormat(line, "[2006-01-02 15:04:05.000]")
-	}
-	line = append(line, "["+levelName(record.Level)+"]["...)
-	line = append(appendEscaped(line, all.component), "] "...)
-	line = appendEscaped(line, record.Message)
-	line = append(append(line, all.text...), '\n')
-
-	h.out.mu.Lock()
-	defer h.out.mu.Unlock()
-	_, err := h.out.w.Write(line)
-	return err
+	return h.out.write(h.format.append(make([]byte, 0, 64+len(e.Message)+len(e.text)), e))
 }
 
 // fields are attributes, ready to be written.

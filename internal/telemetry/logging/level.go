@@ -36,6 +36,28 @@ func ParseLevel(name string) (slog.Level, error) {
 	return 0, fmt.Errorf("%q is not a log level; use trace, debug, info, warning, error, critical or off", name)
 }
 
+// ComponentLevel is the level for one component.
+type ComponentLevel struct {
+	Component string
+	Level     slog.Level
+}
+
+// ParseComponentLevels reads a list such as "upstream:debug,config:trace".
+func ParseComponentLevels(list string) (levels []ComponentLevel, err error) {
+	for item := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' }) {
+		component, name, ok := strings.Cut(strings.TrimSpace(item), ":")
+		if !ok || component == "" {
+			return nil, fmt.Errorf("%q is not a component and a level; write a list such as upstream:debug,config:trace", item)
+		}
+		level, err := ParseLevel(name)
+		if err != nil {
+			return nil, err
+		}
+		levels = append(levels, ComponentLevel{component, level})
+	}
+	return levels, nil
+}
+
 func levelName(level slog.Level) string {
 	switch {
 	case level < slog.LevelDebug:
@@ -48,6 +70,8 @@ func levelName(level slog.Level) string {
 		return "warning"
 	case level < levelCritical:
 		return "error"
+	case level < levelOff:
+		return "critical"
 	}
-	return "critical"
+	return "off"
 }

@@ -6,8 +6,11 @@ import (
 	"time"
 )
 
-// Counter only goes up.
+// Counter only goes up, unless an operator resets it.
 type Counter struct{ value atomic.Uint64 }
+
+// usedBeforeReset is a bit of a counter's value, so that counting stays one operation.
+const usedBeforeReset = 1 << 63
 
 // Inc adds one.
 func (c *Counter) Inc() { c.value.Add(1) }
@@ -16,7 +19,17 @@ func (c *Counter) Inc() { c.value.Add(1) }
 func (c *Counter) Add(n uint64) { c.value.Add(n) }
 
 // Value returns the count.
-func (c *Counter) Value() uint64 { return c.value.Load() }
+func (c *Counter) Value() uint64 { return c.value.Load() &^ usedBeforeReset }
+
+// Used reports whether the counter has ever counted.
+func (c *Counter) Used() bool { return c.value.Load() != 0 }
+
+// Reset returns the count to zero.
+func (c *Counter) Reset() {
+	if c.Used() {
+		c.value.Store(usedBeforeReset)
+	}
+}
 
 // Gauge goes up and down.
 type Gauge struct {
