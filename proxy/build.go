@@ -131,7 +131,7 @@ func (b *builder) compileClusters(list []*clusterv3.Cluster) {
 			continue
 		}
 		seen[cfg.GetName()] = true
-		b.clusters.Add(compiled, resource.Gates())
+		b.clusters.Add(compiled, resource)
 		b.clusterGates = append(b.clusterGates, resource.Gates()...)
 	}
 }
