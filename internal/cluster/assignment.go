@@ -113,7 +113,7 @@ func healthOf(status corev3.HealthStatus) balancer.Health {
 	case corev3.HealthStatus_UNHEALTHY, corev3.HealthStatus_TIMEOUT:
 		return balancer.Unhealthy
 	case corev3.HealthStatus_DRAINING:
-		return balancer.Draining
+		return balancer.Excluded
 	case corev3.HealthStatus_DEGRADED:
 		return balancer.Degraded
 	}

@@ -29,11 +29,12 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 
 	c.pools = &pool.Config{
 		Group:          m.group,
-		Breakers:       breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers(), ctx.Stats),
+		Breakers:       breaker.NewSet(),
 		Stats:          pool.NewStats(ctx.Stats),
 		NewClient:      c.http.newClient,
 		StreamsPerConn: c.http.streamsPerConn(),
 	}
+	c.pools.Breakers.Apply(breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()), ctx.Stats)
 	if c.connector.tls != nil {
 		c.pools.Refusal = c.connector.tls.Refusal
 	}

@@ -1,5 +1,5 @@
 // Package balancer picks an endpoint for each request: first a priority level, by
-// Envoy's rules of failover and panic, and then one of that level's hosts.
+// Envoy's rules of failover and panic, then a locality if they are weighted, and then a host.
 package balancer
 
 import "math/rand/v2"
@@ -20,8 +20,8 @@ const (
 	Degraded
 	// Unhealthy hosts are used only in a panic.
 	Unhealthy
-	// Draining hosts are unhealthy ones that do not count against their priority level.
-	Draining
+	// Excluded hosts are unhealthy ones that do not count against their priority level.
+	Excluded
 )
 
 // Member is a host's standing in its cluster.
@@ -32,6 +32,9 @@ type Member[H Host] struct {
 	// Priority 0 is the most preferred.
 	Priority uint32
 	Health   Health
+	Locality Locality
+	// LocalityWeight is the same for all of one priority and locality, and 0 if it has none.
+	LocalityWeight uint32
 }
 
 // Policy is how a host is picked from those of one priority level.
@@ -49,17 +52,29 @@ type Options struct {
 	Policy Policy
 	// Choices is how many hosts LeastRequest compares when their weights are equal.
 	Choices uint32
-	// Bias is how strongly a host's load lowers its weight when they are not.
-	Bias float64
+	// Bias says how strongly a host's load lowers its weight when they are not.
+	Bias func() float64
 	// PanicThreshold is the percentage of usable hosts below which health is ignored.
 	PanicThreshold float64
+	// FailOnPanic picks no host instead.
+	FailOnPanic bool
+	// ByLocality divides each priority level's traffic by its localities' weights.
+	ByLocality bool
+	Failover
+}
+
+// Failover says when a priority level or a locality starts to lose traffic. It comes with
+// the endpoints.
+type Failover struct {
 	// Overprovisioning is the percentage of its share of traffic that a host can take.
 	Overprovisioning uint32
+	// ByWeight measures a level's health by its hosts' weights, not their number.
+	ByWeight bool
 }
 
 // DefaultOptions returns Envoy's defaults.
 func DefaultOptions() Options {
-	return Options{Choices: 2, Bias: 1, PanicThreshold: 50, Overprovisioning: 140}
+	return Options{Choices: 2, Bias: func() float64 { return 1 }, PanicThreshold: 50, Failover: CompileFailover(nil)}
 }
 
 // Balancer picks among a fixed set of members, without locks. When the members or their
@@ -74,12 +89,15 @@ func New[H Host](opts Options, members []Member[H]) *Balancer[H] {
 	return &Balancer[H]{opts: opts, tiers: splitTraffic(opts, members)}
 }
 
-// Pick returns a host, if there is one to use, and whether its health was ignored.
+// Pick returns a host, if there is one to use, and whether its level is in a panic.
 func (b *Balancer[H]) Pick() (host H, panicking, ok bool) {
 	if len(b.tiers) == 0 {
 		return host, false, false
 	}
 	t := b.pickTier()
+	if t.panicking && b.opts.FailOnPanic {
+		return host, true, false
+	}
 	return t.pick(&b.opts), t.panicking, true
 }
 

@@ -121,7 +121,7 @@ func TestPriorities(t *testing.T) {
 		t.Run(tt.name, func(t *testing.T) {
 			var members []Member[host]
 			for priority, c := range tt.levels {
-				for health, n := range []int{Healthy: c.healthy, Degraded: c.degraded, Unhealthy: c.unhealthy, Draining: c.draining} {
+				for health, n := range []int{Healthy: c.healthy, Degraded: c.degraded, Unhealthy: c.unhealthy, Excluded: c.draining} {
 					members = append(members, slices.Repeat([]Member[host]{{Weight: 1, Priority: uint32(priority), Health: Health(health)}}, n)...)
 				}
 			}

@@ -11,22 +11,27 @@ const allTraffic = 100
 // level holds the members of one priority.
 type level[H Host] struct {
 	all      []Member[H]
-	byHealth [Draining + 1][]Member[H]
-}
-
-// percentage returns how much of the level has the given health, scaled so that all of it is whole.
-func (l *level[H]) percentage(health Health, whole float64) float64 {
-	counted := len(l.all) - len(l.byHealth[Draining])
-	return whole * float64(len(l.byHealth[health])) / float64(max(counted, 1))
+	byHealth [Excluded + 1][]Member[H]
 }
 
 // capacity returns the percentage of all traffic that the hosts of this health can take.
 func (l *level[H]) capacity(health Health, opts Options) int {
-	return int(min(l.percentage(health, float64(opts.Overprovisioning)), allTraffic))
+	size := func(members []Member[H]) (sum float64) {
+		if !opts.ByWeight {
+			return float64(len(members))
+		}
+		for _, m := range members {
+			sum += float64(m.Weight)
+		}
+		return sum
+	}
+	counted := size(l.all) - size(l.byHealth[Excluded])
+	return int(min(float64(opts.Overprovisioning)*size(l.byHealth[health])/max(counted, 1), allTraffic))
 }
 
 func (l *level[H]) belowPanicThreshold(opts Options) bool {
-	return l.percentage(Healthy, 100)+l.percentage(Degraded, 100) < opts.PanicThreshold
+	usable, counted := len(l.byHealth[Healthy])+len(l.byHealth[Degraded]), len(l.all)-len(l.byHealth[Excluded])
+	return 100*float64(usable)/float64(max(counted, 1)) < opts.PanicThreshold
 }
 
 func levelsOf[H Host](members []Member[H]) []*level[H] {
@@ -90,9 +95,13 @@ func spillOver[H Host](opts Options, levels []*level[H], capacity int) []*tier[H
 			left -= share
 			if capacity < allTraffic && l.belowPanicThreshold(opts) {
 				tiers = append(tiers, newTier(l.all, share, true))
-			} else {
-				tiers = append(tiers, newTier(l.byHealth[health], share, false))
+				continue
 			}
+			t := newTier(l.byHealth[health], share, false)
+			if opts.ByLocality && share > 0 {
+				t.divideByLocality(l, opts.Overprovisioning)
+			}
+			tiers = append(tiers, t)
 		}
 	}
 	return tiers

@@ -2,7 +2,6 @@ package balancer
 
 import (
 	"math"
-	"math/bits"
 	"math/rand/v2"
 	"slices"
 	"sync/atomic"
@@ -15,10 +14,10 @@ type tier[H Host] struct {
 	panicking bool
 
 	turn atomic.Uint64
-	// ends is nil if all weights are equal. Otherwise each member owns as many slots on a
-	// ring as its weight, the last of them just before ends[i].
-	ends   []uint64
-	stride uint64
+	// ring picks among the localities if there are any, and otherwise among members whose
+	// weights differ. It is nil if they do not.
+	ring       *ring
+	localities []*tier[H]
 }
 
 func newTier[H Host](members []Member[H], share int, panicking bool) *tier[H] {
@@ -26,60 +25,40 @@ func newTier[H Host](members []Member[H], share int, panicking bool) *tier[H] {
 	// Proxies that start together should not all begin with the same host.
 	t.turn.Store(uint64(rand.Uint32()))
 	if slices.ContainsFunc(members, func(m Member[H]) bool { return m.Weight != members[0].Weight }) {
-		t.layOutRing()
+		weights := make([]uint64, len(members))
+		for i, m := range members {
+			weights[i] = uint64(m.Weight)
+		}
+		t.ring = newRing(weights)
 	}
 	return t
 }
 
-// layOutRing prepares weighted round robin. A stride that shares no factor with the
-// ring's size visits every slot once a round, and one near the golden section spreads
-// each member's turns evenly over that round.
-func (t *tier[H]) layOutRing() {
-	var unit, slots uint64
-	for _, m := range t.members {
-		unit = gcd(unit, uint64(m.Weight))
-	}
-	for _, m := range t.members {
-		slots += uint64(m.Weight) / unit
-		t.ends = append(t.ends, slots)
-	}
-	t.stride = uint64(float64(slots) / math.Phi)
-	for gcd(t.stride, slots) != 1 {
-		t.stride++
-	}
-}
-
-func gcd(a, b uint64) uint64 {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
-}
-
 func (t *tier[H]) pick(opts *Options) H {
-	weighted := t.ends != nil
 	switch {
 	case len(t.members) == 1:
 		return t.members[0].Host
+	case t.localities != nil:
+		return t.localities[t.ring.at(t.turn.Add(1))].pick(opts)
 	case opts.Policy == Random:
 		return t.random()
-	case opts.Policy == LeastRequest && !weighted:
+	case t.ring != nil:
+		return t.weighted(opts)
+	case opts.Policy == LeastRequest:
 		return t.leastLoaded(opts.Choices)
-	case opts.Policy == LeastRequest && opts.Bias > 0:
-		return t.byWeightAndLoad(opts.Bias)
-	case weighted:
-		return t.nextOnRing()
 	}
 	return t.members[t.turn.Add(1)%uint64(len(t.members))].Host
 }
 
 func (t *tier[H]) random() H { return t.members[rand.N(len(t.members))].Host }
 
-func (t *tier[H]) nextOnRing() H {
-	high, low := bits.Mul64(t.turn.Add(1), t.stride)
-	slot := bits.Rem64(high, low, t.ends[len(t.ends)-1])
-	i, _ := slices.BinarySearch(t.ends, slot+1)
-	return t.members[i].Host
+func (t *tier[H]) weighted(opts *Options) H {
+	if opts.Policy == LeastRequest {
+		if bias := opts.Bias(); bias > 0 {
+			return t.byWeightAndLoad(bias)
+		}
+	}
+	return t.members[t.ring.at(t.turn.Add(1))].Host
 }
 
 // leastLoaded compares a random sample, or every host if there are no more than that.

@@ -1,4 +1,6 @@
 // Package breaker holds a cluster's circuit breakers: limits on what it has under way.
+// They outlive each version of the cluster, so what an old version still has under way
+// counts against the limits of the new one.
 package breaker
 
 import (
@@ -11,50 +13,81 @@ import (
 // Breakers are the limits for one routing priority.
 type Breakers struct {
 	Connections, Pending, Requests Limit
-	// ConnectionsPerHost is enforced by each endpoint's pool.
-	ConnectionsPerHost int64
 
-	retries retryLimit
+	connectionsPerHost atomic.Int64
+	retries            retryLimit
+	// tracked is true once any version has asked for the gauges of what remains.
+	tracked bool
 }
 
-// Limit counts one kind of thing. Asking and taking are separate steps, so that nothing
-// is locked; as in Envoy, callers that race may pass the limit by a few.
-type Limit struct {
-	max  int64
-	used atomic.Int64
+// ConnectionsPerHost is the limit that each endpoint's pool enforces.
+func (b *Breakers) ConnectionsPerHost() int64 { return b.connectionsPerHost.Load() }
+
+// gauges show one breaker.
+type gauges struct {
 	open *stats.Gauge
 	// remaining is nil unless it is tracked.
 	remaining *stats.Gauge
 }
 
+func (g gauges) show(room int64) {
+	if room > 0 {
+		g.open.Set(0)
+	} else {
+		g.open.Set(1)
+	}
+	if g.remaining != nil {
+		g.remaining.Set(max(room, 0))
+	}
+}
+
+// Limit counts one kind of thing. Asking and taking are separate steps, so that nothing
+// is locked; as in Envoy, callers that race may pass the limit by a few.
+type Limit struct {
+	used  atomic.Int64
+	bound atomic.Pointer[bound]
+}
+
+type bound struct {
+	max int64
+	gauges
+}
+
 // Full reports whether the breaker is open.
-func (l *Limit) Full() bool { return l.used.Load() >= l.max }
+func (l *Limit) Full() bool { return l.used.Load() >= l.bound.Load().max }
 
 // Take counts one more, whether or not there is room.
-func (l *Limit) Take() { l.publish(l.used.Add(1), 1) }
+func (l *Limit) Take() { l.changed(l.used.Add(1)) }
 
 // Release undoes one Take.
-func (l *Limit) Release() { l.publish(l.used.Add(-1)+1, -1) }
+func (l *Limit) Release() { l.changed(l.used.Add(-1) + 1) }
 
-// publish records that the nth place was taken or freed. It adds to the gauges rather
-// than setting them, so that the order in which callers arrive does not matter.
-func (l *Limit) publish(nth, change int64) {
-	if nth == l.max {
-		l.open.Add(change)
+// changed follows the taking or freeing of the nth place.
+func (l *Limit) changed(nth int64) {
+	if b := l.bound.Load(); nth >= b.max || b.remaining != nil {
+		l.publish()
 	}
-	if l.remaining != nil && nth <= l.max {
-		l.remaining.Add(-change)
+}
+
+// publish sets the gauges until what it has set is current, so that the order in which
+// callers arrive does not matter.
+func (l *Limit) publish() {
+	for {
+		b, used := l.bound.Load(), l.used.Load()
+		b.show(b.max - used)
+		if b == l.bound.Load() && used == l.used.Load() {
+			return
+		}
 	}
 }
 
 // retryLimit is a fixed number or, with a budget, the least that is allowed.
 type retryLimit struct {
+	mu            sync.Mutex
 	floor         int64
 	budgetPercent float64
-
-	mu              sync.Mutex
-	used            int64
-	open, remaining *stats.Gauge
+	used          int64
+	gauges
 }
 
 // TakeRetry claims room for a retry, if there is any.
@@ -66,25 +99,14 @@ func (b *Breakers) ReleaseRetry() { b.changeRetries(-1) }
 func (b *Breakers) changeRetries(change int64) bool {
 	r := &b.retries
 	underWay := b.Requests.used.Load() + b.Pending.used.Load()
-	allowed := max(r.floor, int64(r.budgetPercent*float64(underWay)/100))
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	allowed := max(r.floor, int64(r.budgetPercent*float64(underWay)/100))
 	ok := change < 0 || r.used < allowed
 	if ok {
 		r.used += change
 	}
-	setGauges(r.open, r.remaining, allowed-r.used)
+	r.show(allowed - r.used)
 	return ok
-}
-
-func setGauges(open, remaining *stats.Gauge, room int64) {
-	if room > 0 {
-		open.Set(0)
-	} else {
-		open.Set(1)
-	}
-	if remaining != nil {
-		remaining.Set(max(room, 0))
-	}
 }

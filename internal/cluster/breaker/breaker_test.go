@@ -1,6 +1,7 @@
 package breaker
 
 import (
+	"sync"
 	"testing"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
@@ -10,10 +11,44 @@ import (
 )
 
 func compileText(t *testing.T, text string) (Set, stats.Scope) {
-	resource, root := compiletest.NewResource(t), new(stats.Store).Root()
-	set := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.CircuitBreakers{}, text), root)
-	compiletest.Start(t, resource)
+	set, root := NewSet(), new(stats.Store).Root()
+	set.Apply(limitsOf(t, text), root)
 	return set, root.Sub("circuit_breakers")
+}
+
+func limitsOf(t *testing.T, text string) Limits {
+	resource := compiletest.NewResource(t)
+	limits := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.CircuitBreakers{}, text))
+	compiletest.Start(t, resource)
+	return limits
+}
+
+func TestGaugesSurviveChangesOfLimits(t *testing.T) {
+	set, root := NewSet(), new(stats.Store).Root()
+	tight := limitsOf(t, "thresholds { max_requests { value: 2 } track_remaining: true }")
+	loose := limitsOf(t, "thresholds { max_requests { value: 5 } }")
+	set.Apply(tight, root)
+	limit := &set.For(false).Requests
+	limit.Take()
+
+	var requests sync.WaitGroup
+	for range 4 {
+		requests.Go(func() {
+			for range 2000 {
+				limit.Take()
+				limit.Release()
+			}
+		})
+	}
+	for range 200 {
+		set.Apply(tight, root)
+		set.Apply(loose, root)
+	}
+	requests.Wait()
+	scope := root.Sub("circuit_breakers.default")
+	if open, remaining := scope.Gauge("rq_open").Value(), scope.Gauge("remaining_rq").Value(); open != 0 || remaining != 4 {
+		t.Errorf("open = %d and remaining = %d, want 0 and 4", open, remaining)
+	}
 }
 
 func TestLimitAndItsGauges(t *testing.T) {
@@ -29,7 +64,7 @@ func TestLimitAndItsGauges(t *testing.T) {
 			t.Errorf("step %d: open = %d, remaining = %d, full = %v", i, open, remaining, limit.Full())
 		}
 	}
-	if got := set.For(false).Requests.max; got != 1024 {
+	if got := set.For(false).Requests.bound.Load().max; got != 1024 {
 		t.Errorf("the other priority's limit = %d, want the default", got)
 	}
 }

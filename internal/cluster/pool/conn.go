@@ -85,6 +85,7 @@ func (c *conn) startStream() {
 	c.stopBeingAwaited()
 	c.streams++
 	l.streams++
+	l.pool.totalRequests++
 	l.breakers.Requests.Take()
 	l.pool.load.Add(1)
 	l.pool.cfg.Stats.requests.Inc()

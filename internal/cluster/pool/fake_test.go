@@ -48,7 +48,7 @@ func run(t *testing.T, breakers string, test func(r *rig)) {
 		r := &rig{t: t, capacity: 1}
 		r.Pool = New(&Config{
 			Group:          NewGroup(),
-			Breakers:       breaker.Compile(compiletest.NewResource(t).Scope(), compiletest.Parse(t, &clusterv3.CircuitBreakers{}, breakers), r.store.Root()),
+			Breakers:       newBreakers(t, breakers, r.store.Root()),
 			Stats:          NewStats(r.store.Root()),
 			NewClient:      r.newClient,
 			StreamsPerConn: 100,
@@ -218,4 +218,10 @@ func (c *fakeConn) closeIfDrained(drain bool) {
 		c.closed = true
 		go c.owner.Closed(io.EOF)
 	}
+}
+
+func newBreakers(t *testing.T, text string, scope stats.Scope) breaker.Set {
+	set := breaker.NewSet()
+	set.Apply(breaker.Compile(compiletest.NewResource(t).Scope(), compiletest.Parse(t, &clusterv3.CircuitBreakers{}, text)), scope)
+	return set
 }

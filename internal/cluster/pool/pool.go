@@ -83,6 +83,9 @@ type Pool struct {
 	// connections counts those that are open or being dialled.
 	connections int64
 	draining    bool
+	// totals count from the pool's creation.
+	totalConnections, totalRequests uint64
+	connectFailures                 atomic.Uint64
 }
 
 // New returns an empty pool.
@@ -238,12 +241,13 @@ func (p *Pool) forget(l *lane) {
 }
 
 func (p *Pool) hasRoomForConnection(b *breaker.Breakers) bool {
-	return !b.Connections.Full() && p.connections < b.ConnectionsPerHost
+	return !b.Connections.Full() && p.connections < b.ConnectionsPerHost()
 }
 
 // addConnection counts a connection that is about to be dialled. Its caller has joined the group.
 func (p *Pool) addConnection(b *breaker.Breakers) {
 	p.connections++
+	p.totalConnections++
 	b.Connections.Take()
 	p.cfg.Stats.connections.Inc()
 	p.cfg.Stats.openConnections.Add(1)
@@ -263,6 +267,7 @@ func (p *Pool) countedDial(ctx context.Context, key Key) (conn net.Conn, http2 b
 	if err == nil {
 		p.cfg.Stats.connectTime.Observe(time.Since(start))
 	} else if ctx.Err() == nil {
+		p.connectFailures.Add(1)
 		p.cfg.Stats.connectFailed.Inc()
 		if failure, ok := errors.AsType[*message.UpstreamError](err); ok && failure.Reason == message.ConnectTimeout {
 			p.cfg.Stats.connectTimedOut.Inc()

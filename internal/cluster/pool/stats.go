@@ -35,3 +35,23 @@ func NewStats(cluster stats.Scope) *Stats {
 		connectTime:        cluster.Histogram("upstream_cx_connect_ms"),
 	}
 }
+
+// Usage is what one pool has done, and has under way.
+type Usage struct {
+	Connections, ConnectFailures, Requests uint64
+	OpenConnections, OpenRequests          uint64
+}
+
+// Usage returns the pool's own counts.
+func (p *Pool) Usage() Usage {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	u := Usage{
+		Connections: p.totalConnections, ConnectFailures: p.connectFailures.Load(), Requests: p.totalRequests,
+		OpenConnections: uint64(p.connections),
+	}
+	for _, l := range p.lanes {
+		u.OpenRequests += uint64(l.streams)
+	}
+	return u
+}
