@@ -29,7 +29,7 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 		State:      func() admin.State { return admin.State(p.state.Load()) },
 		Waiting:    p.missing,
 		ConfigDump: p.configDump,
-		Notes:      func() []string { return p.notes },
+		Notes:      p.services.Notes.List,
 		Listeners:  p.boundListeners,
 	})
 	a := &adminServer{addr: bound.Addr(), server: &http.Server{
@@ -52,8 +52,8 @@ func (a *adminServer) close() {
 }
 
 func (p *Proxy) boundListeners() (bound []admin.Listener) {
-	for _, l := range p.listeners {
-		bound = append(bound, admin.Listener{Name: l.Name(), Bound: l.Bound()})
+	for _, l := range p.listeners.Bound() {
+		bound = append(bound, admin.Listener(l))
 	}
 	return bound
 }
@@ -70,9 +70,6 @@ func (p *Proxy) setState(state admin.State) {
 	var live int64
 	if state == admin.Live {
 		live = 1
-		manager := p.stats.Root().Sub("listener_manager")
-		manager.Gauge("workers_started").Set(1)
-		manager.Gauge("total_listeners_active").Set(int64(len(p.listeners)))
 	}
 	server := p.stats.Root().Sub("server")
 	server.Gauge("state").Set(envoyState[state])

@@ -1,188 +1,177 @@
 package proxy
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"log/slog"
 	"slices"
 
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
-	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
 
 	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/filters"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
-	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/version"
+	"github.com/sendling/sendling/internal/xds"
 )
-
-// builder checks and compiles a bootstrap into a proxy, one resource at a time.
-type builder struct {
-	*Proxy
-	env     compile.Env
-	checker *support.Checker
-}
 
 // build returns a proxy that has not started, or every problem that the bootstrap has.
 func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
-	registry := filters.Registry()
-	checker, err := newChecker(registry)
-	if err != nil {
+	p := newProxy(bootstrap, opts.log)
+	s := &p.services
+	s.Registry, s.RootStats = filters.Registry(), p.stats.Root()
+	s.Env = compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv, Runtime: p.runtime}
+	var err error
+	if s.Checker, err = newChecker(s.Registry); err != nil {
 		return nil, err
 	}
-	b := builder{
-		Proxy:   newProxy(bootstrap, opts.log),
-		env:     compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv},
-		checker: checker,
-	}
+
 	cfg := bootstrap.Proto()
-	b.compileSettings(cfg)
+	settings, ctx := s.Open("", compile.Without(cfg, "static_resources"))
+	p.resources = append(p.resources, settings)
+	p.readSettings(ctx.Scope, cfg)
+	p.assemble(version.Identify(cfg.GetNode()), opts)
+	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })
 
-	root := b.stats.Root()
-	b.clusters = cluster.NewManager(opts.log, root)
-	b.services = extension.Services{
-		Node:      cfg.GetNode(),
-		Registry:  registry,
-		Clusters:  b.clusters,
-		RootStats: root,
-		LogSinks:  accesslog.NewSinks(opts.stdout, opts.stderr, opts.log, root),
-		Secrets:   secret.NewStore(secret.Options{Log: opts.log, Stats: root, Node: cfg.GetNode(), Clusters: b.clusters}),
-		KeySets: jwks.NewCache(jwks.Options{
-			Log: opts.log, Clusters: b.clusters, StalenessLimit: b.credentials.GetKeyStalenessLimit().AsDuration(),
-		}),
+	if err := bootstrap.Report(p.problems()); err != nil {
+		p.release()
+		return nil, err
 	}
+	for _, warning := range bootstrap.Warnings() {
+		s.Notes.Add(ctx.Scope, slog.LevelWarn, warning)
+	}
+	for _, resource := range p.allResources() {
+		s.Notes.Keep(resource, func(path compile.Path) string { return bootstrap.Locate(string(path)) })
+	}
+	return p, nil
+}
 
-	static := cfg.GetStaticResources()
+// readSettings takes from the bootstrap what the proxy's parts are made with.
+func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
+	if address := cfg.GetAdmin().GetAddress(); address != nil {
+		p.adminAddress = new(listener.CompileAddress(s.Field("admin").Field("address"), address))
+	}
+	for i, extension := range cfg.GetBootstrapExtensions() {
+		at := s.Field("bootstrap_extensions").Index(i).Field("typed_config")
+		credentials := &sendlingv1.Credentials{}
+		if !compile.Unpack(at, extension.GetTypedConfig(), credentials) {
+			continue
+		}
+		if p.credentials != nil {
+			at.Fail("this extension is configured twice", "merge the two")
+		}
+		if limit := credentials.GetKeyStalenessLimit(); limit != nil && limit.AsDuration() == 0 {
+			at.Field("key_staleness_limit").Fail("keys would be stale as soon as they were fetched", "give a longer time, such as 3600s")
+		}
+		p.credentials = credentials
+	}
+}
+
+// assemble makes the parts that outlive any resource. Proxy.release closes them.
+func (p *Proxy) assemble(node *corev3.Node, opts options) {
+	s, log, root := &p.services, opts.log, p.stats.Root()
+	p.files = filewatch.New(log)
+	p.clusters = cluster.NewManager(log, root)
+	s.Node, s.Clusters = node, p.clusters
+	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files})
+	s.Discovery = xds.NewClient(xds.Options{Log: log, Node: node, Stats: root, Files: p.files, Calls: s.Calls})
+	s.Secrets = secret.NewStore(secret.Options{Log: log, Stats: root, Discovery: s.Discovery, Files: p.files})
+	s.KeySets = jwks.NewCache(jwks.Options{Log: log, Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration()})
+	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
+	p.clusterSet = newClusterSet(s, p.clusters)
+	p.listeners = listener.NewManager(s, opts.listeners)
+	if opts.listeners.FreePorts && p.adminAddress != nil {
+		p.adminAddress = new(p.adminAddress.OnFreePort())
+	}
+}
+
+// compileResources compiles each thing after those that it can refer to.
+func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstrap) {
+	static, dynamic, dynamicAt := cfg.GetStaticResources(), cfg.GetDynamicResources(), ctx.Scope.Field("dynamic_resources")
 	for _, c := range static.GetClusters() {
 		if c.GetName() != "" {
-			b.clusters.Declare(c.GetName())
+			p.clusters.Declare(c.GetName())
 		}
 	}
-	for i, s := range static.GetSecrets() {
-		_, ctx := b.check(staticPath("secrets", i), s)
-		b.services.Secrets.Define(ctx.Scope, s)
+	if dynamic.GetCdsConfig() != nil {
+		p.clusters.AllowLate()
 	}
-	b.compileClusters(static.GetClusters())
-	b.compileListeners(static.GetListeners())
+	p.clusters.Configure(ctx.Scope.Field("cluster_manager"), cfg.GetClusterManager())
+	ads := dynamicAt.Field("ads_config").NewPart()
+	p.resources = append(p.resources, ads)
+	if dynamic.GetAdsConfig() != nil {
+		ctx.Discovery.UseADS(ads.Scope(), dynamic.GetAdsConfig())
+	}
+	p.configureRuntime(ctx.Field("layered_runtime"), cfg.GetLayeredRuntime())
 
-	if err := bootstrap.Report(b.problems()); err != nil {
-		b.release()
-		return nil, err
+	for i, s := range static.GetSecrets() {
+		resource, ctx := ctx.Open(staticPath("secrets", i), s)
+		p.resources = append(p.resources, resource)
+		ctx.Secrets.Define(ctx.Scope, s)
 	}
-	b.logNotes()
-	return b.Proxy, nil
+	clusters := make(map[string]*compile.Resource)
+	for i, c := range static.GetClusters() {
+		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
+		p.resources = append(p.resources, clusters[c.GetName()])
+	}
+	controlplane.FindCycles(clusters, ads)
+	for i, l := range static.GetListeners() {
+		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
+		p.resources = append(p.resources, p.listeners.Set().AddStatic(staticPath("listeners", i), name, l))
+	}
+
+	p.cds = p.subscribe(dynamicAt.Field("cds_config"), dynamic.GetCdsConfig(), xds.ClusterType(), p.clusterSet, ctx.RootStats.Sub("cluster_manager.cds"))
+	p.lds = p.subscribe(dynamicAt.Field("lds_config"), dynamic.GetLdsConfig(), xds.ListenerType(), p.listeners.Set(), ctx.RootStats.Sub("listener_manager.lds"))
 }
 
 func staticPath(list string, i int) compile.Path {
 	return compile.Path("static_resources").Field(list).Index(i)
 }
 
-// check opens a resource for msg, and refuses whatever in msg no compiler would act on.
-func (b *builder) check(path compile.Path, msg proto.Message) (*compile.Resource, extension.Context) {
-	resource := compile.NewResource(b.env, path)
-	b.resources = append(b.resources, resource)
-	b.checker.Check(resource.Scope(), msg)
-	return resource, extension.Context{Scope: resource.Scope(), Services: &b.services, Stats: b.stats.Root()}
+func (p *Proxy) configureRuntime(ctx extension.Context, cfg *bootstrapv3.LayeredRuntime) {
+	p.runtime.Configure(runtimekeys.Context{
+		Scope: ctx.Scope, Discovery: ctx.Discovery, Stats: ctx.RootStats,
+		Admit: func(kind, name string, msg proto.Message, build func(compile.Scope)) (*compile.Resource, error) {
+			return ctx.Admit(kind, name, msg, func(ctx extension.Context) { build(ctx.Scope) })
+		},
+	}, cfg)
 }
 
-// compileSettings handles all of the bootstrap but its static resources.
-func (b *builder) compileSettings(cfg *bootstrapv3.Bootstrap) {
-	settings := &bootstrapv3.Bootstrap{}
-	cfg.ProtoReflect().Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		settings.ProtoReflect().Set(field, value)
-		return true
-	})
-	settings.StaticResources = nil
-	_, ctx := b.check("", settings)
-
-	if address := cfg.GetAdmin().GetAddress(); address != nil {
-		b.adminAddress = new(listener.CompileAddress(ctx.Scope.Field("admin").Field("address"), address))
+// subscribe returns CDS or LDS as a resource of its own, since each starts in its turn. cfg may be nil.
+func (p *Proxy) subscribe(s compile.Scope, cfg *corev3.ConfigSource, kind xds.Type, consumer xds.Consumer, scope stats.Scope) *compile.Resource {
+	resource := s.NewPart()
+	if s = resource.Scope(); cfg != nil {
+		if source := p.services.Discovery.Compile(s, cfg); source != nil {
+			s.Await(source.Subscribe(s, xds.Watch{Type: kind, Consumer: consumer, Stats: scope}).Gate())
+		}
 	}
-	for i, extension := range cfg.GetBootstrapExtensions() {
-		at := ctx.Scope.Field("bootstrap_extensions").Index(i).Field("typed_config")
-		credentials := &sendlingv1.Credentials{}
-		if !compile.Unpack(at, extension.GetTypedConfig(), credentials) {
-			continue
-		}
-		if b.credentials != nil {
-			at.Fail("this extension is configured twice", "merge the two")
-		}
-		if limit := credentials.GetKeyStalenessLimit(); limit != nil && limit.AsDuration() == 0 {
-			at.Field("key_staleness_limit").Fail("keys would be stale as soon as they were fetched", "give a longer time, such as 3600s")
-		}
-		b.credentials = credentials
-	}
+	return resource
 }
 
-func (b *builder) compileClusters(list []*clusterv3.Cluster) {
-	seen := make(map[string]bool, len(list))
-	for i, cfg := range list {
-		resource, ctx := b.check(staticPath("clusters", i), cfg)
-		compiled := b.clusters.Compile(ctx, cfg)
-		if seen[cfg.GetName()] {
-			ctx.Field("name").Fail("another cluster has this name", "give each cluster a name of its own")
-			continue
-		}
-		seen[cfg.GetName()] = true
-		b.clusters.Add(compiled, resource)
-		b.clusterGates = append(b.clusterGates, resource.Gates()...)
-	}
+func (p *Proxy) allResources() []*compile.Resource {
+	return append(slices.Clip(p.resources), p.cds, p.lds)
 }
 
-func (b *builder) compileListeners(list []*listenerv3.Listener) {
-	owners := make(map[string]string)
-	for i, cfg := range list {
-		resource, ctx := b.check(staticPath("listeners", i), cfg)
-		compiled := listener.Compile(ctx, cfg)
-		if cfg.GetName() != "" && slices.ContainsFunc(b.listeners, func(l *listener.Listener) bool { return l.Name() == cfg.GetName() }) {
-			ctx.Field("name").Fail("another listener has this name", "give each listener a name of its own")
-		}
-		for _, address := range compiled.Addresses() {
-			if owner, taken := owners[address.String()]; taken && address.IsExclusive() {
-				ctx.Field("address").Failf("give each listener an address of its own", "listener %q has the address %s too", owner, address)
-			}
-			owners[address.String()] = compiled.Name()
-		}
-		b.listeners = append(b.listeners, compiled)
-		b.listenerGates = append(b.listenerGates, resource.Gates()...)
-	}
-}
-
-func (b *builder) problems() error {
+func (p *Proxy) problems() error {
 	var all []error
-	for _, resource := range b.resources {
+	for _, resource := range p.allResources() {
 		for _, problem := range resource.Problems() {
 			all = append(all, problem)
 		}
 	}
 	return errors.Join(all...)
-}
-
-// logNotes says once what was left out or looks unwise, and keeps that for the admin port.
-func (b *builder) logNotes() {
-	log := b.env.Log.With("component", "config")
-	for _, warning := range b.bootstrap.Warnings() {
-		log.Warn(warning)
-		b.notes = append(b.notes, warning)
-	}
-	for _, resource := range b.resources {
-		for _, note := range resource.Notes() {
-			text := b.bootstrap.Locate(string(note.Path)) + ": "
-			if note.Harmless {
-				text += "left out: " + note.Text
-				log.Info(text)
-			} else {
-				text += note.Text
-				log.Warn(text)
-			}
-			b.notes = append(b.notes, text)
-		}
-	}
 }

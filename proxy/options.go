@@ -3,6 +3,9 @@ package proxy
 import (
 	"io"
 	"log/slog"
+	"time"
+
+	"github.com/sendling/sendling/internal/listener"
 )
 
 // Option gives a proxy something of the world around it. Without options it logs
@@ -10,6 +13,7 @@ import (
 type Option func(*options)
 
 type options struct {
+	listeners      listener.Options
 	log            *slog.Logger
 	stdout, stderr io.Writer
 	lookupEnv      func(name string) (string, bool)
@@ -17,6 +21,7 @@ type options struct {
 
 func newOptions(list []Option) options {
 	o := options{
+		listeners: listener.Options{DrainTime: 10 * time.Minute},
 		log:       slog.New(slog.DiscardHandler),
 		stdout:    io.Discard,
 		stderr:    io.Discard,
@@ -42,4 +47,17 @@ func WithOutput(stdout, stderr io.Writer) Option {
 // for those of the process.
 func WithEnvironment(lookup func(name string) (string, bool)) Option {
 	return func(o *options) { o.lookupEnv = lookup }
+}
+
+// WithDrain sets how long the connections of a replaced or removed listener may stay,
+// which is otherwise ten minutes. Each is asked to close at a random response within that
+// time or, if immediate, at its next one.
+func WithDrain(period time.Duration, immediate bool) Option {
+	return func(o *options) { o.listeners.DrainTime, o.listeners.DrainAtOnce = max(period, 0), immediate }
+}
+
+// WithFreePorts binds a free loopback port in place of each TCP address, for the admin port
+// and for every listener, discovered ones too. [Proxy.ListenerAddr] finds them.
+func WithFreePorts() Option {
+	return func(o *options) { o.listeners.FreePorts = true }
 }

@@ -3,9 +3,7 @@ package proxy
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -17,9 +15,10 @@ import (
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/telemetry/stats"
-	"github.com/sendling/sendling/internal/warmup"
 )
 
 // Proxy is a running proxy. Its methods are safe for concurrent use.
@@ -30,26 +29,37 @@ type Proxy struct {
 	stats       stats.Store
 	started     time.Time
 
-	services     extension.Services
-	resources    []*compile.Resource
-	clusters     *cluster.Manager
-	listeners    []*listener.Listener
-	notes        []string
+	services   extension.Services
+	files      *filewatch.Watcher
+	runtime    *runtimekeys.Store
+	clusters   *cluster.Manager
+	clusterSet *clusterSet
+	listeners  *listener.Manager
+	// resources are the bootstrap's. cds and lds are its two subscriptions, which start later.
+	resources []*compile.Resource
+	cds, lds  *compile.Resource
+
 	adminAddress *listener.Address
 	admin        *adminServer
 
-	clusterGates, listenerGates []*warmup.Gate
-	state                       atomic.Uint32
-	ready                       chan struct{}
-	warming                     sync.WaitGroup
-	stopWarming                 context.CancelFunc
+	state       atomic.Uint32
+	ready, done chan struct{}
+	// life ends when shutdown begins.
+	life    context.Context
+	endLife context.CancelFunc
+	warming sync.WaitGroup
 
-	drain, released sync.Once
-	stopWatched     func() bool
+	stopping, releasing sync.Once
+	stopWatchingContext func() bool
 }
 
 func newProxy(bootstrap *config.Bootstrap, log *slog.Logger) *Proxy {
-	return &Proxy{bootstrap: bootstrap, log: log, started: time.Now(), ready: make(chan struct{})}
+	p := &Proxy{
+		bootstrap: bootstrap, log: log, started: time.Now(), runtime: runtimekeys.New(),
+		ready: make(chan struct{}), done: make(chan struct{}),
+	}
+	p.life, p.endLife = context.WithCancel(context.Background())
+	return p
 }
 
 // Validate returns every reason why [Start] would refuse the bootstrap, one on each line.
@@ -62,8 +72,9 @@ func Validate(bootstrap *config.Bootstrap, opts ...Option) error {
 	return err
 }
 
-// Start checks the bootstrap, binds its addresses and returns. The listeners begin to
-// accept once secrets, keys and DNS answers are in hand: see [Proxy.Ready].
+// Start checks the bootstrap, binds its addresses and returns, without waiting for a
+// control plane. The listeners begin to accept once their configuration, secrets, keys
+// and endpoints are in hand: see [Proxy.Ready].
 //
 // The proxy runs until it is shut down, or until ctx ends, which closes it.
 func Start(ctx context.Context, bootstrap *config.Bootstrap, opts ...Option) (*Proxy, error) {
@@ -72,91 +83,27 @@ func Start(ctx context.Context, bootstrap *config.Bootstrap, opts ...Option) (*P
 		return nil, err
 	}
 	p.setState(admin.PreInitializing)
+	// Counted before the admin port opens or ctx is watched, either of which may shut p down at once.
+	p.warming.Add(1)
 	if err := p.start(); err != nil {
 		p.release()
 		return nil, err
 	}
-	var warming context.Context
-	warming, p.stopWarming = context.WithCancel(context.Background())
-	p.warming.Go(func() {
-		// Added to the group first, since ctx may have ended already.
-		p.stopWatched = context.AfterFunc(ctx, p.Close)
-		p.warmUp(warming)
-	})
+	p.stopWatchingContext = context.AfterFunc(ctx, p.Close)
+	go func() {
+		defer p.warming.Done()
+		if err := p.warmUp(p.life); err != nil && p.life.Err() == nil {
+			p.log.Error("the proxy cannot become ready", "error", err)
+		}
+	}()
 	return p, nil
-}
-
-func (p *Proxy) start() error {
-	for _, resource := range p.resources {
-		if err := resource.Start(); err != nil {
-			return fmt.Errorf("%s: %w", p.bootstrap.Locate(string(resource.Scope().Path())), err)
-		}
-	}
-	if p.adminAddress != nil {
-		var err error
-		if p.admin, err = serveAdmin(p, *p.adminAddress); err != nil {
-			return fmt.Errorf("%s: %w", p.bootstrap.Locate("admin.address"), err)
-		}
-	}
-	p.services.Secrets.Start()
-	p.services.KeySets.Start()
-	return nil
-}
-
-func (p *Proxy) warmUp(ctx context.Context) {
-	requireAll := p.credentials.GetRequireAllBeforeReady()
-	if warmup.Wait(ctx, p.clusterGates, requireAll) != nil {
-		return
-	}
-	p.setState(admin.Initializing)
-	if warmup.Wait(ctx, p.listenerGates, requireAll) != nil {
-		return
-	}
-	for _, missing := range p.missing() {
-		p.log.Warn("starting without " + missing)
-	}
-	// Scripts that launch Envoy wait for these words.
-	p.log.Info("all dependencies initialized. starting workers")
-	var connections atomic.Uint64
-	for _, l := range p.listeners {
-		l.Accept(func() uint64 { return connections.Add(1) })
-	}
-	p.setState(admin.Live)
-	close(p.ready)
-}
-
-// missing describes what the proxy has asked for and not yet received.
-func (p *Proxy) missing() []string {
-	var missing []string
-	for _, gate := range slices.Concat(p.clusterGates, p.listenerGates) {
-		if !gate.IsOpen() {
-			missing = append(missing, gate.String())
-		}
-	}
-	slices.Sort(missing)
-	return slices.Compact(missing)
 }
 
 // Ready is closed once the listeners accept connections.
 func (p *Proxy) Ready() <-chan struct{} { return p.ready }
 
-// AdminAddr returns the admin port's address, or nil if the bootstrap configures none.
-func (p *Proxy) AdminAddr() net.Addr {
-	if p.admin == nil {
-		return nil
-	}
-	return p.admin.addr
-}
-
-// ListenerAddr returns the address that the named listener is bound to, or nil if there is no such listener.
-func (p *Proxy) ListenerAddr(name string) net.Addr {
-	for _, l := range p.listeners {
-		if l.Name() == name {
-			return l.Bound()[0]
-		}
-	}
-	return nil
-}
+// Done is closed once the proxy has shut down, which its admin port can ask for too.
+func (p *Proxy) Done() <-chan struct{} { return p.done }
 
 // ReopenLogs reopens the access logs' files, after they were rotated.
 func (p *Proxy) ReopenLogs() { p.services.LogSinks.Reopen() }
@@ -164,21 +111,15 @@ func (p *Proxy) ReopenLogs() { p.services.LogSinks.Reopen() }
 // Shutdown stops accepting, and lets requests under way finish until ctx ends. It
 // returns once every connection is closed and every goroutine has stopped.
 func (p *Proxy) Shutdown(ctx context.Context) {
-	p.drain.Do(func() {
-		p.stopWarming()
+	p.stopping.Do(func() {
+		p.endLife()
 		p.warming.Wait()
-		p.stopWatched()
+		p.stopWatchingContext()
 		p.setState(admin.Draining)
-		for _, l := range p.listeners {
-			l.Drain()
-		}
+		p.services.Discovery.Update(p.lds.Release)
 	})
-	var draining sync.WaitGroup
-	for _, l := range p.listeners {
-		draining.Go(func() { l.Wait(ctx) })
-	}
-	draining.Wait()
-	p.released.Do(p.release)
+	p.listeners.Shutdown(ctx)
+	p.releasing.Do(p.release)
 }
 
 // Close is Shutdown without the wait: requests under way are cut off.
@@ -190,14 +131,30 @@ func (p *Proxy) Close() {
 
 // release undoes build and start, users first.
 func (p *Proxy) release() {
+	s := &p.services
+	p.endLife()
 	if p.admin != nil {
 		p.admin.close()
 	}
-	for _, resource := range slices.Backward(p.resources) {
-		resource.Release()
-	}
-	p.services.KeySets.Close()
-	p.services.Secrets.Close()
+	s.Discovery.Update(func() {
+		p.lds.Release()
+		p.cds.Release()
+	})
+	p.listeners.Shutdown(p.life)
+	p.listeners.Set().Close()
+	// The last log entries may still need a cluster.
+	s.LogSinks.Close()
+	p.clusterSet.Close()
+	s.Discovery.Update(func() {
+		for _, resource := range slices.Backward(p.resources) {
+			resource.Release()
+		}
+	})
+	s.KeySets.Close()
+	s.Secrets.Close()
+	s.Discovery.Close()
+	s.Calls.Close()
 	p.clusters.Close()
-	p.services.LogSinks.Close()
+	p.files.Close()
+	close(p.done)
 }

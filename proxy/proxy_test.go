@@ -101,7 +101,7 @@ func TestValidateRefuses(t *testing.T) {
 		"another cluster has this name":      greeter + "  clusters: [{name: a}, {name: a}]",
 		"is not an IP address":               replace("127.0.0.1", "localhost"),
 		"stale as soon as":                   greeter + "bootstrap_extensions: [" + credentials + "]",
-		"in static_resources":                greeter + "dynamic_resources: {}",
+		"ads_config":                         greeter + "dynamic_resources: {lds_config: {ads: {}}}",
 		"cannot end the chain":               replace("filters.http.router.v3.Router", "filters.http.jwt_authn.v3.JwtAuthentication"),
 		"is not supported as an HTTP filter": replace("filters.http.router.v3.Router", "filters.http.upstream_codec.v3.UpstreamCodec"),
 		"chosen by its type":                 greeter + "          - name: envoy.filters.http.cors",

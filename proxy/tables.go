@@ -12,6 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
@@ -23,13 +24,14 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
 		listener.Tables(), cluster.Tables(), route.Tables(), transport.Tables(), secret.Tables(),
-		protocol.Tables(), matcher.Tables(), accesslog.Tables(),
+		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(),
 	)
 }
 
 func bootstrapTables() []support.Table {
 	return []support.Table{
-		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions").
+		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions",
+			"dynamic_resources", "layered_runtime", "cluster_manager").
 			Harmless("statistics are all kept, under Envoy's default tags, and served on the admin port only",
 				"stats_sinks", "stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval",
 				"deferred_stat_options", "stats_server_version_override", "enable_dispatcher_stats").
@@ -37,8 +39,8 @@ func bootstrapTables() []support.Table {
 			Harmless("the log has one format", "application_log_config").
 			Harmless("it tunes Envoy's threads or memory",
 				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config").
-			Refused("remove it, and limit connections with the clusters' circuit_breakers", "overload_manager").
-			Refused("put the listeners and clusters in static_resources", "dynamic_resources"),
+			Refused("remove it, and limit connections with the clusters' circuit_breakers", "overload_manager"),
+		support.Honour(&bootstrapv3.Bootstrap_DynamicResources{}, "lds_config", "cds_config", "ads_config"),
 		support.Honour(&bootstrapv3.Bootstrap_StaticResources{}, "listeners", "clusters", "secrets"),
 		support.Honour(&bootstrapv3.Admin{}, "address").
 			Harmless("admin requests are not logged", "access_log", "access_log_path").
@@ -46,7 +48,7 @@ func bootstrapTables() []support.Table {
 			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit"),
 		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
 
-		// The node is sent to SDS servers as it stands.
+		// The node is sent to control planes as it stands.
 		support.Honour(&corev3.Node{},
 			"id", "cluster", "metadata", "locality", "user_agent_name", "user_agent_version", "user_agent_build_version",
 			"client_features"),

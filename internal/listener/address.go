@@ -47,8 +47,16 @@ func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
 
 func (a Address) String() string { return a.address }
 
-// IsExclusive reports whether a second listener on a would collide with the first.
-func (a Address) IsExclusive() bool {
+// OnFreePort returns a free loopback port in place of a TCP address.
+func (a Address) OnFreePort() Address {
+	if a.network == "unix" {
+		return a
+	}
+	return Address{network: "tcp4", address: "127.0.0.1:0"}
+}
+
+// isExclusive reports whether a second listener on a would collide with the first.
+func (a Address) isExclusive() bool {
 	return a.network == "unix" || a.network != "" && !strings.HasSuffix(a.address, ":0")
 }
 

@@ -1,149 +1,122 @@
-// Package listener accepts connections and runs each through TLS and its network filters.
 package listener
 
 import (
-	"context"
-	"errors"
+	"cmp"
 	"log/slog"
 	"net"
-	"runtime/debug"
-	"sync"
-	"time"
+	"slices"
 
-	"github.com/sendling/sendling/internal/backoff"
-	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/socket"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
-// Listener is bound when its resource starts, so that a taken port shows at once, but
-// leaves clients in the backlog until Accept. It is closed when its resource is released.
-type Listener struct {
-	name        string
-	addresses   []Address
-	chain       filterChain
+const defaultBufferLimit = 1 << 20
+
+// listener is one version of a listener. Its sockets and its filter chains may be shared
+// with the versions before and after it.
+type listener struct {
+	name     string
+	settings *settings
+	sockets  []*boundSocket
+	chains   []*chain
+	// fallback is the default chain, or nil.
+	fallback *chain
+	// version is nil until the listener is in service.
+	version *version
+}
+
+// settings are all of a listener but its filter chains.
+type settings struct {
+	config      *listenerv3.Listener
 	bufferLimit int
+	inbound     bool
+	// drainsWhenUnhealthy is false for drain_type MODIFY_ONLY.
+	drainsWhenUnhealthy bool
 
-	log                  *slog.Logger
-	total, destroyed     *stats.Counter
-	active, serverActive *stats.Gauge
-
-	sockets                     []net.Listener
-	draining, closing           context.Context
-	startDraining, startClosing context.CancelFunc
-	running                     sync.WaitGroup
+	log                         *slog.Logger
+	total, destroyed, unmatched *stats.Counter
+	active                      *stats.Gauge
 }
 
-// Name returns the configured name, or else the address.
-func (l *Listener) Name() string { return l.name }
-
-// Addresses returns the configured addresses.
-func (l *Listener) Addresses() []Address { return l.addresses }
-
-// Bound returns the addresses in use, where port 0 has become a real one.
-func (l *Listener) Bound() []net.Addr {
-	var bound []net.Addr
-	for _, socket := range l.sockets {
-		bound = append(bound, socket.Addr())
+func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Listener) *listener {
+	addresses := []Address{CompileAddress(ctx.Scope.Field("address"), cfg.GetAddress())}
+	for i, extra := range cfg.GetAdditionalAddresses() {
+		addresses = append(addresses, CompileAddress(ctx.Scope.Field("additional_addresses").Index(i).Field("address"), extra.GetAddress()))
 	}
-	return bound
-}
+	ctx.Stats = ctx.HoldStats(ctx.RootStats.Sub("listener").Labelled("envoy_listener_address", cmp.Or(cfg.GetStatPrefix(), addresses[0].String())))
+	l := &listener{name: name, settings: compileSettings(ctx, name, cfg)}
 
-func (l *Listener) bind() error {
-	for _, address := range l.addresses {
-		bound, err := address.Listen()
-		if err != nil {
-			return err
-		}
-		l.sockets = append(l.sockets, bound)
-	}
-	return nil
-}
-
-// Accept starts serving. nextID numbers the connections.
-func (l *Listener) Accept(nextID func() uint64) {
-	for _, bound := range l.sockets {
-		l.log.Info("listening", "address", bound.Addr().String())
-		l.running.Go(func() { l.acceptLoop(bound, nextID) })
-	}
-}
-
-// Drain stops accepting, and asks connections to finish what is under way and close.
-func (l *Listener) Drain() {
-	for _, bound := range l.sockets {
-		_ = bound.Close()
-	}
-	l.startDraining()
-}
-
-// Wait returns once a draining listener has no connections. When ctx ends it cuts off those left.
-func (l *Listener) Wait(ctx context.Context) {
-	defer context.AfterFunc(ctx, l.startClosing)()
-	l.running.Wait()
-}
-
-func (l *Listener) close() {
-	l.Drain()
-	l.startClosing()
-	l.running.Wait()
-}
-
-func (l *Listener) acceptLoop(bound net.Listener, nextID func() uint64) {
-	pause := backoff.Policy{Base: 10 * time.Millisecond, Max: time.Second}
-	for failures := 0; ; {
-		raw, err := bound.Accept()
-		switch {
-		case err == nil:
-			failures = 0
-			l.running.Go(func() { l.serve(socket.Wrap(raw), nextID()) })
-		case errors.Is(err, net.ErrClosed):
-			return
-		default:
-			// Out of descriptors, most likely, which passes as connections end.
-			if failures++; failures == 1 {
-				l.log.Warn("cannot accept connections; trying again", "error", err)
-			}
-			if backoff.Sleep(l.draining, pause.Delay(failures)) != nil {
-				return
-			}
+	// As in Envoy, connections stay only if nothing but filter chains has changed.
+	var reusable []*chain
+	for _, v := range m.set.Entry(name).Versions() {
+		if proto.Equal(v.Compiled.settings.config, l.settings.config) {
+			reusable = append(reusable, v.Compiled.allChains()...)
 		}
 	}
+	m.compileChains(ctx, l, cfg, reusable)
+	ctx.OnRelease(func() { m.retire(l) })
+	// Registered last, so that the sockets let go of the listener before its chains retire.
+	for _, address := range addresses {
+		l.sockets = append(l.sockets, m.claim(ctx.Scope, l, address))
+	}
+	return l
 }
 
-func (l *Listener) serve(raw net.Conn, id uint64) {
-	l.total.Inc()
-	l.active.Add(1)
-	l.serverActive.Add(1)
-	conn := &message.Conn{Conn: raw, ID: id, BufferLimit: l.bufferLimit, Draining: l.draining, Closing: l.closing}
-	stopWatching := context.AfterFunc(l.closing, func() { _ = raw.Close() })
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			l.log.Error("a connection panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
+func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listener) *settings {
+	return &settings{
+		config:              compile.Without(cfg, "filter_chains", "default_filter_chain"),
+		bufferLimit:         int(compile.Uint32(cfg.GetPerConnectionBufferLimitBytes(), defaultBufferLimit)),
+		inbound:             cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND,
+		drainsWhenUnhealthy: cfg.GetDrainType() == listenerv3.Listener_DEFAULT,
+		log:                 ctx.Log().With("component", "listener", "listener", name),
+		total:               ctx.Stats.Counter("downstream_cx_total"),
+		destroyed:           ctx.Stats.Counter("downstream_cx_destroy"),
+		unmatched:           ctx.Stats.Counter("no_filter_chain_match"),
+		active:              ctx.Stats.Gauge("downstream_cx_active"),
+	}
+}
+
+func (m *Manager) compileChains(ctx extension.Context, l *listener, cfg *listenerv3.Listener, reusable []*chain) {
+	acquire := func(at extension.Context, cfg *listenerv3.FilterChain) *chain {
+		var c *chain
+		if i := slices.IndexFunc(reusable, func(c *chain) bool { return proto.Equal(c.config, cfg) }); i >= 0 {
+			c = reusable[i]
+		} else {
+			c = m.compileChain(at, l.settings, cfg)
+			at.OnStart(c.resource.Start)
 		}
-		_ = conn.Close()
-		stopWatching()
-		l.destroyed.Inc()
-		l.active.Add(-1)
-		l.serverActive.Add(-1)
-	}()
-
-	if l.chain.tls == nil || l.handshake(conn) {
-		l.chain.filters.Serve(conn)
+		c.listeners++
+		at.Include(c.resource)
+		return c
+	}
+	if fallback := cfg.GetDefaultFilterChain(); fallback != nil {
+		l.fallback = acquire(ctx.Field("default_filter_chain"), fallback)
+	} else if len(cfg.GetFilterChains()) == 0 {
+		ctx.Fail("the listener has no filter chain", "add filter_chains")
+	}
+	for i, chainConfig := range cfg.GetFilterChains() {
+		at := ctx.Field("filter_chains").Index(i)
+		c := acquire(at, chainConfig)
+		if rival := slices.IndexFunc(l.chains, func(other *chain) bool { return other.match.ties(&c.match) }); rival >= 0 {
+			at.Field("filter_chain_match").Failf("give each chain a filter_chain_match of its own", "filter_chains[%d] matches the same connections", rival)
+		}
+		l.chains = append(l.chains, c)
 	}
 }
 
-// handshake turns conn into a TLS connection. The transport logs a failure.
-func (l *Listener) handshake(conn *message.Conn) bool {
-	ctx := l.draining
-	if l.chain.handshakeTimeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, l.chain.handshakeTimeout)
-		defer cancel()
+func (l *listener) allChains() []*chain {
+	if l.fallback == nil {
+		return l.chains
 	}
-	secured, presented, err := l.chain.tls.Handshake(ctx, conn.Conn)
-	if err != nil {
-		return false
-	}
-	conn.Conn, conn.TLS, conn.LocalCertificate = secured, new(secured.ConnectionState()), presented
-	return true
+	return append(slices.Clip(l.chains), l.fallback)
+}
+
+// chainFor returns nil if no chain takes the connection.
+func (l *listener) chainFor(conn net.Conn) *chain {
+	return cmp.Or(bestMatch(l.chains, conn), l.fallback)
 }

@@ -1,0 +1,158 @@
+package listener
+
+import (
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/sendling/sendling/internal/backoff"
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// boundSocket is an address that is listened on. It passes from one version of a listener
+// to the next, so that no client is refused in between. While no version is in service,
+// clients wait in the backlog.
+type boundSocket struct {
+	manager *Manager
+	// claimants are the versions that have the address, under the configuration's lock.
+	claimants []*listener
+	// socket is nil until the first of them starts.
+	socket net.Listener
+
+	target atomic.Pointer[listener]
+	// retargeted wakes a connection that waits for a target.
+	retargeted chan struct{}
+	open       context.Context
+	markClosed context.CancelFunc
+}
+
+// socketKey is equal for addresses that share a socket.
+type socketKey struct {
+	address string
+	// owner and index tell apart those with port 0.
+	owner string
+	index int
+}
+
+// claim returns the socket for one of l's addresses, and holds it until s is released.
+func (m *Manager) claim(s compile.Scope, l *listener, address Address) *boundSocket {
+	key := socketKey{address: address.String()}
+	if !address.isExclusive() {
+		key.owner, key.index = l.name, len(l.sockets)
+	}
+	b := m.sockets[key]
+	if b == nil {
+		b = &boundSocket{manager: m, retargeted: make(chan struct{}, 1)}
+		b.open, b.markClosed = context.WithCancel(context.Background())
+		m.sockets[key] = b
+	}
+	for _, other := range b.claimants {
+		// A listener that this update removes can be taken over from.
+		if other == l || other.name != l.name && m.set.Entry(other.name) != nil {
+			s.Field("address").Failf("give each listener an address of its own", "listener %q has the address %s too", other.name, address)
+			break
+		}
+	}
+	b.claimants = append(b.claimants, l)
+	if m.options.FreePorts {
+		address = address.OnFreePort()
+	}
+	s.OnStart(func() error { return b.bind(address, l.settings) })
+	s.OnRelease(func() {
+		b.target.CompareAndSwap(l, nil)
+		if b.claimants = slices.DeleteFunc(b.claimants, func(other *listener) bool { return other == l }); len(b.claimants) == 0 {
+			b.close()
+			delete(m.sockets, key)
+		}
+	})
+	return b
+}
+
+func (b *boundSocket) bind(address Address, s *settings) (err error) {
+	if b.socket != nil {
+		return nil
+	}
+	if b.socket, err = address.Listen(); err != nil {
+		return err
+	}
+	if b.manager.isStopped(s) {
+		b.close()
+		return nil
+	}
+	b.manager.running.Go(func() {
+		select {
+		case <-b.manager.serving:
+			s.log.Info("listening", "address", b.socket.Addr().String())
+			b.acceptLoop(s)
+		case <-b.open.Done():
+		}
+	})
+	return nil
+}
+
+func (b *boundSocket) close() {
+	b.markClosed()
+	if b.socket != nil {
+		_ = b.socket.Close()
+	}
+}
+
+func (b *boundSocket) retarget(l *listener) {
+	b.target.Store(l)
+	select {
+	case b.retargeted <- struct{}{}:
+	default:
+	}
+}
+
+func (b *boundSocket) acceptLoop(s *settings) {
+	pause := backoff.Policy{Base: 10 * time.Millisecond, Max: time.Second}
+	for failures := 0; ; {
+		conn, err := b.socket.Accept()
+		switch {
+		case err == nil:
+			failures = 0
+			b.dispatch(conn)
+		case errors.Is(err, net.ErrClosed):
+			return
+		default:
+			// Out of descriptors, most likely, which passes as connections end.
+			if failures++; failures == 1 {
+				s.log.Warn("cannot accept connections; trying again", "error", err)
+			}
+			if backoff.Sleep(b.open, pause.Delay(failures)) != nil {
+				return
+			}
+		}
+	}
+}
+
+func (b *boundSocket) dispatch(conn net.Conn) {
+	for {
+		l := b.target.Load()
+		if l == nil {
+			select {
+			case <-b.retargeted:
+				continue
+			case <-b.open.Done():
+				_ = conn.Close()
+				return
+			}
+		}
+		c := l.chainFor(conn)
+		if c == nil {
+			l.settings.unmatched.Inc()
+			l.settings.log.Debug("no filter chain matches the connection", "peer", conn.RemoteAddr())
+			_ = conn.Close()
+			return
+		}
+		// A chain retires only after the target has changed.
+		if c.enter() {
+			b.manager.running.Go(func() { c.serve(conn) })
+			return
+		}
+	}
+}

@@ -1,0 +1,141 @@
+// Package listener accepts connections and runs each through TLS and its network filters.
+// It keeps sockets and connections across updates wherever it can, and drains the rest.
+package listener
+
+import (
+	"context"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/staging"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// Options are what the command line says about listeners.
+type Options struct {
+	// DrainTime is how long the connections of a replaced filter chain may stay.
+	DrainTime time.Duration
+	// DrainAtOnce asks each of them to close at its next response, rather than at a random one.
+	DrainAtOnce bool
+	// FreePorts binds a free loopback port in place of each TCP address.
+	FreePorts bool
+}
+
+type version = staging.Version[*listenerv3.Listener, *listener]
+
+// Manager holds one proxy's listeners. Its methods take the configuration's lock themselves.
+type Manager struct {
+	options Options
+	update  func(func())
+	set     *staging.Set[*listenerv3.Listener, *listener]
+	// These two are under the configuration's lock.
+	sockets  map[socketKey]*boundSocket
+	retiring map[*listener]bool
+
+	serving                     chan struct{}
+	draining, closing           context.Context
+	startDraining, startClosing context.CancelFunc
+	inbound, others             direction
+	unhealthy                   atomic.Bool
+	lastID                      atomic.Uint64
+	// running holds the accept loops and the connections, and timers what waits out a drain.
+	running, timers sync.WaitGroup
+
+	workersStarted, connections       *stats.Gauge
+	drainingListeners, drainingChains *stats.Gauge
+	stoppedCount, updatedInPlace      *stats.Counter
+}
+
+// NewManager returns a manager whose listeners bind when they start, so that a taken port
+// shows at once, but accept nothing before Serve.
+func NewManager(services *extension.Services, options Options) *Manager {
+	scope := services.RootStats.Sub("listener_manager")
+	m := &Manager{
+		options:  options,
+		update:   services.Discovery.Update,
+		sockets:  make(map[socketKey]*boundSocket),
+		retiring: make(map[*listener]bool),
+		serving:  make(chan struct{}),
+
+		workersStarted:    scope.Gauge("workers_started"),
+		connections:       services.RootStats.Sub("server").Gauge("total_connections"),
+		drainingListeners: scope.Gauge("total_listeners_draining"),
+		drainingChains:    scope.Gauge("total_filter_chains_draining"),
+		stoppedCount:      scope.Counter("listener_stopped"),
+		updatedInPlace:    scope.Counter("listener_in_place_updated"),
+	}
+	m.draining, m.startDraining = context.WithCancel(context.Background())
+	m.closing, m.startClosing = context.WithCancel(context.Background())
+	m.set = staging.NewSet[*listenerv3.Listener, *listener]("listener", kind{m}, services, staging.Stats{
+		Added:    scope.Counter("listener_added"),
+		Modified: scope.Counter("listener_modified"),
+		Removed:  scope.Counter("listener_removed"),
+		Accepted: scope.Counter("listener_create_success"),
+		Refused:  scope.Counter("listener_create_failure"),
+		Active:   scope.Gauge("total_listeners_active"),
+		Warming:  scope.Gauge("total_listeners_warming"),
+	})
+	return m
+}
+
+// Set returns the listeners, which the bootstrap and LDS add to.
+func (m *Manager) Set() *staging.Set[*listenerv3.Listener, *listener] { return m.set } //nolint:revive // callers only pass the listeners through
+
+// Serve starts accepting connections.
+func (m *Manager) Serve() {
+	m.workersStarted.Set(1)
+	close(m.serving)
+}
+
+// Bound is a listener that is in service, and its addresses, where port 0 has become a real one.
+type Bound struct {
+	Name  string
+	Bound []net.Addr
+}
+
+// Bound lists the listeners that are in service, by name.
+func (m *Manager) Bound() (list []Bound) {
+	m.update(func() {
+		for _, e := range m.set.Entries() {
+			if e.Active == nil {
+				continue
+			}
+			bound := Bound{Name: e.Name}
+			for _, b := range e.Active.Compiled.sockets {
+				bound.Bound = append(bound.Bound, b.socket.Addr())
+			}
+			list = append(list, bound)
+		}
+	})
+	return list
+}
+
+// kind is the Manager as its set sees it.
+type kind struct{ *Manager }
+
+func (k kind) Compile(ctx extension.Context, name string, cfg *listenerv3.Listener) *listener {
+	return k.compile(ctx, name, cfg)
+}
+
+func (k kind) Accepted(name string, v *version) {
+	if active := k.set.Entry(name).Active; active != nil && proto.Equal(active.Compiled.settings.config, v.Compiled.settings.config) {
+		k.updatedInPlace.Inc()
+	}
+}
+
+func (kind) Activate(v *version) {
+	v.Compiled.version = v
+	for _, b := range v.Compiled.sockets {
+		b.retarget(v.Compiled)
+	}
+}
+
+func (kind) Removed(string) {}
+
+func (kind) Warming(bool) {}
