@@ -40,6 +40,8 @@ type Target struct {
 	Hostname string
 	// ALPN is offered unless alpn_protocols is set.
 	ALPN []string
+	// OverrideALPN offers ALPN even then.
+	OverrideALPN bool
 }
 
 // Generation stands for the values of a client's secrets. Compare two with ==.
@@ -173,7 +175,7 @@ func (c *Client) handshake(ctx context.Context, raw net.Conn, target Target) (*t
 	}
 	cfg := c.params.config()
 	cfg.ServerName = c.ServerName(target)
-	if cfg.NextProtos = c.params.alpn; len(cfg.NextProtos) == 0 {
+	if cfg.NextProtos = c.params.alpn; len(cfg.NextProtos) == 0 || target.OverrideALPN {
 		cfg.NextProtos = target.ALPN
 	}
 	cfg.ClientSessionCache = state.sessions
