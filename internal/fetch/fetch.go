@@ -24,7 +24,7 @@ const (
 
 // Clusters finds the cluster that carries a call.
 type Clusters interface {
-	Require(s compile.Scope, name string)
+	Expect(s compile.Scope, name string)
 	Handler(name string) message.Handler
 }
 
@@ -35,14 +35,15 @@ type Endpoint struct {
 	timeout                 time.Duration
 }
 
-// Compile checks the URI and that its cluster exists. The scheme may be left out.
+// Compile checks the URI and that its cluster exists or may yet be discovered. The scheme may be left out.
 func Compile(s compile.Scope, clusters Clusters, cfg *corev3.HttpUri) Endpoint {
 	e := Endpoint{cluster: cfg.GetCluster(), timeout: cfg.GetTimeout().AsDuration()}
 	if e.timeout <= 0 {
 		e.timeout = longestCall
 	}
 	if e.cluster != "" {
-		clusters.Require(s.Field("cluster"), e.cluster)
+		clusters.Expect(s.Field("cluster"), e.cluster)
+		s.Field("cluster").Need(e.cluster)
 	}
 	// No error quotes the URI, whose query or user part may hold a secret.
 	const fix = "write it like https://idp.example.com/path"

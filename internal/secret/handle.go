@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
@@ -25,6 +26,8 @@ type Handle[T Value] struct {
 	mu      sync.Mutex
 	changed chan struct{}
 	vetters []*vetter[T]
+	// expires outlasts the value, so that its loss can be explained.
+	expires, since time.Time
 }
 
 // vetter reports at s why its user cannot work with an update.
@@ -57,6 +60,31 @@ func (h *Handle[T]) Changed() <-chan struct{} {
 	return h.changed
 }
 
+// State describes the value without giving it away.
+func (h *Handle[T]) State() compile.CredentialState {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	value, held := h.Load()
+	state := compile.CredentialState{Kind: compile.TrustCredential, Held: held, Expires: h.expires, Since: h.since}
+	switch any(value).(type) {
+	case *Token:
+		state.Kind = compile.TokenCredential
+	case *Certificate:
+		state.Kind = compile.CertificateCredential
+	}
+	return state
+}
+
+func statedExpiry[T Value](value *T) time.Time {
+	switch value := any(value).(type) {
+	case *Token:
+		return value.statedExpiry()
+	case *Certificate:
+		return value.TLS().Leaf.NotAfter
+	}
+	return time.Time{}
+}
+
 // Vet shows check each update from SDS or a file, until s is released. If it reports a
 // problem, the update is a bad one for every user, as in Envoy.
 func (h *Handle[T]) Vet(s compile.Scope, check func(s compile.Scope, update *T)) {
@@ -86,6 +114,10 @@ func (h *Handle[T]) publish(value *T) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.value.Store(value)
+	h.since = time.Now()
+	if value != nil {
+		h.expires = statedExpiry(value)
+	}
 	if h.changed != nil {
 		close(h.changed)
 		h.changed = nil

@@ -1,14 +1,13 @@
 package secret
 
 import (
-	"strings"
 	"time"
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/textfile"
+	"github.com/sendling/sendling/internal/secret/tokentext"
 )
 
 // Token is a credential that can be a header's value. It prints as [redacted].
@@ -29,6 +28,14 @@ func (t *Token) Value() string { return *t.value }
 
 func (t *Token) expired() bool { return !t.expires.IsZero() && time.Until(t.expires) <= 0 }
 
+// statedExpiry is for messages. A JWT's claim does not stop the token from being used.
+func (t *Token) statedExpiry() time.Time {
+	if t.expires.IsZero() {
+		return tokentext.Expiry(t.Value())
+	}
+	return t.expires
+}
+
 const unfitToken = "the token has a line break or a control character within it, so it cannot be a header's value"
 
 type tokenKind struct{}
@@ -46,7 +53,7 @@ func (tokenKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token
 		if !ok {
 			return nil
 		}
-		value = strings.TrimSpace(string(textfile.Decode(data)))
+		value = tokentext.Trim(data)
 	}
 	switch {
 	case value == "":

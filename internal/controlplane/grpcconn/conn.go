@@ -15,7 +15,8 @@ import (
 	"github.com/sendling/sendling/internal/message"
 )
 
-const defaultMaxMessageSize = 100 << 20
+// DefaultMaxMessageSize bounds a received message unless configuration says otherwise.
+const DefaultMaxMessageSize = 100 << 20
 
 // Options describe the calls of a [Conn].
 type Options struct {
@@ -26,6 +27,8 @@ type Options struct {
 	Header message.Header
 	// MaxMessageSize bounds a received message. Zero is 100 MiB.
 	MaxMessageSize int64
+	// OnSent, unless nil, is called when a call has got a connection and its headers are sent.
+	OnSent func()
 }
 
 // Conn is a [grpc.ClientConnInterface] for protobuf messages. It takes no call options,
@@ -37,7 +40,7 @@ type Conn struct {
 
 // New returns a Conn that sends its calls to handler.
 func New(handler message.Handler, opts Options) *Conn {
-	opts.MaxMessageSize = cmp.Or(opts.MaxMessageSize, defaultMaxMessageSize)
+	opts.MaxMessageSize = cmp.Or(opts.MaxMessageSize, DefaultMaxMessageSize)
 	return &Conn{handler: handler, opts: opts}
 }
 

@@ -29,6 +29,35 @@ func statusIn(header *message.Header) error {
 	return status.Error(codes.Code(code), text)
 }
 
+// Redact returns a call's error without the given header values, since a server may quote
+// a token that it refuses.
+func Redact(err error, values []string) error {
+	// Anything shorter guards nothing, and would match ordinary words.
+	const shortestSecret = 8
+	ended, _ := status.FromError(err)
+	text := ended.Message()
+	for _, value := range values {
+		for word := range strings.FieldsSeq(value) {
+			if len(word) >= shortestSecret {
+				text = strings.ReplaceAll(text, word, message.Redacted)
+			}
+		}
+	}
+	if text == ended.Message() {
+		return err
+	}
+	return status.Error(ended.Code(), text)
+}
+
+func secretsIn(header *message.Header) (values []string) {
+	for _, field := range header.Fields() {
+		if field.Secrecy == message.NeverIndexed || field.Secrecy == message.Credential {
+			values = append(values, field.Value)
+		}
+	}
+	return values
+}
+
 // checkIsGRPC refuses an answer from something other than a gRPC server, such as a proxy's error page.
 func checkIsGRPC(resp *message.Response) error {
 	contentType := resp.Header.Get("content-type")

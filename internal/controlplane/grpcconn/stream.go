@@ -36,7 +36,7 @@ type stream struct {
 func newStream(ctx context.Context, conn *Conn) *stream {
 	s := &stream{conn: conn, inbox: make(chan []byte), answered: make(chan struct{}), done: make(chan struct{})}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
-	s.outbox = &outbox{ctx: s.ctx, frames: make(chan []byte, 1)}
+	s.outbox = &outbox{ctx: s.ctx, frames: make(chan []byte, 1), onFirstRead: conn.opts.OnSent}
 	s.closeSend = sync.OnceFunc(func() { close(s.outbox.frames) })
 	return s
 }
@@ -54,7 +54,7 @@ func (s *stream) run(req *message.Request) {
 	case err != nil:
 		s.err = s.broken(err)
 	default:
-		s.err = s.receive(resp)
+		s.err = Redact(s.receive(resp), secretsIn(&req.Header))
 	}
 }
 
@@ -121,13 +121,22 @@ func (s *stream) readMessage(body io.Reader) ([]byte, error) {
 // broken returns the status of a call that ended without one from the server.
 func (s *stream) broken(err error) error {
 	if s.ctx.Err() == nil {
-		return status.Error(codes.Unavailable, err.Error())
+		return unavailable{err}
 	}
 	if cause, ok := errors.AsType[abortion](context.Cause(s.ctx)); ok {
 		return cause.error
 	}
 	return status.FromContextError(s.ctx.Err()).Err()
 }
+
+// unavailable is the status of a call that the handler failed, and keeps the cause for [errors.As].
+type unavailable struct{ cause error }
+
+func (u unavailable) GRPCStatus() *status.Status {
+	return status.New(codes.Unavailable, u.cause.Error())
+}
+func (u unavailable) Error() string      { return u.GRPCStatus().String() }
+func (u unavailable) As(target any) bool { return errors.As(u.cause, target) }
 
 // abortion is the status of a call that this side could not go on with.
 type abortion struct{ error }
@@ -194,9 +203,15 @@ type outbox struct {
 	ctx    context.Context
 	frames chan []byte
 	err    error
+	// onFirstRead may be nil.
+	onFirstRead func()
 }
 
 func (o *outbox) Next() ([]byte, error) {
+	if o.onFirstRead != nil {
+		o.onFirstRead()
+		o.onFirstRead = nil
+	}
 	if o.err == nil {
 		select {
 		case frame, open := <-o.frames:

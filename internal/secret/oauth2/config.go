@@ -69,17 +69,17 @@ func Compile(s compile.Scope, deps Deps, cfg *oauth2v3.OAuth2) *secret.Handle[se
 }
 
 // compileClientSecret returns nil if the cluster's client certificate does the authenticating.
-func compileClientSecret(s compile.Scope, store *secret.Store, cfg *oauth2v3.OAuth2_ClientCredentials) *secret.Handle[secret.Token] {
+func compileClientSecret(s compile.Scope, store *secret.Store, cfg *oauth2v3.OAuth2_ClientCredentials) (handle *secret.Handle[secret.Token]) {
 	byCertificate := cfg.GetAuthType() == oauth2v3.OAuth2_TLS_CLIENT_AUTH
 	switch given := cfg.GetClientSecret() != nil; {
 	case given && !byCertificate:
-		return store.Token(s.Field("client_secret"), cfg.GetClientSecret())
+		s.Indirectly(func() { handle = store.Token(s.Field("client_secret"), cfg.GetClientSecret()) })
 	case given:
 		s.Field("client_secret").Warn("TLS_CLIENT_AUTH sends no client secret")
 	case !byCertificate && cfg != nil:
 		s.Field("client_secret").Fail("no client secret is given", "name one, or set auth_type to TLS_CLIENT_AUTH")
 	}
-	return nil
+	return handle
 }
 
 func compileParams(s compile.Scope, cfg *oauth2v3.OAuth2) url.Values {

@@ -1,0 +1,126 @@
+package controlplane
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	"google.golang.org/grpc/credentials"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
+)
+
+// channelTLS is a compiled SslCredentials. The zero value verifies by the system's roots, and presents nothing.
+type channelTLS struct{ roots, chain, key source }
+
+func compileTLS(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc_SslCredentials) *channelTLS {
+	c := &channelTLS{
+		roots: compileSource(s, "root_certs", cfg.GetRootCerts()),
+		chain: compileSource(s, "cert_chain", cfg.GetCertChain()),
+		key:   compileSource(s, "private_key", cfg.GetPrivateKey()),
+	}
+	if _, err := c.loadRoots(); err != nil {
+		s.Field("root_certs").Fail(err.Error(), "give the CA's certificates in PEM, or leave it out for the system's")
+	} else if cfg.GetRootCerts().GetSpecifier() != nil && !c.roots.isSet() {
+		// A variable that was left empty must not widen the trust to every public CA.
+		s.Field("root_certs").Fail("it is empty", "give the CA's certificates in PEM, or leave it out for the system's")
+	}
+	if c.chain.isSet() != c.key.isSet() {
+		s.Fail("only one of cert_chain and private_key is given", "give both, or neither")
+	} else if _, err := c.loadCertificate(); err != nil {
+		s.Field("cert_chain").Fail(err.Error(), "give a chain in PEM with the leaf first, and that leaf's unencrypted key")
+	}
+	return c
+}
+
+// isPasted reports whether a file name is really a key or the like, which must not be quoted.
+func isPasted(filename string) bool { return strings.Contains(filename, "-----BEGIN ") }
+
+// loadRoots returns nil for the system's.
+func (c *channelTLS) loadRoots() (*x509.CertPool, error) {
+	if !c.roots.isSet() {
+		return nil, nil
+	}
+	data, err := c.roots.read()
+	if err != nil {
+		return nil, err
+	}
+	pool := x509.NewCertPool()
+	if !pool.AppendCertsFromPEM(textfile.Decode(data)) {
+		return nil, fmt.Errorf("%s holds no certificate", c.roots.name)
+	}
+	return pool, nil
+}
+
+// loadCertificate returns an empty one if none is configured.
+func (c *channelTLS) loadCertificate() (*tls.Certificate, error) {
+	if !c.chain.isSet() {
+		return new(tls.Certificate), nil
+	}
+	chain, err := c.chain.read()
+	if err != nil {
+		return nil, err
+	}
+	key, err := c.key.read()
+	if err != nil {
+		return nil, err
+	}
+	pair, err := tls.X509KeyPair(textfile.Decode(chain), textfile.Decode(key))
+	if err != nil {
+		return nil, fmt.Errorf("%s and %s: %w", c.chain.name, c.key.name, err)
+	}
+	return &pair, nil
+}
+
+// load returns what one connection uses, from the files as they are now.
+func (c *channelTLS) load(serverName string) (credentials.TransportCredentials, error) {
+	roots, err := c.loadRoots()
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := c.loadCertificate()
+	if err != nil {
+		return nil, err
+	}
+	return verifyingName{serverName: serverName, TransportCredentials: credentials.NewTLS(&tls.Config{
+		RootCAs: roots,
+		// Unlike Config.Certificates, this presents ours whatever CAs the server lists.
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return certificate, nil },
+	})}, nil
+}
+
+func (c *channelTLS) credentials() (own []ownCredential) {
+	if c.roots.isSet() {
+		own = append(own, ownCredential{sources: []source{c.roots}, inspect: func() compile.CredentialState {
+			_, err := c.loadRoots()
+			return compile.CredentialState{Kind: compile.TrustCredential, Held: err == nil}
+		}})
+	}
+	if c.chain.isSet() {
+		own = append(own, ownCredential{sources: []source{c.chain, c.key}, inspect: func() compile.CredentialState {
+			state := compile.CredentialState{Kind: compile.CertificateCredential}
+			if certificate, err := c.loadCertificate(); err == nil {
+				state.Held, state.Expires = true, certificate.Leaf.NotAfter
+			}
+			return state
+		}})
+	}
+	return own
+}
+
+// verifyingName lets the name in the server's certificate differ from the calls' authority, which grpc-go does not.
+type verifyingName struct {
+	credentials.TransportCredentials
+	serverName string
+}
+
+func (v verifyingName) ClientHandshake(ctx context.Context, _ string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	return v.TransportCredentials.ClientHandshake(ctx, v.serverName, conn)
+}
+
+func (v verifyingName) Clone() credentials.TransportCredentials { return v }

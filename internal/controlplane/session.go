@@ -1,0 +1,195 @@
+package controlplane
+
+import (
+	"context"
+	"math/rand/v2"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+const (
+	// For eagerTime after a credential changes, attempts are at most eagerDelay apart: a
+	// server that is restarted to accept a new token may be back only after the token has come.
+	eagerTime  = 20 * time.Second
+	eagerDelay = 500 * time.Millisecond
+	// acceptanceTime is how long a call must stand to count as accepted without an answer.
+	// A server sends nothing to a client that is up to date.
+	acceptanceTime = 5 * time.Second
+)
+
+// Session paces the attempts of one stream or poller. Its methods may be called from any goroutine.
+type Session struct {
+	service *Service
+
+	mu sync.Mutex
+	// unfollow is nil until the first attempt.
+	unfollow context.CancelFunc
+	own      []compile.Credential
+	// watched are the credentials of the latest attempt.
+	watched []watched
+	// unanswered is true from Begin until the attempt's outcome is known.
+	unanswered bool
+	// acceptance is nil unless an unanswered attempt has been sent.
+	acceptance *time.Timer
+	failures   int
+	eagerUntil time.Time
+	lockout    *lockout
+	closed     bool
+}
+
+// watched is a credential, and the sign that it is no longer what an attempt began with.
+type watched struct {
+	compile.Credential
+	changed <-chan struct{}
+}
+
+// Session returns a session, which holds nothing before its first attempt.
+func (s *Service) Session() *Session { return &Session{service: s} }
+
+// Begin is called before each attempt, so that a credential that changes during it is noticed.
+func (s *Session) Begin() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return
+	}
+	if s.unfollow == nil {
+		s.open()
+	}
+	credentials := s.own
+	if cluster := s.service.cluster; cluster != "" {
+		credentials = slices.Concat(s.service.dialer.opts.Clusters.Credentials(cluster), s.own)
+	}
+	next := make([]watched, len(credentials))
+	for i, c := range credentials {
+		next[i] = watched{c, c.Changed()}
+	}
+	s.noteChanges()
+	s.endAttempt()
+	s.watched, s.unanswered = next, true
+}
+
+func (s *Session) open() {
+	service := s.service
+	ctx, cancel := context.WithCancel(service.dialer.ctx)
+	s.unfollow = cancel
+	for _, c := range service.own {
+		s.own = append(s.own, service.dialer.follow(ctx, c))
+	}
+	service.mu.Lock()
+	defer service.mu.Unlock()
+	service.sessions[s] = true
+}
+
+// noteChanges starts the back-off afresh if a watched credential has changed, and reports whether one has.
+func (s *Session) noteChanges() (changed bool) {
+	for _, w := range s.watched {
+		select {
+		case <-w.changed:
+			changed, s.failures = true, 0
+			if until := w.State().Since.Add(eagerTime); until.After(s.eagerUntil) {
+				s.eagerUntil = until
+			}
+		default:
+		}
+	}
+	return changed
+}
+
+// Answered is called when the server has sent something. It ends a lock-out, and resets the back-off.
+func (s *Session) Answered() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.accepted()
+}
+
+func (s *Session) accepted() {
+	s.endAttempt()
+	s.failures = 0
+	s.service.dialer.lockouts.recover(s.lockout)
+	s.lockout = nil
+}
+
+func (s *Session) callSent() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.unanswered || s.acceptance != nil {
+		return
+	}
+	var timer *time.Timer
+	timer = time.AfterFunc(acceptanceTime, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.acceptance == timer {
+			s.accepted()
+		}
+	})
+	s.acceptance = timer
+}
+
+func (s *Session) endAttempt() {
+	if s.acceptance != nil {
+		s.acceptance.Stop()
+	}
+	s.unanswered, s.acceptance = false, nil
+}
+
+// Retry is called with the error that ended an attempt, which it may find wrapped. It
+// records a lock-out if err is one, and waits until the back-off is over or a credential
+// changes. If ctx ends first, it returns the cause.
+func (s *Session) Retry(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	delay, credentials := s.failed(err)
+	timer := time.NewTimer(delay)
+	defer timer.Stop()
+	cases := []reflect.SelectCase{receiving(ctx.Done()), receiving(timer.C)}
+	for _, w := range credentials {
+		cases = append(cases, receiving(w.changed))
+	}
+	reflect.Select(cases)
+	return context.Cause(ctx)
+}
+
+func receiving[T any](from <-chan T) reflect.SelectCase {
+	return reflect.SelectCase{Dir: reflect.SelectRecv, Chan: reflect.ValueOf(from)}
+}
+
+// failed returns how long to wait, and what may end the wait sooner.
+func (s *Session) failed(err error) (time.Duration, []watched) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.endAttempt()
+	if s.noteChanges() {
+		// Whatever the server thought of the old credential is of no interest now.
+		return 0, nil
+	}
+	if found := diagnose(s.service.name, err, s.watched); found != nil && !s.closed {
+		s.lockout = s.service.dialer.lockouts.replace(s.lockout, found)
+	}
+	if time.Now().Before(s.eagerUntil) {
+		return min(s.service.backOff.Max, eagerDelay/2+rand.N(eagerDelay/2)), s.watched
+	}
+	s.failures++
+	return s.service.backOff.Delay(s.failures), s.watched
+}
+
+// Close withdraws the session's lock-out, and stops watching its files.
+func (s *Session) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.endAttempt()
+	s.service.dialer.lockouts.withdraw(s.lockout)
+	s.lockout, s.closed = nil, true
+	if s.unfollow != nil {
+		s.unfollow()
+	}
+	s.service.mu.Lock()
+	defer s.service.mu.Unlock()
+	delete(s.service.sessions, s)
+}
