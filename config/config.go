@@ -32,6 +32,7 @@ type Source struct {
 type Bootstrap struct {
 	message *bootstrapv3.Bootstrap
 	layers  []layer
+	options []document.Option
 }
 
 // Read returns an error only if src cannot be read or parsed at all. Mistakes in single
@@ -41,6 +42,9 @@ func Read(src Source) (*Bootstrap, error) {
 		return nil, errors.New("no configuration is given; name a file with -c, or pass one with --config-yaml")
 	}
 	b := &Bootstrap{message: &bootstrapv3.Bootstrap{}}
+	if src.AllowUnknownFields {
+		b.options = append(b.options, document.AllowUnknownFields)
+	}
 	var fileErr, inlineErr error
 	if src.Path != "" {
 		fileErr = b.mergeFile(src.Path)
@@ -77,7 +81,7 @@ func (b *Bootstrap) mergeFile(path string) error {
 
 func (b *Bootstrap) merge(name string, data []byte) error {
 	message := &bootstrapv3.Bootstrap{}
-	doc, err := document.Decode(name, data, message)
+	doc, err := document.Decode(name, data, message, b.options...)
 	if err != nil {
 		return err
 	}

@@ -25,9 +25,9 @@ type Env struct {
 
 // Runtime holds the values that an operator can change without changing a resource.
 type Runtime interface {
-	// Follow calls set with the key's value, or nil if it has none: at once, and then at
-	// each change until stop is called.
-	Follow(key string, set func(*structpb.Value)) (stop func())
+	// Follow calls set with the value of each key, or nil where it has none: at once, and
+	// then whenever any of them changes, until stop is called.
+	Follow(keys []string, set func([]*structpb.Value)) (stop func())
 }
 
 // Resource gathers the outcome of compiling one listener, cluster or secret.

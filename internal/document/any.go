@@ -43,7 +43,7 @@ func (d *Document) pack(path compile.Path, url *yaml.Node, fields []entry, into 
 	case slash < 0:
 		d.fail(path, "the type has no prefix", "put "+typeURLPrefix+" before it")
 		return false
-	case name == "udpa.type.v1.TypedStruct" || name == "xds.type.v3.TypedStruct":
+	case isTypedStruct(name):
 		return d.unwrapTypedStruct(path, fields, into)
 	}
 	into.TypeUrl = url.Value
@@ -54,8 +54,13 @@ func (d *Document) pack(path compile.Path, url *yaml.Node, fields []entry, into 
 	}
 	msg := messageType.New()
 	d.decodePacked(path, fields, msg)
-	if into.Value, err = (proto.MarshalOptions{Deterministic: true, AllowPartial: true}).Marshal(msg.Interface()); err != nil {
-		d.fail(path, "the value is not a valid "+string(name), "check that its text is valid Unicode")
+	return d.encode(path, msg.Interface(), into)
+}
+
+func (d *Document) encode(path compile.Path, msg proto.Message, into *anypb.Any) bool {
+	var err error
+	if into.Value, err = (proto.MarshalOptions{Deterministic: true, AllowPartial: true}).Marshal(msg); err != nil {
+		d.fail(path, "the value is not a valid "+string(proto.MessageName(msg)), "check that its text is valid Unicode")
 	}
 	return err == nil
 }
@@ -74,10 +79,17 @@ func (d *Document) decodePacked(path compile.Path, fields []entry, msg protorefl
 	}
 }
 
+func isTypedStruct(name protoreflect.FullName) bool {
+	return name == "udpa.type.v1.TypedStruct" || name == "xds.type.v3.TypedStruct"
+}
+
 // unwrapTypedStruct decodes the message that a TypedStruct describes as if it stood in its place.
 func (d *Document) unwrapTypedStruct(path compile.Path, fields []entry, into *anypb.Any) bool {
 	url, fields := take(fields, "type_url", "typeUrl")
 	value, fields := take(fields, "value")
+	if url != nil && !strings.Contains(url.Value, "/") {
+		url = textNode(typeURLPrefix + url.Value) // Envoy takes a bare name here.
+	}
 	switch {
 	case len(fields) > 0:
 		d.fail(path, "a TypedStruct has only type_url and value", "correct or remove its other fields")

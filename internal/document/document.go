@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -21,6 +22,13 @@ type Document struct {
 	lines    map[compile.Path]int
 	problems []*compile.Problem
 	warnings []string
+
+	allowUnknown, fromServer bool
+	// guarded is true while decoding at or below a TLS, RBAC or authentication message.
+	guarded bool
+	// sparse leaves in lines only the places with problems. latestLine then stands in for the rest.
+	sparse     bool
+	latestLine int
 }
 
 // Option changes how a document is decoded.
@@ -31,13 +39,17 @@ const (
 	// authentication message.
 	AllowUnknownFields Option = iota + 1
 	// FromServer is for a discovery response, whether it was fetched or read from a file.
-	// It may be as large as [MaxResponseSize]. An unknown field stays in its message, as it
-	// would on the wire, for support.Checker to judge with the resource that it is in.
+	// It may be as large as [MaxResponseSize]. Outside a TLS, RBAC or authentication message,
+	// an unknown field stays in its message as it would on the wire, for support.Checker to
+	// judge with the resource that it is in.
 	FromServer
 )
 
 // MaxResponseSize bounds a document that is decoded with [FromServer].
 const MaxResponseSize = 100 << 20
+
+// largeResponse is the size above which remembering every line costs more than it is worth.
+const largeResponse = 1 << 20
 
 // Decode replaces the contents of into with data. A name ending in .pb or .pb_text selects
 // that protobuf format, and anything else is YAML or JSON.
@@ -47,6 +59,7 @@ const MaxResponseSize = 100 << 20
 func Decode(name string, data []byte, into proto.Message, opts ...Option) (*Document, error) {
 	proto.Reset(into)
 	doc := &Document{name: name, lines: make(map[compile.Path]int)}
+	doc.allowUnknown, doc.fromServer = slices.Contains(opts, AllowUnknownFields), slices.Contains(opts, FromServer)
 	if failure := doc.decode(data, into); failure != nil {
 		return nil, fmt.Errorf("%s: %s; %s", doc.place(failure.line), failure.cause, failure.fix)
 	}
@@ -65,22 +78,47 @@ func emptyFile() *unreadable {
 
 func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	extension := strings.ToLower(filepath.Ext(d.name))
+	maxSize := compile.MaxFileSize
+	if d.fromServer {
+		maxSize = MaxResponseSize
+	}
 	switch {
 	case len(data) == 0:
 		return emptyFile()
-	case len(data) > compile.MaxFileSize:
-		return &unreadable{cause: fmt.Sprintf("it is larger than %d MiB", compile.MaxFileSize>>20), fix: "check that it is the right file"}
+	case len(data) > maxSize:
+		return &unreadable{cause: fmt.Sprintf("it is larger than %d MiB", maxSize>>20), fix: "check that it is the right file"}
 	case extension == ".pb":
-		return decodeBinary(data, into)
+		return d.settleIfRead(into, decodeBinary(data, into))
+	}
+	namedYAML := extension == ".yaml" || extension == ".yml"
+	d.sparse = d.fromServer && len(data) > largeResponse
+	if d.sparse && !namedYAML && decodeCanonicalJSON(data, into) {
+		return d.settleIfRead(into, nil)
 	}
 	text, failure := toUTF8(data)
 	if failure != nil {
 		return failure
 	}
 	if extension == ".pb_text" {
-		return decodeProtoText(text, into)
+		return d.settleIfRead(into, decodeProtoText(text, into))
 	}
-	root, failure := parse(text, extension == ".yaml" || extension == ".yml")
+	return d.decodeText(text, namedYAML, into)
+}
+
+func (d *Document) settleIfRead(msg proto.Message, failure *unreadable) *unreadable {
+	if failure == nil {
+		d.settleRoot(msg)
+	}
+	return failure
+}
+
+func (d *Document) decodeText(text []byte, namedYAML bool, into proto.Message) *unreadable {
+	allowance := maxWeight
+	if d.fromServer {
+		// Only aliases can make a text weigh more than this.
+		allowance += nodeWeight * len(text)
+	}
+	root, failure := parse(text, namedYAML, allowance)
 	if failure != nil {
 		return failure
 	}
@@ -88,6 +126,13 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	d.lines[""] = root.Line
 	d.decodeMessage("", root, into.ProtoReflect())
 	return nil
+}
+
+// mark records the line on which path is written.
+func (d *Document) mark(path compile.Path, line int) {
+	if d.latestLine = line; !d.sparse {
+		d.lines[path] = line
+	}
 }
 
 // Problems returns what could not be decoded.
@@ -129,6 +174,9 @@ func (d *Document) place(line int) string {
 }
 
 func (d *Document) fail(path compile.Path, cause, fix string) {
+	if d.sparse {
+		d.lines[path] = d.latestLine
+	}
 	d.problems = append(d.problems, &compile.Problem{Path: path, Cause: cause, Fix: fix})
 }
 

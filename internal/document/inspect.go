@@ -18,14 +18,17 @@ const (
 
 // inspection refuses what would make decoding pointless or endless, so that decoding can
 // follow aliases freely.
-type inspection struct{ weight int }
+type inspection struct {
+	// allowance is the weight that is left.
+	allowance int
+}
 
 func (in *inspection) inspect(node *yaml.Node, depth int) *unreadable {
 	if depth > maxDepth {
 		return &unreadable{node.Line, fmt.Sprintf("values are nested more than %d deep", maxDepth), "flatten them, and see that no anchor contains its own alias"}
 	}
 	node = resolve(node)
-	if in.weight += nodeWeight + len(node.Value); in.weight > maxWeight {
+	if in.allowance -= nodeWeight + len(node.Value); in.allowance < 0 {
 		return &unreadable{node.Line, "there are too many values, counting those that aliases repeat", "use fewer, above all aliases of aliases"}
 	}
 	if node.Kind == yaml.ScalarNode && node.Style == 0 {

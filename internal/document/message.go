@@ -2,7 +2,6 @@ package document
 
 import (
 	"fmt"
-	"strings"
 
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -34,6 +33,7 @@ func mappingFix(message protoreflect.MessageDescriptor) string {
 }
 
 func (d *Document) decodeFields(path compile.Path, list []entry, msg protoreflect.Message) {
+	defer d.guard(msg)()
 	fields := msg.Descriptor().Fields()
 	for i, e := range list {
 		if field := fields.ByJSONName(e.key); field != nil {
@@ -43,11 +43,11 @@ func (d *Document) decodeFields(path compile.Path, list []entry, msg protoreflec
 	for i, e := range keepLast(list) {
 		field := fields.ByName(protoreflect.Name(e.key))
 		if field == nil {
-			d.refuseUnknownField(path, i, e, msg.Descriptor())
+			d.judgeUnknownField(path, i, e, msg)
 			continue
 		}
 		at := path.Field(e.key)
-		d.lines[at] = e.line
+		d.mark(at, e.line)
 		if isNull(e.value) && (field.IsList() || !holdsNull(field)) {
 			continue
 		}
@@ -80,7 +80,7 @@ func (d *Document) decodeList(path compile.Path, node *yaml.Node, field protoref
 			continue
 		}
 		at := path.Index(list.Len())
-		d.lines[at] = element.Line
+		d.mark(at, element.Line)
 		// A bad element keeps its place, so that those after it keep their paths.
 		value, _ := d.decodeValue(at, resolve(element), field, list.NewElement())
 		list.Append(value)
@@ -94,9 +94,8 @@ func (d *Document) decodeMap(path compile.Path, node *yaml.Node, field protorefl
 	}
 	for _, e := range entries(node) {
 		at := path.Key(e.key)
-		d.lines[at] = e.line
-		keyNode := &yaml.Node{Kind: yaml.ScalarNode, Style: yaml.DoubleQuotedStyle, Value: e.key}
-		if key, ok := d.decodeScalar(at, keyNode, field.MapKey()); ok {
+		d.mark(at, e.line)
+		if key, ok := d.decodeScalar(at, textNode(e.key), field.MapKey()); ok {
 			value, _ := d.decodeValue(at, e.value, field.MapValue(), into.NewValue())
 			into.Set(key.MapKey(), value)
 		}
@@ -121,46 +120,6 @@ func (d *Document) decodeValue(path compile.Path, node *yaml.Node, field protore
 // holdsNull reports whether the field takes any JSON value as it is, null and lists included.
 func holdsNull(field protoreflect.FieldDescriptor) bool {
 	return field.Message() != nil && field.Message().FullName() == "google.protobuf.Value"
-}
-
-func (d *Document) refuseUnknownField(parent compile.Path, index int, e entry, message protoreflect.MessageDescriptor) {
-	name, fix := e.key, fmt.Sprintf("remove it, or check its indentation: it is read as a field of %s", message.Name())
-	nearest, isTypo := spelling.Nearest(e.key, fieldNames(message))
-	switch homes := fieldsHolding(message, e.key); {
-	case e.key == "config" && message.Fields().ByName("typed_config") != nil:
-		fix = `write typed_config, with an "@type" beside its fields`
-	case isTypo:
-		fix = "did you mean " + nearest + "?"
-	case len(homes) == 1:
-		fix = "check its indentation: it may belong under " + homes[0]
-	}
-	// A slip such as {inline_string:hunter2} or {hunter2} turns a value into a key.
-	if !looksLikeFieldName(e.key) || isNull(e.value) && !isTypo {
-		name = fmt.Sprintf("(key %d)", index+1)
-		if strings.ContainsAny(e.key, ":=") {
-			fix = `write "name: value", with a space after the colon`
-		}
-	}
-	at := parent.Field(name)
-	d.lines[at] = e.line
-	d.fail(at, "unknown field", fix)
-}
-
-// fieldsHolding names the fields of message whose own type has a field called name.
-func fieldsHolding(message protoreflect.MessageDescriptor, name string) (holders []string) {
-	for i := range message.Fields().Len() {
-		field := message.Fields().Get(i)
-		inner := field.Message()
-		if inner != nil && !field.IsMap() && !hasOwnForm(inner) && inner.Fields().ByName(protoreflect.Name(name)) != nil {
-			holders = append(holders, string(field.Name()))
-		}
-	}
-	return holders
-}
-
-func looksLikeFieldName(key string) bool {
-	const longest = 80
-	return len(key) <= longest && protoreflect.Name(strings.ReplaceAll(strings.TrimPrefix(key, "@"), "-", "_")).IsValid()
 }
 
 func fieldNames(message protoreflect.MessageDescriptor) []string {

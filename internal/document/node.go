@@ -68,6 +68,10 @@ func parseCInteger(text string) (int64, bool) {
 	return n, err == nil
 }
 
+func textNode(text string) *yaml.Node {
+	return &yaml.Node{Kind: yaml.ScalarNode, Style: yaml.DoubleQuotedStyle, Value: text}
+}
+
 func describe(node *yaml.Node) string {
 	k, _ := classify(node)
 	return [...]string{"nothing", "a boolean", "a number", "text", "a list", "a mapping"}[k]

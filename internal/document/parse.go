@@ -16,7 +16,7 @@ import (
 //
 // Valid JSON has its own parser, as YAML's lacks some escapes. Whatever else Envoy takes in
 // a JSON file (trailing commas, single quotes, bare keys) is also YAML.
-func parse(text []byte, namedYAML bool) (root *yaml.Node, failure *unreadable) {
+func parse(text []byte, namedYAML bool, allowance int) (root *yaml.Node, failure *unreadable) {
 	looksLikeJSON := bytes.HasPrefix(bytes.TrimSpace(text), []byte("{"))
 	if looksLikeJSON && json.Valid(text) {
 		root, failure = parseJSON(text, namedYAML)
@@ -31,7 +31,7 @@ func parse(text []byte, namedYAML bool) (root *yaml.Node, failure *unreadable) {
 	if failure != nil {
 		return nil, failure
 	}
-	if failure := new(inspection).inspect(root, 0); failure != nil {
+	if failure := (&inspection{allowance}).inspect(root, 0); failure != nil {
 		return nil, failure
 	}
 	if root.Kind != yaml.MappingNode {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
 )
@@ -17,6 +18,16 @@ func decodeBinary(data []byte, into proto.Message) *unreadable {
 		}
 	}
 	return nil
+}
+
+// decodeCanonicalJSON reads JSON that needs no leniency, in a fraction of the memory that
+// a tree of nodes takes. If it reports false, into is empty.
+func decodeCanonicalJSON(data []byte, into proto.Message) bool {
+	if (protojson.UnmarshalOptions{RecursionLimit: maxDepth}).Unmarshal(data, into) != nil {
+		proto.Reset(into)
+		return false
+	}
+	return true
 }
 
 func decodeProtoText(text []byte, into proto.Message) *unreadable {

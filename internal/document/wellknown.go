@@ -89,6 +89,19 @@ func durationFix(text string) string {
 	return "write it like 5s or 0.25s"
 }
 
+// DecodeValue reads text as one YAML value, and reports whether it is one.
+func DecodeValue(text string) (*structpb.Value, bool) {
+	documents, err := parseYAML([]byte(text))
+	if err != nil {
+		return nil, false
+	}
+	root, failure := onlyDocument(documents)
+	if failure != nil || (&inspection{maxWeight}).inspect(root, 0) != nil {
+		return nil, false
+	}
+	return toValue(root), true
+}
+
 func toValue(node *yaml.Node) *structpb.Value {
 	node = resolve(node)
 	switch k, text := classify(node); k {

@@ -5,11 +5,11 @@ import (
 	"strings"
 
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
-	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/runtimekeys"
 )
 
 // Match is a compiled RouteMatch.
@@ -68,7 +68,7 @@ func compileMatch(s compile.Scope, cfg *routev3.RouteMatch, opts matchOptions) *
 	}
 	add := func(c condition) { m.conditions = append(m.conditions, c) }
 	if fraction := cfg.GetRuntimeFraction(); fraction != nil {
-		add(fractionCondition(fraction.GetDefaultValue(), opts.dice))
+		add(fractionCondition(runtimekeys.Fraction(s, fraction), opts.dice))
 	}
 	if cfg.GetGrpc() != nil {
 		add((*message.Request).IsGRPC)
@@ -181,15 +181,8 @@ func hasClientCertificate(req *message.Request) bool {
 	return conn != nil && conn.TLS != nil && len(conn.TLS.PeerCertificates) > 0
 }
 
-func fractionCondition(fraction *typev3.FractionalPercent, dice dice) condition {
-	numerator, denominator := uint64(fraction.GetNumerator()), uint64(100)
-	switch fraction.GetDenominator() {
-	case typev3.FractionalPercent_TEN_THOUSAND:
-		denominator = 10_000
-	case typev3.FractionalPercent_MILLION:
-		denominator = 1_000_000
-	}
-	return func(req *message.Request) bool { return dice.roll(req)%denominator < numerator }
+func fractionCondition(fraction runtimekeys.FractionValue, dice dice) condition {
+	return func(req *message.Request) bool { return fraction.Load().Includes(dice.roll(req)) }
 }
 
 // dice gives each request one random number. As in Envoy, the fractions of successive

@@ -10,22 +10,38 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/runtimekeys"
 )
 
 // weightedEntries shares a route's requests between clusters.
 type weightedEntries struct {
 	entries []*Entry
-	// ends holds the running total of the weights.
-	ends []uint64
-	dice dice
+	weights runtimekeys.UintsValue
+	dice    dice
 	// header, if not empty, may carry the number to pick by, so that several proxies agree.
 	header string
 }
 
+// pick returns nil, as Envoy finds no route, if the runtime has made the weights add up to
+// nothing or to too much.
 func (w *weightedEntries) pick(req *message.Request) *Entry {
-	point := w.number(req) % w.ends[len(w.ends)-1]
-	i, _ := slices.BinarySearch(w.ends, point+1)
+	weights := w.weights.Load()
+	total, usable := sumWeights(weights)
+	if !usable {
+		return nil
+	}
+	point, i := w.number(req)%total, 0
+	for ; point >= weights[i]; i++ {
+		point -= weights[i]
+	}
 	return w.entries[i]
+}
+
+func sumWeights(weights []uint64) (total uint64, usable bool) {
+	for _, weight := range weights {
+		total += min(weight, math.MaxUint32+1)
+	}
+	return total, total > 0 && total <= math.MaxUint32
 }
 
 func (w *weightedEntries) number(req *message.Request) uint64 {
@@ -42,13 +58,17 @@ func (w *weightedEntries) number(req *message.Request) uint64 {
 // weighted makes an entry for each cluster out of the route's.
 func (c *compiler) weighted(ctx extension.Context, cfg *routev3.WeightedCluster, route *Entry) *weightedEntries {
 	w := &weightedEntries{dice: c.matchOptions.dice, header: matcher.LowerASCII(cfg.GetHeaderName())}
-	var total uint64
+	var keys []string
+	var weights []uint64
 	for i, cluster := range cfg.GetClusters() {
-		total += uint64(cluster.GetWeight().GetValue())
-		w.ends = append(w.ends, total)
+		if prefix := cfg.GetRuntimeKeyPrefix(); prefix != "" {
+			keys = append(keys, prefix+"."+cluster.GetName())
+		}
+		weights = append(weights, uint64(cluster.GetWeight().GetValue()))
 		w.entries = append(w.entries, c.weightedEntry(ctx.Field("clusters").Index(i), cluster, *route))
 	}
-	if total == 0 || total > math.MaxUint32 {
+	w.weights = runtimekeys.Uints(ctx.Scope, keys, weights)
+	if total, usable := sumWeights(weights); !usable {
 		ctx.Field("clusters").Failf("make their sum at least 1 and at most 4294967295", "the weights add up to %d", total)
 	}
 	return w

@@ -2,6 +2,7 @@ package runtimekeys
 
 import (
 	"math"
+	"slices"
 	"sync/atomic"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -32,8 +33,8 @@ func follow(s compile.Scope, key string, fallback uint64, parse func(*structpb.V
 		return cell{fallback: fallback}
 	}
 	current := new(atomic.Uint64)
-	s.OnRelease(s.Runtime().Follow(key, func(value *structpb.Value) {
-		bits, ok := parse(value)
+	s.OnRelease(s.Runtime().Follow([]string{key}, func(values []*structpb.Value) {
+		bits, ok := parse(values[0])
 		if !ok {
 			bits = fallback
 		}
@@ -52,6 +53,31 @@ func Uint(s compile.Scope, key string, fallback uint64) UintValue {
 
 // Load takes no lock.
 func (v UintValue) Load() uint64 { return v.cell.load() }
+
+// UintsValue is several whole numbers that are always seen to change together.
+type UintsValue struct{ current *atomic.Pointer[[]uint64] }
+
+// Uints follows keys, each with the fallback of the same index, until s is released.
+func Uints(s compile.Scope, keys []string, fallbacks []uint64) UintsValue {
+	v := UintsValue{new(atomic.Pointer[[]uint64])}
+	v.current.Store(&fallbacks)
+	if len(keys) == 0 || s.Runtime() == nil {
+		return v
+	}
+	s.OnRelease(s.Runtime().Follow(keys, func(values []*structpb.Value) {
+		numbers := slices.Clone(fallbacks)
+		for i, value := range values {
+			if n, ok := parseUint(value); ok {
+				numbers[i] = n
+			}
+		}
+		v.current.Store(&numbers)
+	}))
+	return v
+}
+
+// Load takes no lock. The caller must not change the slice.
+func (v UintsValue) Load() []uint64 { return *v.current.Load() }
 
 // FloatValue is a finite number that the runtime may override. The zero value is always 0.
 type FloatValue struct{ cell cell }
@@ -72,8 +98,7 @@ type Share uint64
 
 const whole Share = 1_000_000
 
-// ShareOf returns the share that a FractionalPercent stands for.
-func ShareOf(fraction *typev3.FractionalPercent) Share {
+func shareOf(fraction *typev3.FractionalPercent) Share {
 	return min(whole, Share(fraction.GetNumerator())*(whole/Share(Denominator(fraction))))
 }
 
@@ -97,7 +122,7 @@ type FractionValue struct{ cell cell }
 // Fraction follows cfg's key until s is released. The key may hold a FractionalPercent, or
 // a whole number, which is a percentage whatever the default's denominator is.
 func Fraction(s compile.Scope, cfg *corev3.RuntimeFractionalPercent) FractionValue {
-	return FractionValue{follow(s, cfg.GetRuntimeKey(), uint64(ShareOf(cfg.GetDefaultValue())), parseShare)}
+	return FractionValue{follow(s, cfg.GetRuntimeKey(), uint64(shareOf(cfg.GetDefaultValue())), parseShare)}
 }
 
 // Load takes no lock.

@@ -18,6 +18,8 @@ type Checker struct {
 	UnknownFields UnknownFieldPolicy
 
 	tables map[protoreflect.FullName]Table
+	// typeNames is sorted.
+	typeNames []string
 }
 
 // NewChecker returns an error if a type has two tables, or a table names a field or an
@@ -30,20 +32,29 @@ func NewChecker(tables ...[]Table) (*Checker, error) {
 		if _, taken := c.tables[name]; taken {
 			errs = append(errs, fmt.Errorf("%s has two tables", name))
 		}
-		c.tables[name] = table
+		c.tables[name], c.typeNames = table, append(c.typeNames, string(name))
 		errs = append(errs, table.verify()...)
 	}
 	if err := errors.Join(errs...); err != nil {
 		return nil, err
 	}
+	slices.Sort(c.typeNames)
 	return c, nil
 }
 
 // Check reports, below s, every field of msg that is set and not honoured, and every
 // value that breaks a rule of its .proto file.
 func (c *Checker) Check(s compile.Scope, msg proto.Message) {
-	w := walk{tables: c.tables, failed: make(map[compile.Path]bool)}
-	w.checkRoot(position{Scope: s}, msg.ProtoReflect())
+	const usualDepth = 8
+	w := walk{
+		Checker: c,
+		trail:   trail{root: s, steps: make([]step, 0, usualDepth)},
+		pending: make([]setField, 0, usualDepth),
+		failed:  make(map[compile.Path]bool),
+		noted:   make(map[remark]int),
+		nearest: make(map[protoreflect.FullName]string),
+	}
+	w.checkRoot(position{}, msg.ProtoReflect())
 }
 
 func (t Table) verify() (errs []error) {

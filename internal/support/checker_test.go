@@ -16,7 +16,7 @@ import (
 	"github.com/sendling/sendling/internal/support"
 )
 
-func newChecker(t *testing.T, tables ...support.Table) *support.Checker {
+func newChecker(t testing.TB, tables ...support.Table) *support.Checker {
 	t.Helper()
 	checker, err := support.NewChecker(tables)
 	if err != nil {

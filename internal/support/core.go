@@ -22,13 +22,12 @@ func CoreTables() []Table {
 			Harmless("every failed fetch is retried", "retry_on"),
 		Honour(&corev3.BackoffStrategy{}, "base_interval", "max_interval"),
 		Honour(&corev3.Locality{}, "region", "zone", "sub_zone"),
-		Honour(&corev3.RuntimeUInt32{}, "default_value").Harmless(noRuntime, "runtime_key"),
-		Honour(&corev3.RuntimeDouble{}, "default_value").Harmless(noRuntime, "runtime_key"),
-		Honour(&corev3.RuntimeFractionalPercent{}, "default_value").Harmless(noRuntime, "runtime_key"),
+		// Read these three through package runtimekeys, so that their keys act.
+		Honour(&corev3.RuntimeUInt32{}, "default_value", "runtime_key"),
+		Honour(&corev3.RuntimeDouble{}, "default_value", "runtime_key"),
+		Honour(&corev3.RuntimeFractionalPercent{}, "default_value", "runtime_key"),
 		Honour(&typev3.Percent{}, "value"),
 		Honour(&typev3.FractionalPercent{}, "numerator", "denominator"),
 		Honour(&typev3.Int64Range{}, "start", "end"),
 	}
 }
-
-const noRuntime = "no runtime layer can set the key, so the default applies"

@@ -4,6 +4,8 @@
 package support
 
 import (
+	"slices"
+
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
@@ -15,6 +17,9 @@ import (
 type Table struct {
 	message protoreflect.MessageDescriptor
 	fields  map[protoreflect.Name]rule
+	// defaulted holds the enum fields that, when left out, have a value that may not be honoured.
+	defaulted    []protoreflect.FieldDescriptor
+	guardsAccess bool
 }
 
 type verdict uint8
@@ -36,11 +41,15 @@ type rule struct {
 // Honour starts the table of msg's type with the fields that its compiler acts on.
 func Honour(msg proto.Message, fields ...string) Table {
 	t := Table{message: msg.ProtoReflect().Descriptor(), fields: make(map[protoreflect.Name]rule, len(fields))}
+	t.guardsAccess = GuardsAccess(t.message.FullName())
 	return t.with(rule{verdict: honoured}, fields)
 }
 
 // Only honours an enum field for the named values, and refuses the others.
 func (t Table) Only(field string, values ...string) Table {
+	if f := t.message.Fields().ByName(protoreflect.Name(field)); f != nil && !f.HasPresence() && !f.IsList() {
+		t.defaulted = append(slices.Clip(t.defaulted), f)
+	}
 	return t.with(rule{verdict: honoured, values: values}, []string{field})
 }
 

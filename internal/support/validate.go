@@ -24,9 +24,11 @@ type violation interface {
 }
 
 // validate applies the rules of the .proto files to msg and to all below it, short of an Any.
-func (w *walk) validate(s compile.Scope, msg protoreflect.Message) {
+func (w *walk) validate(msg protoreflect.Message) {
 	if validator, ok := msg.Interface().(interface{ ValidateAll() error }); ok {
-		w.reportViolations(s, msg.Descriptor(), validator.ValidateAll())
+		if err := validator.ValidateAll(); err != nil {
+			w.reportViolations(w.here(), msg.Descriptor(), err)
+		}
 	}
 }
 

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 
-	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -20,28 +18,41 @@ const (
 	removeFix = "remove it; docs/compatibility.md lists what is supported"
 	// maxDepth bounds messages packed in each other, which protobuf's own limit does not see.
 	maxDepth = 100
+	// maxRepeats bounds the places at which one resource gets the same note: a control
+	// plane may set a harmless field on each of 50,000 routes.
+	maxRepeats = 10
 )
 
 // walk is one call of [Checker.Check].
 type walk struct {
-	tables map[protoreflect.FullName]Table
+	*Checker
+	trail
+	// pending is a stack of the fields that are set in the messages along the trail.
+	pending []setField
 	// failed holds what is refused already, and so needs no second complaint.
 	failed map[compile.Path]bool
+	noted  map[remark]int
+	// nearest remembers the supported type that each refused one resembles.
+	nearest map[protoreflect.FullName]string
 }
 
-// position is where the walk stands.
+type setField struct {
+	protoreflect.FieldDescriptor
+	value protoreflect.Value
+}
+
+type remark struct {
+	subject protoreflect.FullName
+	text    string
+}
+
+// position is what a value takes from the messages around it.
 type position struct {
-	compile.Scope
 	// parent is the message that has this value in one of its fields.
 	parent protoreflect.Message
 	// guarded is true at or below a message that decides who gets in or who is trusted.
 	guarded bool
 	depth   int
-}
-
-func (p position) at(s compile.Scope) position {
-	p.Scope = s
-	return p
 }
 
 func (w *walk) fail(s compile.Scope, cause, fix string) {
@@ -51,67 +62,94 @@ func (w *walk) fail(s compile.Scope, cause, fix string) {
 	}
 }
 
+func (w *walk) failHere(cause, fix string) { w.fail(w.here(), cause, fix) }
+
+func (w *walk) note(subject protoreflect.Descriptor, text string, record func(compile.Scope, string)) {
+	r := remark{subject.FullName(), text}
+	w.noted[r]++
+	switch count := w.noted[r]; {
+	case count < maxRepeats:
+		record(w.here(), text)
+	case count == maxRepeats:
+		record(w.here(), text+" (further places in this resource are not listed)")
+	}
+}
+
 // checkRoot checks a message that no enclosing message's validation rules reach.
 func (w *walk) checkRoot(p position, msg protoreflect.Message) {
 	w.checkMessage(p, msg)
-	w.validate(p.Scope, msg)
+	w.validate(msg)
 }
 
 func (w *walk) checkMessage(p position, msg protoreflect.Message) {
 	if p.depth++; p.depth > maxDepth {
-		w.fail(p.Scope, fmt.Sprintf("messages are nested more than %d deep", maxDepth), "flatten the configuration")
+		w.failHere(fmt.Sprintf("messages are nested more than %d deep", maxDepth), "flatten the configuration")
 		return
 	}
-	name := msg.Descriptor().FullName()
-	p.guarded = p.guarded || guardsAccess(name)
 	switch value := msg.Interface().(type) {
 	case *anypb.Any:
 		w.checkAny(p, value)
 	case *durationpb.Duration:
-		w.checkDuration(p.Scope, value)
+		w.checkDuration(value)
 	default:
+		name := msg.Descriptor().FullName()
 		if table, ok := w.tables[name]; ok {
+			p.guarded = p.guarded || table.guardsAccess
 			w.checkFields(p, table, msg)
 		} else if !isWellKnown(name) {
 			w.refuseType(p, name)
 			return
 		}
 	}
-	w.checkUnknownFields(p, msg.GetUnknown())
+	w.checkUnknownFields(p, msg)
 }
 
 func (w *walk) checkFields(p position, table Table, msg protoreflect.Message) {
 	p.parent = msg
-	fields := msg.Descriptor().Fields()
-	for i := range fields.Len() {
-		field := fields.Get(i)
-		r := table.fields[field.Name()]
-		// An enum that is left out still has a value, which may be one that is not honoured.
-		hasDefault := len(r.values) > 0 && !field.HasPresence() && !field.IsList()
-		if !msg.Has(field) && !hasDefault {
-			continue
-		}
-		s := p.Field(string(field.Name()))
-		switch r.verdict {
+	start := len(w.pending)
+	w.gather(table, msg)
+	for _, field := range w.pending[start:] {
+		w.enter(field.FieldDescriptor)
+		switch r := table.fields[field.Name()]; r.verdict {
 		case honoured:
-			w.checkField(p.at(s), field, r, msg.Get(field))
+			w.checkField(p, field.FieldDescriptor, r, field.value)
 		case harmless:
-			s.Harmless(r.text)
+			w.note(field.FieldDescriptor, r.text, compile.Scope.Harmless)
 		case refused:
-			w.fail(s, "this field is not supported", table.fix(field))
+			w.failHere("this field is not supported", table.fix(field.FieldDescriptor))
+		}
+		w.leave()
+	}
+	w.pending = w.pending[:start]
+}
+
+// gather adds the fields that have a value to pending, in the order of the .proto file.
+func (w *walk) gather(table Table, msg protoreflect.Message) {
+	start := len(w.pending)
+	msg.Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
+		w.pending = append(w.pending, setField{field, value})
+		return true
+	})
+	for _, field := range table.defaulted {
+		if !msg.Has(field) {
+			w.pending = append(w.pending, setField{field, field.Default()})
 		}
 	}
+	slices.SortFunc(w.pending[start:], func(a, b setField) int { return cmp.Compare(a.Index(), b.Index()) })
 }
 
 func (w *walk) checkField(p position, field protoreflect.FieldDescriptor, r rule, value protoreflect.Value) {
 	switch {
+	case field.Message() == nil && field.Enum() == nil:
 	case field.IsList():
 		for i := range value.List().Len() {
-			w.checkValue(p.at(p.Index(i)), field, r, value.List().Get(i))
+			w.moveTo(i, "")
+			w.checkValue(p, field, r, value.List().Get(i))
 		}
 	case field.IsMap():
 		for _, key := range sortedKeys(value.Map()) {
-			w.checkValue(p.at(p.Key(key.String())), field.MapValue(), r, value.Map().Get(key))
+			w.moveTo(0, key.String())
+			w.checkValue(p, field.MapValue(), r, value.Map().Get(key))
 		}
 	default:
 		w.checkValue(p, field, r, value)
@@ -123,11 +161,11 @@ func (w *walk) checkValue(p position, field protoreflect.FieldDescriptor, r rule
 	case field.Message() != nil:
 		w.checkMessage(p, value.Message())
 	case field.Enum() != nil:
-		w.checkEnum(p.Scope, field.Enum(), r.values, value.Enum())
+		w.checkEnum(field.Enum(), r.values, value.Enum())
 	}
 }
 
-func (w *walk) checkEnum(s compile.Scope, enum protoreflect.EnumDescriptor, only []string, number protoreflect.EnumNumber) {
+func (w *walk) checkEnum(enum protoreflect.EnumDescriptor, only []string, number protoreflect.EnumNumber) {
 	value := enum.Values().ByNumber(number)
 	isValue := func(name string) bool { return enum.Values().ByName(protoreflect.Name(name)).Number() == number }
 	if value != nil && (len(only) == 0 || slices.ContainsFunc(only, isValue)) {
@@ -145,15 +183,15 @@ func (w *walk) checkEnum(s compile.Scope, enum protoreflect.EnumDescriptor, only
 	if number == 0 {
 		name += ", the default,"
 	}
-	w.fail(s, "value "+name+" is not supported", "use "+spelling.Alternatives(only))
+	w.failHere("value "+name+" is not supported", "use "+spelling.Alternatives(only))
 }
 
-func (w *walk) checkDuration(s compile.Scope, d *durationpb.Duration) {
+func (w *walk) checkDuration(d *durationpb.Duration) {
 	switch {
 	case d.GetSeconds() < 0 || d.GetNanos() < 0:
-		w.fail(s, "the duration is negative", "write 0s or more")
+		w.failHere("the duration is negative", "write 0s or more")
 	case !d.IsValid():
-		w.fail(s, "the duration is out of range", "keep it below 10000 years, and nanos below 1000000000")
+		w.failHere("the duration is out of range", "keep it below 10000 years, and nanos below 1000000000")
 	}
 }
 
@@ -168,7 +206,7 @@ func (w *walk) checkAny(p position, packed *anypb.Any) {
 	}
 	msg, err := packed.UnmarshalNew()
 	if err != nil {
-		w.fail(p.Scope, "the value is not a valid "+string(name), "check what produced it")
+		w.failHere("the value is not a valid "+string(name), "check what produced it")
 		return
 	}
 	w.checkRoot(p, msg.ProtoReflect())
@@ -184,44 +222,29 @@ func (w *walk) refuseType(p position, name protoreflect.FullName) {
 			fix = "remove it or set is_optional: true"
 		}
 	}
-	if guardsAccess(name) {
+	if GuardsAccess(name) {
 		fix = "it may decide who gets in, so do not just remove it; docs/compatibility.md lists what is supported"
 	}
-	known := make([]string, 0, len(w.tables))
-	for tableName := range w.tables {
-		known = append(known, string(tableName))
-	}
-	slices.Sort(known)
-	if nearest, ok := spelling.Nearest(string(name), known); ok {
+	if nearest := w.nearestType(name); nearest != "" {
 		fix = "did you mean " + nearest + "? If not, " + fix
 	}
 	shown := string(name)
 	if !name.IsValid() {
 		shown = strconv.Quote(shown)
 	}
-	w.fail(p.Scope, "type "+shown+" is not supported", fix)
+	w.failHere("type "+shown+" is not supported", fix)
 }
 
-// checkUnknownFields judges fields that are newer than our protos.
-func (w *walk) checkUnknownFields(p position, raw protoreflect.RawFields) {
-	var numbers []string
-	for len(raw) > 0 {
-		number, _, size := protowire.ConsumeField(raw)
-		if size < 0 {
-			break
+// nearestType returns the supported type that name is probably a slip for, or "".
+func (w *walk) nearestType(name protoreflect.FullName) string {
+	nearest, ok := w.nearest[name]
+	if !ok {
+		if found, isClose := spelling.Nearest(string(name), w.typeNames); isClose {
+			nearest = found
 		}
-		raw = raw[size:]
-		numbers = append(numbers, strconv.Itoa(int(number)))
+		w.nearest[name] = nearest
 	}
-	if len(numbers) == 0 {
-		return
-	}
-	cause := "there are unknown fields, numbered " + strings.Join(slices.Compact(numbers), ", ")
-	if p.guarded {
-		w.fail(p.Scope, cause+", and here they could change who is trusted", "have the sender leave them out, or upgrade Sendling")
-	} else {
-		p.Warn(cause + ", which are ignored")
-	}
+	return nearest
 }
 
 // fix says what to do about a refused field.
@@ -248,17 +271,6 @@ func (t Table) honouredMembers(oneof protoreflect.OneofDescriptor) (names []stri
 
 func isWellKnown(name protoreflect.FullName) bool {
 	return name.Parent() == "google.protobuf" && name.IsValid()
-}
-
-// guardsAccess reports whether the type belongs to TLS, RBAC or authentication. It goes
-// by the package's name, so that a new extension is covered without being listed.
-func guardsAccess(name protoreflect.FullName) bool {
-	for part := range strings.SplitSeq(string(name.Parent()), ".") {
-		if part == "tls" || part == "rbac" || strings.Contains(part, "auth") || strings.Contains(part, "credential") {
-			return true
-		}
-	}
-	return false
 }
 
 func sortedKeys(m protoreflect.Map) []protoreflect.MapKey {

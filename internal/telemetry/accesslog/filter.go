@@ -1,7 +1,9 @@
 package accesslog
 
 import (
+	"math/rand/v2"
 	"slices"
+	"strconv"
 
 	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
@@ -9,6 +11,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
@@ -19,7 +22,8 @@ type filter func(in format.Input) bool
 func filterTables() []support.Table {
 	return []support.Table{
 		support.Honour(&accesslogv3.AccessLogFilter{}, "status_code_filter", "duration_filter",
-			"response_flag_filter", "header_filter", "not_health_check_filter", "and_filter", "or_filter"),
+			"response_flag_filter", "header_filter", "not_health_check_filter", "runtime_filter", "and_filter", "or_filter"),
+		support.Honour(&accesslogv3.RuntimeFilter{}, "runtime_key", "percent_sampled", "use_independent_randomness"),
 		support.Honour(&accesslogv3.StatusCodeFilter{}, "comparison"),
 		support.Honour(&accesslogv3.DurationFilter{}, "comparison"),
 		support.Honour(&accesslogv3.ComparisonFilter{}, "op", "value"),
@@ -34,11 +38,13 @@ func filterTables() []support.Table {
 func compileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) filter {
 	switch f := cfg.GetFilterSpecifier().(type) {
 	case *accesslogv3.AccessLogFilter_StatusCodeFilter:
-		comparison := f.StatusCodeFilter.GetComparison()
-		return func(in format.Input) bool { return holds(comparison, int64(in.Status())) }
+		c := compileComparison(s, f.StatusCodeFilter.GetComparison())
+		return func(in format.Input) bool { return c.holds(uint64(in.Status())) }
 	case *accesslogv3.AccessLogFilter_DurationFilter:
-		comparison := f.DurationFilter.GetComparison()
-		return func(in format.Input) bool { return holds(comparison, in.Duration().Milliseconds()) }
+		c := compileComparison(s, f.DurationFilter.GetComparison())
+		return func(in format.Input) bool { return c.holds(uint64(in.Duration().Milliseconds())) }
+	case *accesslogv3.AccessLogFilter_RuntimeFilter:
+		return compileSample(s, f.RuntimeFilter)
 	case *accesslogv3.AccessLogFilter_ResponseFlagFilter:
 		wanted := flagsNamed(f.ResponseFlagFilter.GetFlags())
 		return func(in format.Input) bool { return in.Info.Flags&wanted != 0 }
@@ -64,9 +70,42 @@ func compileFilters(s compile.Scope, list []*accesslogv3.AccessLogFilter) []filt
 	return filters
 }
 
-func holds(comparison *accesslogv3.ComparisonFilter, n int64) bool {
-	bound := int64(comparison.GetValue().GetDefaultValue())
-	switch comparison.GetOp() {
+// compileSample takes the key's value as a numerator over the configured denominator.
+func compileSample(s compile.Scope, cfg *accesslogv3.RuntimeFilter) filter {
+	numerator := runtimekeys.Uint(s, cfg.GetRuntimeKey(), uint64(cfg.GetPercentSampled().GetNumerator()))
+	denominator, draw := runtimekeys.Denominator(cfg.GetPercentSampled()), drawByRequestID
+	if cfg.GetUseIndependentRandomness() {
+		draw = func(format.Input) uint64 { return rand.Uint64() }
+	}
+	return func(in format.Input) bool { return draw(in)%denominator < numerator.Load() }
+}
+
+// drawByRequestID lets every proxy on a request's way make the same choice.
+func drawByRequestID(in format.Input) uint64 {
+	const digits = 8
+	if in.Request != nil {
+		if id := in.Request.Header.Get("x-request-id"); len(id) >= digits {
+			if n, err := strconv.ParseUint(id[:digits], 16, 64); err == nil {
+				return n
+			}
+		}
+	}
+	return rand.Uint64()
+}
+
+type comparison struct {
+	op    accesslogv3.ComparisonFilter_Op
+	bound runtimekeys.UintValue
+}
+
+func compileComparison(s compile.Scope, cfg *accesslogv3.ComparisonFilter) comparison {
+	value := cfg.GetValue()
+	return comparison{cfg.GetOp(), runtimekeys.Uint(s, value.GetRuntimeKey(), uint64(value.GetDefaultValue()))}
+}
+
+func (c comparison) holds(n uint64) bool {
+	bound := c.bound.Load()
+	switch c.op {
 	case accesslogv3.ComparisonFilter_GE:
 		return n >= bound
 	case accesslogv3.ComparisonFilter_LE:

@@ -1,0 +1,58 @@
+package runtimekeys
+
+import (
+	"strings"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// noteBuiltIn says so if Envoy would act on key without any resource naming it. Other keys
+// get no note, since a resource that names them may yet be discovered.
+func noteBuiltIn(s compile.Scope, key string) {
+	if reason := tuningReason(key); reason != "" {
+		s.Key(key).Harmless(reason)
+	} else if instead := replacement(key); instead != "" {
+		s.Key(key).Warn("Envoy may act on this key by itself, but here it has no effect unless a resource names it; " + instead)
+	}
+}
+
+// tuningReason returns "" unless leaving the key out changes nothing that matters.
+func tuningReason(key string) string {
+	switch {
+	case hasAnyPrefix(key, "re2.max_program_size."):
+		return "matching takes linear time at any size"
+	case hasAnyPrefix(key, "tracing."):
+		return "no traces are exported"
+	case hasAnyPrefix(key, "envoy.deprecated_features:", "envoy.features.enable_all_deprecated_features"):
+		return "a field that is supported is accepted even if it is deprecated"
+	case hasAnyPrefix(key, "health_check.min_interval", "health_check.max_interval", "upstream.base_retry_backoff_ms"):
+		return "the configured intervals apply"
+	case hasAnyPrefix(key, "envoy.disallow_global_stats", "envoy.restart_features.use_eds_cache_for_ads",
+		"envoy.reloadable_features.fixed_heap_use_allocated", "envoy.reloadable_features.coalesce_lb_rebuilds_on_batch_update"):
+		return "it tunes Envoy's internals"
+	}
+	return ""
+}
+
+// replacement returns what to do in the key's place, or "" if the key is not one of Envoy's.
+func replacement(key string) string {
+	switch {
+	case hasAnyPrefix(key, "overload.", "envoy.resource_limits."):
+		return "limit connections and requests with the clusters' circuit_breakers"
+	case hasAnyPrefix(key, "circuit_breakers.", "outlier_detection.", "health_check.", "upstream."):
+		return "set the matching field of the cluster or route"
+	case hasAnyPrefix(key, "envoy.", "re2.", "router.", "http.", "http2.", "http_connection_manager.", "listener.", "ssl.",
+		"fault.", "ratelimit.", "ip_tagging."):
+		return "docs/compatibility.md describes the behaviour that applies"
+	}
+	return ""
+}
+
+func hasAnyPrefix(key string, prefixes ...string) bool {
+	for _, prefix := range prefixes {
+		if strings.HasPrefix(key, prefix) {
+			return true
+		}
+	}
+	return false
+}
