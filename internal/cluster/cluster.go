@@ -7,22 +7,40 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sendling/sendling/internal/cluster/breaker"
+	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/transport"
 	"github.com/sendling/sendling/internal/warmup"
 )
 
-// Cluster is a compiled cluster.
+// Cluster is one version of a cluster.
 type Cluster struct {
-	name      string
+	manager *Manager
+	// serviceName is empty unless EDS knows the endpoints by another name.
+	name, statName, serviceName string
+	discovered                  bool
+
 	http      httpOptions
 	connector *connector
-	pools     *pool.Config
-	members   *membership
-	stats     *clusterStats
-	gates     []*warmup.Gate
+	limits    breaker.Limits
+	// pools lacks its Breakers until the cluster is in service.
+	pools   *pool.Config
+	members *membership
+	stats   *clusterStats
+
+	// Each of these is nil in a cluster that has no use for it.
+	eds           *edsFeed
+	stopResolving func()
+	checker       *health.Checker
+	outliers      *outlier.Detector
+
+	gates       []*warmup.Gate
+	credentials []compile.Credential
 
 	// generation is that of the certificate and CA bundle behind the pooled connections.
 	generation atomic.Pointer[transport.Generation]
@@ -33,6 +51,26 @@ var _ extension.Cluster = (*Cluster)(nil)
 
 // Name returns the name by which routes refer to the cluster.
 func (c *Cluster) Name() string { return c.name }
+
+// MarkDiscovered records that CDS sent the cluster. Call it before [Manager.Add].
+func (c *Cluster) MarkDiscovered() { c.discovered = true }
+
+// enterService takes over the gauges, and what is under way, from previous, which may be nil.
+func (c *Cluster) enterService(previous *Cluster) {
+	c.pools.Breakers = breaker.NewSet()
+	if previous != nil {
+		previous.leaveService()
+		c.pools.Breakers = previous.pools.Breakers
+	}
+	c.pools.Breakers.Apply(c.limits, c.stats.scope)
+	c.checker.SetInService(true)
+	c.members.enterService(previous)
+}
+
+func (c *Cluster) leaveService() {
+	c.checker.SetInService(false)
+	c.members.leaveService()
+}
 
 // unverifiedTLS reports whether the cluster speaks TLS and accepts any certificate.
 func (c *Cluster) unverifiedTLS() bool {
@@ -70,8 +108,10 @@ func (c *Cluster) Dial(ctx context.Context, info *message.Info) (net.Conn, error
 	conn, err := e.pool.Open(ctx)
 	if err != nil {
 		recordFailure(info, err)
+		e.record.Observe(outlier.Failed(err))
 		return nil, err
 	}
+	e.record.Observe(outlier.Connected)
 	info.Upstream.Host, info.Upstream.LocalAddr = conn.RemoteAddr().String(), conn.LocalAddr()
 	return conn, nil
 }
@@ -96,12 +136,12 @@ func (c *Cluster) CountFailure(status int) { c.stats.countStatus(status) }
 func (c *Cluster) pick(info *message.Info) (*endpoint, error) {
 	info.Upstream = message.UpstreamInfo{Cluster: c.name, Attempts: info.Upstream.Attempts + 1}
 	e, panicking, ok := c.members.balancer.Load().Pick()
+	if panicking {
+		c.stats.panics.Inc()
+	}
 	if !ok {
 		c.stats.noneHealthy.Inc()
 		return nil, message.ErrNoHealthyUpstream
-	}
-	if panicking {
-		c.stats.panics.Inc()
 	}
 	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
 	return e, nil

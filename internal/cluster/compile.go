@@ -5,39 +5,75 @@ import (
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 
+	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/breaker"
+	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/transport"
 )
 
 // Compile returns the cluster at ctx, which serves once it is given to [Manager.Add].
-// It resolves names from its resource's start, and drains on its release.
+// It finds and checks its endpoints from its resource's start, and drains on its release.
 func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluster {
-	ctx.Stats = m.root.Sub("cluster").Labelled("envoy_cluster_name", cmp.Or(cfg.GetAltStatName(), cfg.GetName()))
+	statName := cmp.Or(cfg.GetAltStatName(), cfg.GetName())
+	ctx.Stats = ctx.HoldStats(m.root.Sub("cluster").Labelled("envoy_cluster_name", statName))
 	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: m.log.With("cluster", cfg.GetName())}
 	c := &Cluster{
+		manager:   m,
 		name:      cfg.GetName(),
+		statName:  statName,
 		stats:     newClusterStats(ctx.Stats),
-		connector: compileConnector(ctx.Scope, cfg, deps, deps.Log),
+		connector: compileConnector(ctx.Scope, cfg, deps, m.source),
+		limits:    breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()),
 	}
 	c.http.compile(ctx, cfg, c.connector.tls != nil)
 	if ctx.CarriesCredential() && c.unverifiedTLS() {
 		ctx.Field("transport_socket").Warn("the cluster sends a credential but accepts any certificate, so " +
 			"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
 	}
-
 	c.pools = &pool.Config{
 		Group:          m.group,
-		Breakers:       breaker.NewSet(),
 		Stats:          pool.NewStats(ctx.Stats),
 		NewClient:      c.http.newClient,
 		StreamsPerConn: c.http.streamsPerConn(),
+		Severable:      cfg.GetCloseConnectionsOnHostHealthFailure(),
 	}
-	c.pools.Breakers.Apply(breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()), ctx.Stats)
 	if c.connector.tls != nil {
 		c.pools.Refusal = c.connector.tls.Refusal
 	}
-	c.members = c.compileMembership(ctx.Scope, cfg)
+
+	c.compileMembership(ctx.Scope, cfg)
+	if cfg.GetType() == clusterv3.Cluster_EDS {
+		c.compileEDS(ctx, cfg)
+	} else {
+		c.compileInline(ctx.Scope, cfg)
+	}
 	return c
+}
+
+// compileMembership comes before the source of the endpoints, and so is released after it.
+func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
+	c.members = &membership{
+		cluster:        c,
+		options:        balancer.Compile(s, cfg),
+		dropHealthy:    cfg.GetIgnoreHealthOnHostRemoval(),
+		excludePending: cfg.GetCommonLbConfig().GetIgnoreNewHostsUntilFirstHc(),
+		zonesUnheeded:  c.manager.localCluster != "" && c.manager.localCluster != c.name,
+	}
+	s.OnRelease(func() {
+		c.members.leaveService()
+		c.members.forEach(func(e *endpoint) { e.pool.Drain() })
+	})
+	c.outliers = outlier.Compile(s.Field("outlier_detection"), cfg.GetOutlierDetection(), c.stats.scope, c.connector.log)
+	c.checker = health.Compile(s.Field("health_checks"), cfg.GetHealthChecks(), health.Cluster{
+		Name:      c.name,
+		Scheme:    c.connector.scheme(),
+		HTTP2:     c.http.protocol != pool.HTTP1 || c.http.followClient,
+		Stats:     c.stats.scope,
+		Log:       c.connector.log,
+		NewClient: c.http.newClient,
+	})
 }

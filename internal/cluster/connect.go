@@ -35,12 +35,16 @@ type connector struct {
 	tls *transport.Client
 }
 
-func compileConnector(s compile.Scope, cfg *clusterv3.Cluster, deps transport.Deps, log *slog.Logger) *connector {
+// compileConnector binds to source, which may be nil, unless the cluster says otherwise.
+func compileConnector(s compile.Scope, cfg *clusterv3.Cluster, deps transport.Deps, source net.Addr) *connector {
+	if own := cfg.GetUpstreamBindConfig(); own != nil {
+		source = compileSource(s.Field("upstream_bind_config"), own)
+	}
 	return &connector{
-		log:       log,
+		log:       deps.Log,
 		timeout:   compile.Duration(cfg.GetConnectTimeout(), defaultConnectTimeout),
 		keepalive: compileKeepalive(cfg.GetUpstreamConnectionOptions().GetTcpKeepalive()),
-		source:    compileSource(s.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig()),
+		source:    source,
 		tls:       transport.CompileClient(s.Field("transport_socket"), deps, cfg.GetTransportSocket()),
 	}
 }
@@ -81,26 +85,26 @@ func (c *connector) scheme() string {
 	return "http"
 }
 
-func (c *connector) connect(ctx context.Context, to *location, hostname string, key pool.Key) (conn net.Conn, http2 bool, err error) {
+// connect returns a *tls.Conn if the cluster has TLS, for which alone names matter.
+func (c *connector) connect(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
 	deadline := time.Now().Add(c.timeout)
 	bounded, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 
-	conn, err = c.dialAny(bounded, deadline, to.addresses)
-	http2 = key.Protocol == pool.HTTP2
+	conn, err := c.dialAny(bounded, deadline, addresses)
 	if err == nil && c.tls != nil {
-		conn, http2, err = c.secure(bounded, conn, hostname, key)
+		conn, err = c.tls.Handshake(bounded, conn, names)
 	}
 	switch {
 	case err == nil:
-		return conn, http2, nil
+		return conn, nil
 	case ctx.Err() != nil:
-		return nil, false, context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	case !time.Now().Before(deadline):
 		err = &message.UpstreamError{Reason: message.ConnectTimeout}
 	}
-	c.log.Debug("upstream connection failed", "upstream", to.text, "error", err)
-	return nil, false, err
+	c.log.Debug("upstream connection failed", "upstream", addresses[0].String(), "error", err)
+	return nil, err
 }
 
 // dialAny gives each address an equal part of the time that is left.
@@ -119,22 +123,6 @@ func (c *connector) dialAny(ctx context.Context, deadline time.Time, addresses [
 		}
 	}
 	return nil, connectFailure(err, addresses[len(addresses)-1].Network())
-}
-
-func (c *connector) secure(ctx context.Context, raw net.Conn, hostname string, key pool.Key) (conn net.Conn, http2 bool, err error) {
-	secured, err := c.tls.Handshake(ctx, raw, transport.Target{
-		ServerName: key.ServerName,
-		VerifyName: key.VerifyName,
-		Hostname:   hostname,
-		ALPN:       alpnFor(key.Protocol),
-	})
-	if err != nil {
-		return nil, false, err
-	}
-	if key.Protocol == pool.Negotiated {
-		return secured, secured.ConnectionState().NegotiatedProtocol == "h2", nil
-	}
-	return secured, key.Protocol == pool.HTTP2, nil
 }
 
 func alpnFor(protocol pool.Protocol) []string {

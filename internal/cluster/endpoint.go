@@ -2,22 +2,40 @@ package cluster
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"sync/atomic"
 	"time"
 
+	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/transport"
 )
 
 // endpoint is one upstream server, with its connections.
 type endpoint struct {
 	cluster  *Cluster
+	key      endpointKey
 	hostname string
+	check    health.Override
 	// location changes only in a LOGICAL_DNS cluster.
 	location     atomic.Pointer[location]
 	pool         *pool.Pool
 	normal, high sender
+
+	// monitor is nil without active checks, and record without outlier detection.
+	monitor  *health.Monitor
+	record   *outlier.Host
+	outcomes outcomes
+
+	// The membership's lock guards the rest.
+	standing
+	// lingering is true if it is no longer listed, and is kept until it fails a check.
+	lingering bool
+	// disconnected is true while a failure lasts that has cost it its connections.
+	disconnected bool
 }
 
 // location is where an endpoint is: one address, or several to try in turn.
@@ -26,12 +44,20 @@ type location struct {
 	text      string
 }
 
-func (c *Cluster) newEndpoint(hostname string, addresses ...net.Addr) *endpoint {
-	e := &endpoint{cluster: c, hostname: hostname}
+func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
+	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check}
 	e.moveTo(addresses)
 	e.pool = pool.New(c.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
+	e.watchHealth()
 	return e
+}
+
+// retire lets the requests under way finish, and serves those that have just picked e.
+func (e *endpoint) retire() {
+	e.monitor.Stop()
+	e.record.Stop()
+	e.pool.Drain()
 }
 
 // moveTo affects new connections only.
@@ -43,7 +69,16 @@ func (e *endpoint) moveTo(addresses []net.Addr) {
 func (e *endpoint) Load() int64 { return e.pool.Load() }
 
 func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2 bool, err error) {
-	return e.cluster.connector.connect(ctx, e.location.Load(), e.hostname, key)
+	conn, err = e.cluster.connector.connect(ctx, e.location.Load().addresses, transport.Target{
+		ServerName: key.ServerName,
+		VerifyName: key.VerifyName,
+		Hostname:   e.hostname,
+		ALPN:       alpnFor(key.Protocol),
+	})
+	if secured, ok := conn.(*tls.Conn); ok && key.Protocol == pool.Negotiated {
+		return conn, secured.ConnectionState().NegotiatedProtocol == "h2", nil
+	}
+	return conn, key.Protocol == pool.HTTP2, err
 }
 
 // sender is the end of an upstream filter chain. What a filter answers by itself never
@@ -74,10 +109,12 @@ func (s *sender) send(req *message.Request) (*message.Response, error) {
 	resp, err := s.pool.RoundTrip(req, key)
 	if err != nil {
 		recordFailure(req.Info, err)
+		s.unanswered(err)
 		return nil, err
 	}
 	took := time.Since(start)
 	req.Info.Upstream.Answered = start.Add(took)
 	c.stats.countResponse(resp.Status, took)
+	s.answered(req, resp)
 	return resp, nil
 }

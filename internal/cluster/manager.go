@@ -1,160 +1,180 @@
 // Package cluster sends requests and connections to upstream endpoints. It joins the
-// packages below it: dns finds the endpoints, balancer picks one, pool lends a
-// connection to it, and breaker bounds them all.
+// packages below it: dns finds the endpoints, health and outlier judge them, balancer
+// picks one, pool lends a connection to it, and breaker bounds them all.
 package cluster
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
+
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
-	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/stats"
-	"github.com/sendling/sendling/internal/warmup"
 )
 
-// Manager holds one proxy's clusters, and owns their connections.
+// Manager holds one proxy's clusters, and owns their connections. Whatever changes it
+// runs under the configuration lock; whatever reads it may run at any time.
 type Manager struct {
 	log   *slog.Logger
 	root  stats.Scope
 	group *pool.Group
 	slots sync.Map // name → *slot
 
-	added  *stats.Counter
-	active *stats.Gauge
+	// These are set while the bootstrap compiles.
+	allowLate    bool
+	localCluster string
+	source       net.Addr
+
+	// arrival is closed, and replaced, whenever a name gets a cluster.
+	arrival atomic.Pointer[chan struct{}]
 }
 
 var _ extension.Clusters = (*Manager)(nil)
 
 // slot is a name that the configuration defines, and the cluster that now bears it.
-type slot struct {
-	cluster atomic.Pointer[Cluster]
-	// filled opens when there is a cluster.
-	filled *warmup.Gate
-}
+type slot struct{ cluster atomic.Pointer[Cluster] }
 
 // NewManager returns a manager with no clusters.
 func NewManager(log *slog.Logger, root stats.Scope) *Manager {
-	own := root.Sub("cluster_manager")
-	return &Manager{
-		log:    log,
-		root:   root,
-		group:  pool.NewGroup(),
-		added:  own.Counter("cluster_added"),
-		active: own.Gauge("active_clusters"),
+	m := &Manager{log: log, root: root, group: pool.NewGroup()}
+	m.arrival.Store(new(make(chan struct{})))
+	return m
+}
+
+// Configure takes the bootstrap's cluster_manager, which may be nil, at s. Call it once
+// the static clusters are declared, and before any is compiled.
+func (m *Manager) Configure(s compile.Scope, cfg *bootstrapv3.ClusterManager) {
+	m.source = compileSource(s.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig())
+	if m.localCluster = cfg.GetLocalClusterName(); m.localCluster != "" {
+		at := s.Field("local_cluster_name")
+		m.Require(at, m.localCluster)
+		at.Warn("there is no zone-aware routing; each cluster in which Envoy could prefer its own zone is logged")
 	}
 }
 
-// Declare makes a name known before its cluster is compiled, so that others may refer to it.
+// AllowLate says that CDS may bring more clusters. Call it before anything compiles.
+func (m *Manager) AllowLate() { m.allowLate = true }
+
+// Declare makes a name known before its cluster is in service, so that others may refer to it.
 func (m *Manager) Declare(name string) { m.declare(name) }
 
 func (m *Manager) declare(name string) *slot {
-	found, _ := m.slots.LoadOrStore(name, &slot{filled: warmup.NewGate(fmt.Sprintf("cluster %q", name))})
+	found, _ := m.slots.LoadOrStore(name, new(slot))
 	return found.(*slot)
 }
 
-func (m *Manager) slot(name string) (*slot, bool) {
-	found, ok := m.slots.Load(name)
-	if !ok {
-		return nil, false
-	}
-	return found.(*slot), true
+func (m *Manager) isDeclared(name string) bool {
+	_, ok := m.slots.Load(name)
+	return ok
 }
 
-// Add puts c into service. It is warm once all of its resource's gates are settled.
-// A cluster that it replaces drains when its own resource is released.
-func (m *Manager) Add(c *Cluster, resource *compile.Resource) {
-	c.gates = resource.Gates()
-	s := m.declare(c.name)
-	if s.cluster.Swap(c) == nil {
-		m.added.Inc()
-		m.active.Add(1)
+// inService returns nil if no cluster bears the name now.
+func (m *Manager) inService(name string) *Cluster {
+	if found, ok := m.slots.Load(name); ok {
+		return found.(*slot).cluster.Load()
 	}
-	s.filled.Open()
+	return nil
+}
+
+// all returns the clusters in service, sorted by name.
+func (m *Manager) all() (clusters []*Cluster) {
+	for _, s := range m.slots.Range {
+		if c := s.(*slot).cluster.Load(); c != nil {
+			clusters = append(clusters, c)
+		}
+	}
+	slices.SortFunc(clusters, func(a, b *Cluster) int { return cmp.Compare(a.name, b.name) })
+	return clusters
+}
+
+// Add puts c, which was compiled into resource, into service. The proxy's own requests
+// wait for the resource's gates. A cluster that c replaces still serves the requests that
+// have found it, and drains when its own resource is released.
+func (m *Manager) Add(c *Cluster, resource *compile.Resource) {
+	c.gates, c.credentials = resource.Gates(), resource.Credentials()
+	s := m.declare(c.name)
+	previous := s.cluster.Load()
+	c.enterService(previous)
+	s.cluster.Store(c)
+	if previous == nil {
+		close(*m.arrival.Swap(new(make(chan struct{}))))
+	}
+}
+
+// Remove forgets a name, whether or not it has a cluster yet. That cluster drains when
+// its resource is released.
+func (m *Manager) Remove(name string) {
+	if c := m.inService(name); c != nil {
+		c.leaveService()
+	}
+	m.slots.Delete(name)
 }
 
 // Get implements [extension.Clusters].
 func (m *Manager) Get(name string) (extension.Cluster, bool) {
-	if s, ok := m.slot(name); ok {
-		if c := s.cluster.Load(); c != nil {
-			return c, true
-		}
+	if c := m.inService(name); c != nil {
+		return c, true
 	}
 	return nil, false
+}
+
+// Credentials returns the secrets that the cluster in service under this name holds.
+func (m *Manager) Credentials(name string) []compile.Credential {
+	if c := m.inService(name); c != nil {
+		return c.credentials
+	}
+	return nil
+}
+
+// Expect implements [extension.Clusters].
+func (m *Manager) Expect(s compile.Scope, name string) {
+	if !m.allowLate || m.isDeclared(name) {
+		m.Require(s, name)
+	}
 }
 
 // Require implements [extension.Clusters]. It also warns if a resource that injects a
 // credential relies on a cluster, compiled earlier, that verifies nothing.
 func (m *Manager) Require(s compile.Scope, name string) {
-	if defined, ok := m.slot(name); ok {
-		if c := defined.cluster.Load(); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
-			s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
-				"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
-		}
-		return
+	if !m.isDeclared(name) {
+		s.Failf(m.fixForUnknown(), "there is no cluster named %q", name)
+	} else if c := m.inService(name); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
+		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
+			"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
 	}
+}
+
+func (m *Manager) fixForUnknown() string {
+	const worthListing = 8
+	fix := "define it under static_resources.clusters"
 	var known []string
 	for name := range m.slots.Range {
-		known = append(known, fmt.Sprintf("%q", name))
+		if known = append(known, fmt.Sprintf("%q", name)); len(known) > worthListing {
+			return fix
+		}
 	}
-	slices.Sort(known)
-	fix := "define it under static_resources.clusters"
-	if worthListing := 8; len(known) > 0 && len(known) <= worthListing {
+	if known != nil {
+		slices.Sort(known)
 		fix += ", or name one of " + strings.Join(known, ", ")
 	}
-	s.Failf(fix, "there is no cluster named %q", name)
-}
-
-// Handler implements [extension.Clusters].
-func (m *Manager) Handler(name string) message.Handler {
-	return message.HandlerFunc(func(req *message.Request) (*message.Response, error) {
-		c, err := m.awaitWarm(req, name)
-		if err != nil {
-			return nil, err
-		}
-		if req.Scheme == "" {
-			req.Scheme = c.connector.scheme()
-		}
-		return c.Send(req, extension.SendOptions{})
-	})
-}
-
-func (m *Manager) awaitWarm(req *message.Request, name string) (*Cluster, error) {
-	s, ok := m.slot(name)
-	if !ok {
-		return nil, fmt.Errorf("there is no cluster named %q", name)
-	}
-	if err := awaitGates(req, s.filled); err != nil {
-		return nil, err
-	}
-	c := s.cluster.Load()
-	return c, awaitGates(req, c.gates...)
-}
-
-func awaitGates(req *message.Request, gates ...*warmup.Gate) error {
-	for _, gate := range gates {
-		if gate.IsSettled() {
-			continue
-		}
-		if err := warmup.Wait(req.Context(), []*warmup.Gate{gate}, false); err != nil {
-			return fmt.Errorf("waiting for %v: %w", gate, err)
-		}
-	}
-	return nil
+	return fix
 }
 
 // Close stops resolving names, ends every connection and waits for them. The responses
 // that they carry must be closed for it to return.
 func (m *Manager) Close() {
-	for _, s := range m.slots.Range {
-		if c := s.(*slot).cluster.Load(); c != nil {
-			c.members.stop()
+	for _, c := range m.all() {
+		if c.stopResolving != nil {
+			c.stopResolving()
 		}
 	}
 	m.group.Close()

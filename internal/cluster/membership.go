@@ -1,139 +1,263 @@
 package cluster
 
 import (
-	"context"
+	"maps"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
-	"github.com/sendling/sendling/internal/cluster/dns"
-	"github.com/sendling/sendling/internal/warmup"
 )
 
-// membership is a cluster's current endpoints.
+// phase is where one version of a cluster is in its life. Its statistics are shared with
+// the other versions, so only the one that is serving writes the gauges.
+type phase uint8
+
+const (
+	warming phase = iota
+	serving
+	retired
+)
+
+// membership is a cluster's current endpoints. Requests use only its balancer.
 type membership struct {
 	cluster *Cluster
 	options balancer.Options
-	// dns is nil for a static cluster.
-	dns *dns.Watcher
-	// awaitNames holds readiness until each name has been tried.
-	awaitNames bool
-	balancer   atomic.Pointer[balancer.Balancer[*endpoint]]
+	// logical is true if all the addresses of a name are one endpoint.
+	logical bool
+	// dropHealthy removes an endpoint that is no longer listed even if it passes its checks.
+	dropHealthy bool
+	// excludePending keeps endpoints that await their first check from counting as failed.
+	excludePending bool
 
-	mu      sync.Mutex
-	targets []*target
+	balancer atomic.Pointer[balancer.Balancer[*endpoint]]
+	// outdated is true while the balancer lacks a change of health.
+	outdated atomic.Bool
 
-	stopWatching context.CancelFunc
-	watching     sync.WaitGroup
-}
-
-// target is one entry of the configuration, which a DNS name can turn into many endpoints.
-type target struct {
-	// standing lacks only its Host.
-	standing balancer.Member[*endpoint]
-	hostname string
-
-	// name is empty if the address is given.
-	name string
-	port uint16
-	gate *warmup.Gate
-
+	mu         sync.Mutex
+	phase      phase
+	assignment *assignment
+	// endpoints are in the order of the assignment, and then those that linger.
 	endpoints []*endpoint
+	byKey     map[endpointKey]*endpoint
+	// zonesUnheeded is true until the lack of zone-aware routing has been logged, if it needs to be.
+	zonesUnheeded bool
 }
 
-// start resolves the targets that have names, until stop.
-func (m *membership) start(ctx context.Context) {
-	for _, t := range m.targets {
-		if t.name != "" {
-			m.watching.Go(func() {
-				m.dns.Watch(ctx, t.name, t.gate, func(ips []netip.Addr) { m.resolved(t, ips) })
-			})
-		}
-	}
+// endpointKey is what an endpoint is known by from one assignment, or one version of its
+// cluster, to the next.
+type endpointKey struct {
+	// name is the DNS name, if any. The address is empty if that stands for all its addresses.
+	name, address string
+	port          uint16
+	// repeat tells apart the entries of a cluster that lists one address several times.
+	repeat int
 }
 
-func (m *membership) stop() {
-	m.stopWatching()
-	m.watching.Wait()
-}
-
-func (m *membership) forEach(do func(*endpoint)) {
+// assign replaces the assignment, and reports whether that changed anything.
+func (m *membership) assign(a *assignment) (changed bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, t := range m.targets {
-		for _, e := range t.endpoints {
-			do(e)
-		}
-	}
+	old := m.assignment
+	m.assignment = a
+	return m.reconcile(old == nil || old.failover != a.failover || !maps.Equal(old.localityWeights, a.localityWeights))
 }
 
-func (m *membership) resolved(t *target, ips []netip.Addr) {
-	var addresses []net.Addr
-	for i, ip := range ips {
-		if !slices.Contains(ips[:i], ip) {
-			addresses = append(addresses, net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, t.port)))
-		}
-	}
+// locate gives a target's name new addresses, and reports whether that changed the endpoints.
+func (m *membership) locate(t *target, addresses []net.Addr) (changed bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	switch {
-	case !m.dns.Logical:
-		m.replaceEndpoints(t, addresses)
-	case t.endpoints == nil:
-		t.endpoints = []*endpoint{m.cluster.newEndpoint(t.hostname, addresses...)}
-		m.publish()
-	default:
-		t.endpoints[0].moveTo(addresses)
-	}
+	t.addresses = addresses
+	return m.reconcile(false)
 }
 
-// replaceEndpoints keeps the endpoints, and so the connections, of addresses that stay.
-func (m *membership) replaceEndpoints(t *target, addresses []net.Addr) {
-	dropped := make(map[string]*endpoint, len(t.endpoints))
-	for _, e := range t.endpoints {
-		dropped[e.location.Load().text] = e
-	}
-	t.endpoints = nil
-	grew := false
-	for _, address := range addresses {
-		e, known := dropped[address.String()]
-		if !known {
-			e, grew = m.cluster.newEndpoint(t.hostname, address), true
+// roster is the endpoints that are to follow the current ones.
+type roster struct {
+	endpoints []*endpoint
+	byKey     map[endpointKey]*endpoint
+	// grew is true if one is new, and altered if one that stays has a new standing.
+	grew, altered bool
+}
+
+func (r *roster) add(e *endpoint) {
+	r.endpoints = append(r.endpoints, e)
+	r.byKey[e.key] = e
+}
+
+// reconcile makes the endpoints those of the assignment. Those that stay keep their
+// connections and their health.
+func (m *membership) reconcile(policyChanged bool) (changed bool) {
+	next := roster{byKey: make(map[endpointKey]*endpoint, len(m.byKey))}
+	for _, t := range m.assignment.targets {
+		if m.logical && t.addresses != nil {
+			m.enrol(&next, endpointKey{name: t.hostname, port: t.port}, t, t.addresses)
+			continue
 		}
-		delete(dropped, address.String())
-		t.endpoints = append(t.endpoints, e)
+		for _, address := range t.addresses {
+			m.enrol(&next, endpointKey{name: t.name, address: address.String()}, t, []net.Addr{address})
+		}
 	}
-	if grew || len(dropped) > 0 {
+
+	var dropped []*endpoint
+	for _, e := range m.endpoints {
+		switch successor := next.byKey[e.key]; {
+		case successor == e:
+		case successor == nil && !m.dropHealthy && e.mayLinger():
+			e.lingering = true
+			next.add(e)
+		default:
+			dropped = append(dropped, e)
+		}
+	}
+	m.endpoints, m.byKey = next.endpoints, next.byKey
+
+	regrouped := next.grew || dropped != nil
+	if regrouped && m.phase == serving {
+		m.cluster.stats.membershipChanges.Inc()
+	}
+	if changed = regrouped || next.altered || policyChanged; changed {
 		m.publish()
+	}
+	// Only now, so that few requests pick an endpoint that is already draining.
+	for _, e := range dropped {
+		e.retire()
+	}
+	return changed
+}
+
+func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses []net.Addr) {
+	for next.byKey[key] != nil {
+		key.repeat++
+	}
+	e := m.byKey[key]
+	if e == nil || e.hostname != t.hostname || e.check != t.check {
+		e, next.grew = m.newEndpoint(key, t, addresses), true
+	} else if m.logical {
+		e.moveTo(addresses)
+	}
+	next.altered = next.altered || e.standing != t.standing
+	e.standing, e.lingering = t.standing, false
+	next.add(e)
+}
+
+// newEndpoint starts from the health that the same address has now, in this version of
+// the cluster or in the one that it is to replace.
+func (m *membership) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
+	c := m.cluster
+	e := c.newEndpoint(key, t, addresses)
+	if e.monitor == nil {
+		return e
+	}
+	earlier := m.byKey[key]
+	if earlier == nil && m.phase == warming {
+		earlier = c.manager.inService(c.name).find(key)
+	}
+	if earlier != nil {
+		e.monitor.Inherit(earlier.monitor)
+	}
+	return e
+}
+
+// find returns nil if c is nil or has no such endpoint.
+func (c *Cluster) find(key endpointKey) *endpoint {
+	if c == nil {
+		return nil
+	}
+	c.members.mu.Lock()
+	defer c.members.mu.Unlock()
+	return c.members.byKey[key]
+}
+
+// healthChanged returns once the balancer knows. Changes that come together share one rebuild.
+func (m *membership) healthChanged() {
+	m.outdated.Store(true)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.outdated.Swap(false) {
+		return
+	}
+	var dropped []*endpoint
+	m.endpoints = slices.DeleteFunc(m.endpoints, func(e *endpoint) bool {
+		gone := e.lingering && !e.mayLinger()
+		if gone {
+			dropped = append(dropped, e)
+			delete(m.byKey, e.key)
+		}
+		return gone
+	})
+	if dropped != nil && m.phase == serving {
+		m.cluster.stats.membershipChanges.Inc()
+	}
+	m.publish()
+	for _, e := range m.endpoints {
+		e.disconnectIfFailed()
 	}
 	for _, e := range dropped {
-		e.pool.Drain()
+		e.disconnectIfFailed()
+		e.retire()
 	}
 }
 
 // publish has requests use the endpoints as they now are.
 func (m *membership) publish() {
-	var members []balancer.Member[*endpoint]
-	var healthy, degraded int64
-	for _, t := range m.targets {
-		member := t.standing
-		for _, member.Host = range t.endpoints {
-			members = append(members, member)
-		}
-		switch member.Health {
-		case balancer.Healthy:
-			healthy += int64(len(t.endpoints))
-		case balancer.Degraded:
-			degraded += int64(len(t.endpoints))
+	members := make([]balancer.Member[*endpoint], len(m.endpoints))
+	for i, e := range m.endpoints {
+		members[i] = balancer.Member[*endpoint]{
+			Host: e, Weight: e.weight, Priority: e.priority, Health: e.health(),
+			Locality: e.locality, LocalityWeight: m.assignment.localityWeights[e.place],
 		}
 	}
-	m.balancer.Store(balancer.New(m.options, members))
+	options := m.options
+	options.Failover = m.assignment.failover
+	m.balancer.Store(balancer.New(options, members))
+	if m.phase != serving {
+		return
+	}
+	m.cluster.stats.showMembers(members)
+	if m.zonesUnheeded && balancer.SuitsZoneRouting(options, members) {
+		m.zonesUnheeded = false
+		m.cluster.connector.log.Warn("requests are spread over all zones, where Envoy may prefer its own because " +
+			"local_cluster_name is set; to choose, give the localities priorities or weights")
+	}
+}
 
-	stats := m.cluster.stats
-	stats.members.Set(int64(len(members)))
-	stats.healthyMembers.Set(healthy)
-	stats.degradedMembers.Set(degraded)
+// enterService takes over from previous, which may be nil.
+func (m *membership) enterService(previous *Cluster) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	same := previous != nil && previous.members.size() == len(m.endpoints)
+	for _, e := range m.endpoints {
+		if earlier := previous.find(e.key); earlier != nil {
+			e.record.Inherit(earlier.record)
+		} else {
+			same = false
+		}
+	}
+	if !same && (previous != nil || len(m.endpoints) > 0) {
+		m.cluster.stats.membershipChanges.Inc()
+	}
+	m.phase = serving
+	m.publish()
+}
+
+// leaveService keeps the balancer, for the requests that have already found the cluster.
+func (m *membership) leaveService() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.phase = retired
+}
+
+func (m *membership) size() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return len(m.endpoints)
+}
+
+func (m *membership) forEach(do func(*endpoint)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, e := range m.endpoints {
+		do(e)
+	}
 }

@@ -3,6 +3,7 @@ package cluster
 import (
 	"time"
 
+	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -19,7 +20,8 @@ type clusterStats struct {
 	retryOverflow, maxDurationReached *stats.Counter
 	events                            map[extension.RouterEvent]*stats.Counter
 
-	members, healthyMembers, degradedMembers *stats.Gauge
+	membershipChanges                                                    *stats.Counter
+	members, healthyMembers, degradedMembers, excludedMembers, maxWeight *stats.Gauge
 }
 
 func newClusterStats(scope stats.Scope) *clusterStats {
@@ -36,6 +38,9 @@ func newClusterStats(scope stats.Scope) *clusterStats {
 		members:            scope.Gauge("membership_total"),
 		healthyMembers:     scope.Gauge("membership_healthy"),
 		degradedMembers:    scope.Gauge("membership_degraded"),
+		excludedMembers:    scope.Gauge("membership_excluded"),
+		maxWeight:          scope.Gauge("max_host_weight"),
+		membershipChanges:  scope.Counter("membership_change"),
 	}
 	for _, event := range []extension.RouterEvent{
 		extension.RetryStarted, extension.RetrySucceeded, extension.RetryLimitExceeded,
@@ -62,4 +67,18 @@ func (s *clusterStats) countStatus(status int) {
 func (s *clusterStats) countResponse(status int, untilHeaders time.Duration) {
 	s.countStatus(status)
 	s.responseTime.Observe(untilHeaders)
+}
+
+func (s *clusterStats) showMembers(members []balancer.Member[*endpoint]) {
+	var byHealth [balancer.Excluded + 1]int64
+	var maxWeight uint32
+	for _, m := range members {
+		byHealth[m.Health]++
+		maxWeight = max(maxWeight, m.Weight)
+	}
+	s.members.Set(int64(len(members)))
+	s.healthyMembers.Set(byHealth[balancer.Healthy])
+	s.degradedMembers.Set(byHealth[balancer.Degraded])
+	s.excludedMembers.Set(byHealth[balancer.Excluded])
+	s.maxWeight.Set(int64(maxWeight))
 }

@@ -3,6 +3,7 @@ package cluster
 import (
 	"slices"
 
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
@@ -11,38 +12,41 @@ import (
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/dns"
+	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/support"
 )
 
-const (
-	unreadMetadata = "nothing that is supported reads it"
-	noHealthChecks = "it matters only with health checks"
-)
+const unreadMetadata = "nothing that is supported reads it"
 
 // Tables lists the fields that this package and those below it handle.
 func Tables() []support.Table {
-	return slices.Concat(clusterTables(), endpointTables(), httpTables(), balancer.Tables(), breaker.Tables(), dns.Tables())
+	return slices.Concat(clusterTables(), endpointTables(), httpTables(),
+		balancer.Tables(), breaker.Tables(), dns.Tables(), health.Tables(), outlier.Tables())
 }
 
 func clusterTables() []support.Table {
 	return []support.Table{
+		support.Honour(&bootstrapv3.ClusterManager{}, "local_cluster_name", "upstream_bind_config").
+			Harmless("ejections go to the proxy's own log", "outlier_detection").
+			Harmless("load is not reported", "load_stats_config").
+			Harmless("a cluster exists once, not once for each thread", "enable_deferred_cluster_creation"),
 		support.Honour(&clusterv3.Cluster{},
-			"name", "alt_stat_name", "cluster_type", "load_assignment", "circuit_breakers",
+			"name", "alt_stat_name", "cluster_type", "load_assignment", "eds_cluster_config", "circuit_breakers",
+			"health_checks", "outlier_detection", "ignore_health_on_host_removal", "close_connections_on_host_health_failure",
 			"connect_timeout", "transport_socket", "upstream_connection_options", "upstream_bind_config",
 			"load_balancing_policy", "common_lb_config", "round_robin_lb_config", "least_request_lb_config",
 			"typed_extension_protocol_options", "common_http_protocol_options", "upstream_http_protocol_options",
 			"http_protocol_options", "http2_protocol_options", "protocol_selection", "max_requests_per_connection",
 			"dns_lookup_family", "dns_refresh_rate", "dns_failure_refresh_rate", "dns_jitter", "respect_dns_ttl",
 			"typed_dns_resolver_config", "dns_resolution_config", "dns_resolvers", "use_tcp_for_dns_lookups", "wait_for_warm_on_init").
-			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS").
+			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS").
 			Only("lb_policy", "ROUND_ROBIN", "LEAST_REQUEST", "RANDOM", "LOAD_BALANCING_POLICY_CONFIG").
 			Harmless("bodies are pulled, so a connection holds only a small buffer", "per_connection_buffer_limit_bytes").
 			Harmless("connections are opened when a request needs one", "preconnect_policy").
 			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets").
-			Harmless(noHealthChecks, "ignore_health_on_host_removal", "close_connections_on_host_health_failure").
-			Harmless(unreadMetadata, "metadata").
-			Refused("remove it; a route's retry_policy can get past an endpoint that fails", "health_checks", "outlier_detection").
-			Refused("list the endpoints in load_assignment", "eds_cluster_config"),
+			Harmless(unreadMetadata, "metadata"),
+		support.Honour(&clusterv3.Cluster_EdsClusterConfig{}, "eds_config", "service_name"),
 		support.Honour(&clusterv3.UpstreamConnectionOptions{}, "tcp_keepalive").
 			Harmless("logs do not show interface names", "set_local_interface_name_on_upstream_connections"),
 		support.Honour(&corev3.TcpKeepalive{}, "keepalive_probes", "keepalive_time", "keepalive_interval"),
@@ -53,15 +57,14 @@ func clusterTables() []support.Table {
 func endpointTables() []support.Table {
 	return []support.Table{
 		support.Honour(&endpointv3.ClusterLoadAssignment{}, "cluster_name", "endpoints", "policy"),
-		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor"),
-		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority").
-			Harmless("it matters only with balancing by locality, which is refused", "locality", "load_balancing_weight").
+		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor", "weighted_priority_health", "endpoint_stale_after").
+			Refused("remove it, and shed load with circuit_breakers", "drop_overloads"),
+		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight").
 			Harmless(unreadMetadata, "metadata"),
 		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight").
 			Harmless(unreadMetadata, "metadata"),
-		support.Honour(&endpointv3.Endpoint{}, "address", "hostname").
-			Harmless(noHealthChecks, "health_check_config").
-			Harmless("there are no statistics per endpoint", "observability_name"),
+		support.Honour(&endpointv3.Endpoint{}, "address", "hostname", "health_check_config").
+			Harmless("endpoints are shown by their addresses", "observability_name"),
 	}
 }
 

@@ -21,11 +21,15 @@ func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
 
 	conn, _, err := p.countedDial(ctx, Key{Protocol: Opaque})
 	if err != nil {
-		p.releaseOpaque()
+		p.releaseOpaque(nil)
 		return nil, err
 	}
-	c := &opaqueConn{Conn: conn, release: sync.OnceFunc(p.releaseOpaque)}
+	c := &opaqueConn{Conn: conn}
+	c.release = sync.OnceFunc(func() { p.releaseOpaque(c) })
 	c.probation.begin(p.cfg, conn)
+	if p.cfg.Severable {
+		p.track(c)
+	}
 	c.leaveGroup = context.AfterFunc(group.ctx, func() {
 		socket.Reset(conn)
 		c.release()
@@ -49,10 +53,33 @@ func (p *Pool) admitOpaque() error {
 	return nil
 }
 
-func (p *Pool) releaseOpaque() {
+func (p *Pool) track(c *opaqueConn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.severable == nil {
+		p.severable = make(map[*opaqueConn]struct{})
+	}
+	p.severable[c] = struct{}{}
+}
+
+// Sever resets the connections that Open has handed out, if they are [Config.Severable].
+// Their holders must still close them.
+func (p *Pool) Sever() {
+	p.mu.Lock()
+	severed := p.severable
+	p.severable = nil
+	p.mu.Unlock()
+	for c := range severed {
+		socket.Reset(c.Conn)
+	}
+}
+
+// releaseOpaque takes nil for a dial that failed.
+func (p *Pool) releaseOpaque(c *opaqueConn) {
 	defer p.cfg.Group.leave()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	delete(p.severable, c)
 	p.removeConnection(p.cfg.Breakers.For(false))
 	p.load.Add(-1)
 }

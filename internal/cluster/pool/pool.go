@@ -63,6 +63,8 @@ type Config struct {
 	NewClient func(conn net.Conn, http2 bool, owner codec.ConnOwner) codec.ClientConn
 	// StreamsPerConn is how many requests a new HTTP/2 connection is expected to take.
 	StreamsPerConn int
+	// Severable lets [Pool.Sever] end the connections that [Pool.Open] has handed out.
+	Severable bool
 	// Refusal, if not nil, tells whether the failure of a connection that has never
 	// answered was really that of its handshake. It returns nil otherwise.
 	Refusal func(err error, upstream string) *message.UpstreamError
@@ -83,6 +85,7 @@ type Pool struct {
 	// connections counts those that are open or being dialled.
 	connections int64
 	draining    bool
+	severable   map[*opaqueConn]struct{}
 	// totals count from the pool's creation.
 	totalConnections, totalRequests uint64
 	connectFailures                 atomic.Uint64

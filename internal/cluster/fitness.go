@@ -1,0 +1,99 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync/atomic"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
+	"github.com/sendling/sendling/internal/cluster/balancer"
+	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/outlier"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/transport"
+)
+
+// outcomes count how an endpoint's requests went.
+type outcomes struct{ succeeded, failed, timedOut atomic.Uint64 }
+
+// watchHealth puts e under the cluster's outlier detection and active checks, if it has them.
+func (e *endpoint) watchHealth() {
+	c := e.cluster
+	if c.outliers != nil {
+		e.record = c.outliers.Watch(e.location.Load().text, c.members.healthChanged)
+	}
+	if c.checker == nil {
+		return
+	}
+	e.monitor = c.checker.Watch(health.Target{
+		Override:  e.check,
+		Addresses: func() []net.Addr { return e.location.Load().addresses },
+		Dial: func(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
+			names.Hostname = e.hostname
+			return c.connector.connect(ctx, addresses, names)
+		},
+		Changed: c.members.healthChanged,
+		Passed:  e.record.CheckPassed,
+	})
+}
+
+// answered records the headers of a response.
+func (e *endpoint) answered(req *message.Request, resp *message.Response) {
+	if resp.Status < 500 {
+		e.outcomes.succeeded.Add(1)
+	} else {
+		e.outcomes.failed.Add(1)
+	}
+	if e.record != nil {
+		e.record.Observe(outlier.Answered(req, resp))
+	}
+	e.monitor.Inspect(resp)
+}
+
+// unanswered records a request that got no response, whoever is to blame.
+func (e *endpoint) unanswered(err error) {
+	if errors.Is(err, message.RouteTimeout) || errors.Is(err, message.PerTryTimeout) {
+		e.outcomes.timedOut.Add(1)
+		e.outcomes.failed.Add(1)
+	} else if failure, ok := errors.AsType[*message.UpstreamError](err); ok && failure.Reason != message.Overflow {
+		e.outcomes.failed.Add(1)
+	}
+	e.record.Observe(outlier.Failed(err))
+}
+
+// health joins what the assignment, the checks and outlier detection say. Like the
+// methods below, it needs the membership's lock.
+func (e *endpoint) health() balancer.Health {
+	switch checked := e.monitor.State(); {
+	case e.status == corev3.HealthStatus_DRAINING, checked.Excluded, checked.Pending && e.cluster.members.excludePending:
+		return balancer.Excluded
+	case e.listedAsDown(), checked.Failed, e.record.Ejected():
+		return balancer.Unhealthy
+	case e.status == corev3.HealthStatus_DEGRADED, checked.Degraded:
+		return balancer.Degraded
+	}
+	return balancer.Healthy
+}
+
+func (e *endpoint) listedAsDown() bool {
+	return e.status == corev3.HealthStatus_UNHEALTHY || e.status == corev3.HealthStatus_TIMEOUT || e.status == corev3.HealthStatus_DRAINING
+}
+
+// mayLinger reports whether e's checks are reason to keep it once it is no longer listed.
+func (e *endpoint) mayLinger() bool {
+	return e.monitor != nil && !e.monitor.State().Failed && !e.listedAsDown()
+}
+
+// disconnectIfFailed gives up the connections of an endpoint that has just failed its
+// checks or been ejected, since they may be what is wrong.
+func (e *endpoint) disconnectIfFailed() {
+	checked := e.monitor.State()
+	failed := checked.Failed && !checked.Pending || e.record.Ejected()
+	if failed && !e.disconnected {
+		e.pool.Renew()
+		e.pool.Sever()
+	}
+	e.disconnected = failed
+}
