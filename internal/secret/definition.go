@@ -90,18 +90,19 @@ func (a *attempt[T]) failed() bool { return len(a.report.Problems()) > 0 }
 
 // reportAt repeats the problems and warnings at s, the position of the Secret's member.
 func (a *attempt[T]) reportAt(s compile.Scope) {
-	at := func(path compile.Path) compile.Scope {
-		if path == "" {
-			return s
-		}
-		return s.Field(string(path))
-	}
 	for _, problem := range a.report.Problems() {
-		at(problem.Path).Fail(problem.Cause, problem.Fix)
+		below(s, problem.Path).Fail(problem.Cause, problem.Fix)
 	}
 	for _, note := range a.report.Notes() {
-		at(note.Path).Warn(note.Text)
+		below(s, note.Path).Warn(note.Text)
 	}
+}
+
+func below(s compile.Scope, path compile.Path) compile.Scope {
+	if path == "" {
+		return s
+	}
+	return s.Field(string(path))
 }
 
 // explain returns the problems of a failed attempt as one error.
@@ -149,7 +150,7 @@ func (e *entry[T]) follow(d *definition, a *attempt[T]) {
 	target := filewatch.Target{Seen: a.files, Failed: a.failed(), Directories: a.directories}
 	ctx, cancel := context.WithCancel(e.ctx)
 	d.unfollow = cancel
-	e.store.tasks.spawn(ctx, func(ctx context.Context) {
+	e.store.tasks.Spawn(ctx, func(ctx context.Context) {
 		e.store.files.Follow(ctx, target, func(files *filewatch.Snapshot) bool { return e.reload(ctx, d, files) })
 	})
 }

@@ -22,6 +22,10 @@ type entry[T Value] struct {
 	handle Handle[T]
 	ready  readiness
 
+	// own holds what must last until the last user goes, whoever came first.
+	own *compile.Resource
+	// start starts own, once.
+	start func() error
 	// ctx ends with the last user.
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -46,15 +50,22 @@ func newEntry[T Value](st *Store, k kind[T], id identity, env compile.Env) *entr
 		origin: id.origin,
 		env:    env,
 		log:    st.log.With("secret", id.name, "kind", k.Noun()),
-		stats:  st.stats.Sub("sds").Labelled("envoy_xds_resource_name", id.name),
 	}
+	e.own = compile.NewResource(env, "")
+	e.start = sync.OnceValue(e.own.Start)
+	var dropStats func()
+	e.stats, dropStats = st.stats.Sub("sds").Labelled("envoy_xds_resource_name", id.name).Hold()
+	e.own.Scope().OnRelease(dropStats)
 	e.handle.name = id.name
 	e.ready.subject = fmt.Sprintf("%s %q", k.Noun(), id.name)
 	e.ctx, e.cancel = context.WithCancel(st.ctx)
 	return e
 }
 
-func (e *entry[T]) close() { e.cancel() }
+func (e *entry[T]) close() {
+	e.cancel()
+	e.own.Release()
+}
 
 // await keeps s warming until the first value, or for limit after the store starts. Zero is no limit.
 func (e *entry[T]) await(s compile.Scope, limit time.Duration) {
@@ -63,7 +74,7 @@ func (e *entry[T]) await(s compile.Scope, limit time.Duration) {
 	if !needsTimer || limit <= 0 {
 		return
 	}
-	e.store.tasks.spawn(e.ctx, func(ctx context.Context) {
+	e.store.tasks.Spawn(e.ctx, func(ctx context.Context) {
 		select {
 		case <-time.After(limit):
 			if e.origin == discovered {

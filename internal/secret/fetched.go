@@ -30,7 +30,7 @@ func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSou
 	id := identity{origin: fetched, kind: tokenKind{}.Field(), name: name, detail: key}
 	e := acquire[Token](st, s, tokenKind{}, id, func(e *entry[Token]) bool {
 		sink := &TokenSink{entry: e}
-		st.tasks.spawn(e.ctx, func(ctx context.Context) { sink.run(ctx, source) })
+		st.tasks.Spawn(e.ctx, func(ctx context.Context) { sink.run(ctx, source) })
 		return true
 	})
 	e.await(s, fetchBound)

@@ -3,6 +3,7 @@ package secret
 import (
 	"fmt"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	"google.golang.org/protobuf/proto"
 
@@ -11,16 +12,8 @@ import (
 	"github.com/sendling/sendling/internal/xds"
 )
 
-func secretType() xds.Type {
-	return xds.Type{
-		Prototype:    (*tlsv3.Secret)(nil),
-		Name:         func(msg proto.Message) string { return msg.(*tlsv3.Secret).GetName() },
-		StreamMethod: "/envoy.service.secret.v3.SecretDiscoveryService/StreamSecrets",
-	}
-}
-
-// discover gives each secret a subscription of its own, so that a name that the server
-// refuses harms no other.
+// discover gives each secret a subscription of its own, so that, but for the aggregated
+// stream, a name that the server refuses harms no other.
 func discover[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecretConfig) *Handle[T] {
 	at := s.Field("sds_config")
 	source := st.xds.Compile(at, cfg.GetSdsConfig())
@@ -28,23 +21,32 @@ func discover[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecr
 		return &Handle[T]{name: cfg.GetName()}
 	}
 	id := identity{origin: discovered, kind: k.Field(), name: cfg.GetName(), detail: source.Key}
-	e := acquire(st, s, k, id, func(e *entry[T]) bool {
-		e.stats.Counter("init_fetch_timeout")
+	e := acquire(st, s, k, id, func(e *entry[T]) bool { return e.subscribe(at, cfg.GetSdsConfig()) })
+	s.OnStart(e.start)
+	e.await(s, source.FetchTimeout)
+	return &e.handle
+}
+
+// subscribe reports at s, the position of cfg, why it cannot.
+func (e *entry[T]) subscribe(s compile.Scope, cfg *corev3.ConfigSource) bool {
+	// The source is compiled again, as it must outlive the user that came first.
+	source := e.store.xds.Compile(e.own.Scope(), cfg)
+	if source != nil {
+		// Each user waits for a time of its own.
+		source.FetchTimeout = 0
 		e.stats.Counter("key_rotation_failed")
 		e.ready.stall("no answer yet from " + source.String())
-		sub, ok := source.Subscribe(at, xds.Watch{
-			Type:     secretType(),
-			Names:    []string{id.name},
+		source.Subscribe(e.own.Scope(), xds.Watch{
+			Type:     xds.SecretType(),
+			Names:    []string{e.handle.name},
 			Consumer: &subscriber[T]{entry: e, source: source},
 			Stats:    e.stats,
 		})
-		if ok {
-			st.tasks.spawn(e.ctx, sub.Run)
-		}
-		return ok
-	})
-	e.await(s, source.FetchTimeout)
-	return &e.handle
+	}
+	for _, problem := range e.own.Problems() {
+		below(s, problem.Path).Fail(problem.Cause, problem.Fix)
+	}
+	return source != nil && len(e.own.Problems()) == 0
 }
 
 // subscriber feeds an entry from SDS.
@@ -53,8 +55,22 @@ type subscriber[T Value] struct {
 	source *xds.Source
 }
 
-func (e *subscriber[T]) Apply(version string, resources []xds.Resource) error {
-	d := &definition{secret: resources[0].Message.(*tlsv3.Secret), version: version}
+func (e *subscriber[T]) Apply(update xds.Update) error {
+	switch {
+	case len(update.Changed) > 0:
+		return e.replace(update.Changed[0])
+	case update.Expired:
+		e.remove("its time to live ended")
+	default:
+		e.remove("the server removed it")
+		e.ready.giveUp(fmt.Sprintf("%s says that it does not exist", e.source))
+	}
+	return nil
+}
+
+func (e *subscriber[T]) replace(resource xds.Resource) error {
+	version := resource.Version
+	d := &definition{secret: resource.Message.(*tlsv3.Secret), version: version}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	// Whatever becomes of this update, the server has moved on from the one before.
@@ -72,7 +88,7 @@ func (e *subscriber[T]) Apply(version string, resources []xds.Resource) error {
 	if a.failed() {
 		// The files may just be late, and the server will not say when they are there.
 		// But nothing would time a rejected update's life.
-		if resources[0].TTL == nil {
+		if resource.TTL == nil {
 			e.candidate = d
 			e.follow(d, a)
 		}
@@ -108,9 +124,10 @@ func (e *subscriber[T]) Rejected(version string, err error) {
 	e.ready.giveUp(fmt.Sprintf("the update from %s was rejected: %v", e.source, err))
 }
 
-// Expired ends a token. A certificate or a CA bundle carries its own dates, and stays as in Envoy.
-func (e *subscriber[T]) Expired(string) {
+// remove ends a token. A certificate or a CA bundle carries its own dates, and stays as in Envoy.
+func (e *subscriber[T]) remove(why string) {
 	if e.kind.Field() != (tokenKind{}).Field() {
+		e.log.Warn("secret is gone from its source; the last value, if any, stays in use", "reason", why)
 		return
 	}
 	e.mu.Lock()
@@ -118,7 +135,7 @@ func (e *subscriber[T]) Expired(string) {
 	e.current.retire()
 	e.candidate.retire()
 	e.current, e.candidate = nil, nil
-	e.drop("its time to live ended")
+	e.drop(why)
 }
 
 func (e *subscriber[T]) Stalled(err error) { e.ready.stall(fmt.Sprintf("%s: %v", e.source, err)) }

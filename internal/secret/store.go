@@ -10,30 +10,29 @@ import (
 	"log/slog"
 	"sync"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/tasks"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/xds"
 )
-
-// Clusters carries calls to SDS servers.
-type Clusters = xds.Clusters
 
 // Options are what a [Store] needs of its proxy.
 type Options struct {
 	Log *slog.Logger
 	// Stats is the root scope.
-	Stats    stats.Scope
-	Node     *corev3.Node
-	Clusters Clusters
+	Stats     stats.Scope
+	Discovery *xds.Client
+	// Files must be closed after the store.
+	Files *filewatch.Watcher
 }
 
-// Store holds the secrets of one proxy. It is safe for concurrent use.
+// Store holds the secrets of one proxy. Like all compiling, getting and releasing a
+// handle happens under the discovery client's lock.
 type Store struct {
 	log     *slog.Logger
 	stats   stats.Scope
@@ -43,7 +42,7 @@ type Store struct {
 
 	ctx    context.Context
 	cancel context.CancelFunc
-	tasks  tasks
+	tasks  tasks.Group
 
 	mu      sync.Mutex
 	entries map[identity]*holding
@@ -86,12 +85,11 @@ type holding struct {
 
 // NewStore returns a store that fetches and watches nothing before Start.
 func NewStore(opts Options) *Store {
-	files := filewatch.New(opts.Log)
 	store := &Store{
 		log:   opts.Log,
 		stats: opts.Stats,
-		files: files,
-		xds:   xds.NewClient(xds.Options{Log: opts.Log, Node: opts.Node, Clusters: opts.Clusters, Files: files}),
+		files: opts.Files,
+		xds:   opts.Discovery,
 		checker: sync.OnceValues(func() (*support.Checker, error) {
 			return support.NewChecker(support.CoreTables(), matcher.Tables(), Tables())
 		}),
@@ -102,13 +100,13 @@ func NewStore(opts Options) *Store {
 }
 
 // Start begins to fetch and watch. What is acquired later begins at once.
-func (st *Store) Start() { st.tasks.start() }
+func (st *Store) Start() { st.tasks.Start() }
 
-// Close stops all fetching and watching, and waits for that. Handles keep their last values.
+// Close stops all that the store itself fetches and watches, and waits for that.
+// Handles keep their last values.
 func (st *Store) Close() {
 	st.cancel()
-	st.tasks.close()
-	st.files.Close()
+	st.tasks.Close()
 }
 
 // Token returns the generic secret that cfg names.

@@ -1,45 +1,61 @@
 // Package xds subscribes to resources of any type from an Envoy ConfigSource.
 //
-// A [Subscription] holds what every protocol shares: decoding, versions, times to live
-// and statistics. A transport only moves updates to it and verdicts back.
+// A feed is one way to a server or a file, and has a topic for each type that it carries.
+// A topic holds what has come, and shares it out among its subscriptions. The protocols
+// only move responses to a topic, and its requests back.
+//
+// A [Client] also owns the proxy's one lock for configuration. Compiling, starting and
+// releasing happen under it, and so does every call to a [Consumer].
 package xds
 
 import (
 	"context"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/backoff"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/filewatch"
-	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/tasks"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
-
-// Clusters carries calls to management servers.
-type Clusters interface {
-	// Require fails s unless the configuration defines the cluster.
-	Require(s compile.Scope, name string)
-	// Handler sends requests to the cluster.
-	Handler(name string) message.Handler
-}
 
 // Options are what a [Client] needs of its proxy.
 type Options struct {
-	Log      *slog.Logger
-	Node     *corev3.Node
-	Clusters Clusters
-	Files    *filewatch.Watcher
+	Log  *slog.Logger
+	Node *corev3.Node
+	// Stats is the root scope.
+	Stats stats.Scope
+	// Files and Calls must be closed after the client.
+	Files *filewatch.Watcher
+	Calls *controlplane.Dialer
 }
 
 // Client makes the subscriptions of one proxy.
 type Client struct {
-	opts Options
+	opts   Options
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  tasks.Group
+	board  board
+	pauses pauses
+
+	// mu is the lock for configuration. It guards all feeds, topics and subscriptions too.
+	mu sync.Mutex
+	// ads is nil without an ads_config, or with a faulty one.
+	ads         *feed
+	adsDeclared bool
+	// streams counts the gRPC feeds that run, and connected those of them that are up.
+	streams, connected int
+	connectedState     *stats.Gauge
 }
 
-// NewClient returns a client, which does nothing until a subscription runs.
+// NewClient returns a client that sends nothing, and counts no timeout, before Start.
 func NewClient(opts Options) *Client {
 	if opts.Node != nil {
 		opts.Node = proto.CloneOf(opts.Node)
@@ -51,64 +67,63 @@ func NewClient(opts Options) *Client {
 			}
 		}
 	}
-	return &Client{opts: opts}
+	c := &Client{opts: opts}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
 }
 
-// Source is a compiled ConfigSource.
-type Source struct {
-	// Key is equal for sources that give the same resources in the same way.
-	Key string
-	// FetchTimeout is how long to wait for the first answer. Zero is forever.
-	FetchTimeout time.Duration
+// Start begins to fetch and watch. What is subscribed to later begins at once.
+func (c *Client) Start() { c.tasks.Start() }
 
-	log       *slog.Logger
-	transport transport
+// Close stops all fetching and waits for that, so the caller must not hold the lock. No
+// consumer hears from a server afterwards. Update still works.
+func (c *Client) Close() {
+	c.cancel()
+	c.tasks.Close()
 }
 
-// transport is one way of getting resources.
-type transport interface {
-	// String says where they come from.
-	String() string
-	// prepare does for sub whatever can be done while compiling. The function that it
-	// returns feeds sub until ctx ends, or is nil after a problem at s, the ConfigSource's position.
-	prepare(s compile.Scope, sub *Subscription) (run func(ctx context.Context))
+// Update runs change under the lock for configuration, which the caller must not hold
+// already. The subscriptions that it makes and ends go out as one request for each type.
+func (c *Client) Update(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
 }
 
-// Compile returns nil if cfg cannot be used, which it reports at s.
-func (c *Client) Compile(s compile.Scope, cfg *corev3.ConfigSource) *Source {
-	transport := c.compileTransport(s, cfg)
-	if transport == nil {
-		return nil
-	}
-	identity := &corev3.ConfigSource{ConfigSourceSpecifier: cfg.GetConfigSourceSpecifier()}
-	key, err := proto.MarshalOptions{Deterministic: true}.Marshal(identity)
-	if err != nil {
-		s.Fail(err.Error(), "write its text in UTF-8")
-		return nil
-	}
-	const defaultFetchTimeout = 15 * time.Second
-	return &Source{
-		Key:          string(key),
-		FetchTimeout: compile.Duration(cfg.GetInitialFetchTimeout(), defaultFetchTimeout),
-		log:          c.opts.Log,
-		transport:    transport,
-	}
-}
-
-func (c *Client) compileTransport(s compile.Scope, cfg *corev3.ConfigSource) transport {
-	switch specifier := cfg.GetConfigSourceSpecifier().(type) {
-	case *corev3.ConfigSource_Path:
-		return &fileTransport{files: c.opts.Files, field: "path", config: &corev3.PathConfigSource{Path: specifier.Path}}
-	case *corev3.ConfigSource_PathConfigSource:
-		return &fileTransport{files: c.opts.Files, field: "path_config_source", config: specifier.PathConfigSource}
-	case *corev3.ConfigSource_ApiConfigSource:
-		if api := specifier.ApiConfigSource; api.GetApiType() == corev3.ApiConfigSource_GRPC {
-			return c.compileSotW(s.Field("api_config_source"), api)
+// updateUnlessDone is Update for a goroutine whose work may be called off while it waits for the lock.
+func (c *Client) updateUnlessDone(ctx context.Context, change func()) {
+	c.Update(func() {
+		if ctx.Err() == nil {
+			change()
 		}
-	}
-	// The walk has refused any other source, and a missing one.
-	return nil
+	})
 }
 
-// String says where the resources come from, as in `cluster "spire"`.
-func (s *Source) String() string { return s.transport.String() }
+// after runs change under the lock, d after now or after Start, unless ctx ends or stop is called first.
+func (c *Client) after(ctx context.Context, d time.Duration, change func()) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	c.tasks.Spawn(ctx, func(ctx context.Context) {
+		defer cancel()
+		if backoff.Sleep(ctx, d) == nil {
+			c.updateUnlessDone(ctx, change)
+		}
+	})
+	return cancel
+}
+
+// showConnections sets control_plane.connected_state. It follows the aggregated stream
+// if that runs, and otherwise is 1 while every stream is up.
+func (c *Client) showConnections() {
+	if c.connectedState == nil {
+		c.connectedState = c.opts.Stats.Sub("control_plane").Gauge("connected_state")
+	}
+	up := c.streams > 0 && c.connected == c.streams
+	if c.ads != nil && c.ads.running() {
+		up = c.ads.connected
+	}
+	if up {
+		c.connectedState.Set(1)
+	} else {
+		c.connectedState.Set(0)
+	}
+}

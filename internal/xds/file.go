@@ -15,66 +15,77 @@ import (
 
 // fileTransport reads a DiscoveryResponse from a file, and again whenever it changes.
 type fileTransport struct {
-	files  *filewatch.Watcher
 	config *corev3.PathConfigSource
 	// field is the ConfigSource's field that names the file.
 	field string
 }
 
-func (t *fileTransport) String() string { return fmt.Sprintf("file %q", t.config.GetPath()) }
+func (ft *fileTransport) String() string { return fmt.Sprintf("file %q", ft.config.GetPath()) }
 
-func (t *fileTransport) prepare(s compile.Scope, sub *Subscription) func(context.Context) {
-	target := filewatch.Target{Seen: new(filewatch.Snapshot), Poll: t.config.GetPollInterval().AsDuration()}
-	if directory := t.config.GetWatchedDirectory(); directory != nil {
+func (ft *fileTransport) prepare(s compile.Scope, t *topic) {
+	f := t.feed
+	f.file = new(filewatch.Snapshot)
+	f.countAttempt()
+	data, err := f.file.Read(ft.config.GetPath())
+	if err == nil {
+		f.reach()
+		resp := ft.decode(data, t.kind, t.wanted().names)
+		if err = t.receive(resp); err != nil && resp.err == nil {
+			err = fmt.Errorf("%s: %w", ft.config.GetPath(), err)
+		}
+	}
+	if err != nil {
+		s.Field(ft.field).Fail(err.Error(), "name a file that holds a usable DiscoveryResponse, in YAML or JSON")
+	}
+}
+
+func (ft *fileTransport) run(ctx context.Context, f *feed) {
+	target := filewatch.Target{Seen: f.file, Poll: ft.config.GetPollInterval().AsDuration()}
+	if directory := ft.config.GetWatchedDirectory(); directory != nil {
 		target.Directories = []string{directory.GetPath()}
 	}
-	sub.attempts.Inc()
-	if _, err := t.load(sub, target.Seen); err != nil {
-		s.Field(t.field).Fail(err.Error(), "name a file that holds a usable DiscoveryResponse, in YAML or JSON")
-		return nil
-	}
-	return func(ctx context.Context) {
-		t.files.Follow(ctx, target, func(snapshot *filewatch.Snapshot) bool { return t.reload(sub, snapshot) })
-	}
+	t := f.topics[0]
+	var names []string
+	f.client.Update(func() { names = t.wanted().names })
+	f.client.opts.Files.Follow(ctx, target, func(snapshot *filewatch.Snapshot) bool {
+		var resp *response
+		data, err := snapshot.Read(ft.config.GetPath())
+		if err == nil {
+			resp = ft.decode(data, t.kind, names)
+		}
+		f.client.updateUnlessDone(ctx, func() {
+			if f.countAttempt(); err != nil {
+				f.fail(err)
+				return
+			}
+			f.reach()
+			err = t.receive(resp)
+		})
+		return err == nil
+	})
 }
 
-func (t *fileTransport) reload(sub *Subscription, snapshot *filewatch.Snapshot) bool {
-	sub.attempts.Inc()
-	if _, err := snapshot.Read(t.config.GetPath()); err != nil {
-		sub.fail(err)
-		return false
+func (ft *fileTransport) decode(data []byte, kind Type, names []string) *response {
+	state := new(discoveryv3.DiscoveryResponse)
+	if err := decodeDocument(ft.config.GetPath(), data, state); err != nil {
+		return &response{version: state.GetVersionInfo(), err: err}
 	}
-	version, err := t.load(sub, snapshot)
-	if err != nil {
-		sub.reject(version, err)
+	resp := kind.decodeState(state)
+	if resp.err == nil {
+		resp.err = requireNames(resp.resources, names)
 	}
-	return err == nil
+	if resp.err != nil {
+		resp.err = fmt.Errorf("%s: %w", ft.config.GetPath(), resp.err)
+	}
+	return resp
 }
 
-func (t *fileTransport) load(sub *Subscription, snapshot *filewatch.Snapshot) (version string, err error) {
-	data, err := snapshot.Read(t.config.GetPath())
+func decodeDocument(name string, data []byte, into *discoveryv3.DiscoveryResponse, opts ...document.Option) error {
+	doc, err := document.Decode(name, data, into, opts...)
 	if err != nil {
-		return "", err
+		return err
 	}
-	resp := new(discoveryv3.DiscoveryResponse)
-	doc, err := document.Decode(t.config.GetPath(), data, resp)
-	if err == nil {
-		err = doc.Err()
-	}
-	if err != nil {
-		return "", err
-	}
-	resources, err := sub.watch.Type.decode(resp)
-	if err == nil {
-		err = requireNames(resources, sub.watch.Names)
-	}
-	if err == nil {
-		err = sub.deliver(resp.GetVersionInfo(), resources)
-	}
-	if err != nil {
-		err = fmt.Errorf("%s: %w", t.config.GetPath(), err)
-	}
-	return resp.GetVersionInfo(), err
+	return doc.Err()
 }
 
 // requireNames refuses a file that lacks a resource. Unlike a server, it will not send it later.

@@ -1,75 +1,66 @@
 package xds
 
 import (
+	"slices"
 	"time"
-
-	"google.golang.org/protobuf/proto"
 )
 
-// lease is an accepted resource that has a time to live.
-type lease struct {
-	message proto.Message
-	ends    time.Time
-	expired bool
-}
-
-// renewLeases records accepted resources and heartbeats. One without a time to live ends its lease.
-func (sub *Subscription) renewLeases(resources []Resource) {
-	for _, resource := range resources {
-		if held := sub.leases[resource.Name]; held != nil && resource.Message == nil {
-			resource.Message = held.message
-		}
-		if resource.TTL == nil {
-			delete(sub.leases, resource.Name)
-		} else {
-			sub.leases[resource.Name] = &lease{message: resource.Message, ends: time.Now().Add(*resource.TTL)}
-		}
+// renew starts a time to live afresh or, without one, ends it.
+func (h *holding) renew(ttl *time.Duration) {
+	h.ends = time.Time{}
+	if ttl != nil {
+		h.ends = time.Now().Add(*ttl)
 	}
-	sub.reviewLeases()
 }
 
-// reviewLeases expires the leases that have ended, and sets the timer for the next.
-func (sub *Subscription) reviewLeases() {
+// reviewLeases removes the resources whose time is up, and sets the timer for the next.
+func (t *topic) reviewLeases() {
 	var next time.Duration
-	for name, lease := range sub.leases {
-		switch left := time.Until(lease.ends); {
-		case lease.expired:
-		case left <= 0:
-			lease.expired = true
-			sub.watch.Consumer.Expired(name)
-		case next == 0 || left < next:
+	anyEnded := false
+	for _, h := range t.held {
+		if h.expired || h.ends.IsZero() {
+			continue
+		}
+		if left := time.Until(h.ends); left <= 0 {
+			h.expired, anyEnded = true, true
+		} else if next == 0 || left < next {
 			next = left
 		}
 	}
-	if next > 0 && sub.expiry != nil {
-		sub.expiry.Reset(next)
+	t.stopExpiry()
+	if next > 0 && !t.abandoned() {
+		client := t.feed.client
+		t.stopExpiry = client.after(client.ctx, next, t.reviewLeases)
+	}
+	if anyEnded {
+		for _, sub := range slices.Clone(t.subscriptions) {
+			sub.expire()
+		}
 	}
 }
 
-func (sub *Subscription) anyExpired() bool {
-	for _, lease := range sub.leases {
-		if lease.expired {
+// abandoned reports whether the topic can have no subscription again.
+func (t *topic) abandoned() bool { return len(t.subscriptions) == 0 && !t.feed.aggregated() }
+
+// resumeVersion returns the version that a server need not send again. There is none
+// while anything that is watched is missing.
+func (t *topic) resumeVersion() string {
+	if len(t.subscriptions) == 0 || t.wildcards > 0 && !t.whole || t.anyExpired() {
+		return ""
+	}
+	for name := range t.watched {
+		if t.held[name] == nil {
+			return ""
+		}
+	}
+	return t.version
+}
+
+func (t *topic) anyExpired() bool {
+	for _, h := range t.held {
+		if h.expired {
 			return true
 		}
 	}
 	return false
-}
-
-func (sub *Subscription) startExpiry() {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	sub.expiry = time.AfterFunc(0, func() {
-		sub.mu.Lock()
-		defer sub.mu.Unlock()
-		if sub.expiry != nil {
-			sub.reviewLeases()
-		}
-	})
-}
-
-func (sub *Subscription) stopExpiry() {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	sub.expiry.Stop()
-	sub.expiry = nil
 }

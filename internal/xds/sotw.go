@@ -1,138 +1,88 @@
 package xds
 
 import (
-	"context"
-	"errors"
-	"fmt"
-	"io"
-	"strings"
-	"time"
+	"slices"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
-	"github.com/sendling/sendling/internal/backoff"
-	"github.com/sendling/sendling/internal/compile"
+	"google.golang.org/protobuf/proto"
 )
 
-// rejectionPause slows the answer to a version that was rejected already. Many servers
-// meet each rejection with the same response, which would otherwise keep both ends spinning.
-const rejectionPause = 500 * time.Millisecond
+// sotw is the state-of-the-world protocol: each request says all that is wanted.
+type sotw struct{}
 
-// sotwTransport gives each subscription a state-of-the-world gRPC stream of its own.
-type sotwTransport struct {
-	*service
-	node     *corev3.Node
-	nodeOnce bool
+func (sotw) verb() string { return "Stream" }
+
+func (sotw) receive(stream grpc.ClientStream, kindOf func(url string) Type) (*response, error) {
+	resp := new(discoveryv3.DiscoveryResponse)
+	if err := stream.RecvMsg(resp); err != nil {
+		return nil, err
+	}
+	return kindOf(resp.GetTypeUrl()).decodeState(resp), nil
 }
 
-func (c *Client) compileSotW(s compile.Scope, cfg *corev3.ApiConfigSource) transport {
-	if c.opts.Node.GetId() == "" || c.opts.Node.GetCluster() == "" {
-		s.Fail("a discovery server must be told the node's id and cluster",
-			"add node: {id: NAME, cluster: GROUP} at the top of the bootstrap")
+// note looks out for resources that the server will not send when they are next watched.
+// It ignores a request that crosses its response, and so may have missed that a name was
+// dropped. And some servers answer an empty list with everything.
+func (sotw) note(t *topic, resp *response) {
+	talk := &t.talk
+	talk.doubtful, talk.dropped = talk.dropped, nil
+	for _, resource := range resp.resources {
+		if !t.keeps(resource.Name) {
+			talk.doubtful = append(talk.doubtful, resource.Name)
+		}
 	}
-	if n := len(cfg.GetGrpcServices()); n != 1 {
-		s.Field("grpc_services").Failf("give exactly one, with envoy_grpc.cluster_name", "%d services are given", n)
+}
+
+func (p sotw) requests(t *topic, wanted interest, node func() *corev3.Node) []proto.Message {
+	talk := &t.talk
+	switch {
+	case !talk.opened:
+		talk.version = t.resumeVersion()
+	case len(talk.answers) > 0:
+		if slices.ContainsFunc(talk.answers, func(a answer) bool { return a.detail == nil }) {
+			talk.version = t.version
+		}
+	case wanted.equal(talk.asked) && !talk.repeat:
 		return nil
 	}
-	service := c.compileService(s.Field("grpc_services").Index(0), cfg.GetGrpcServices()[0])
-	if service == nil {
-		return nil
+	var requests []proto.Message
+	if lost := p.lost(t, wanted); len(lost.names) > 0 {
+		// Dropping them in a request that the server cannot ignore makes the next one ask afresh.
+		requests = append(requests, p.request(t, wanted.without(lost), node()))
 	}
-	return &sotwTransport{service: service, node: c.opts.Node, nodeOnce: cfg.GetSetNodeOnFirstMessageOnly()}
+	if len(talk.answers) == 0 {
+		talk.dropped = append(talk.dropped, talk.asked.without(wanted).names...)
+	}
+	return append(requests, p.request(t, wanted, node()))
 }
 
-func (t *sotwTransport) prepare(_ compile.Scope, sub *Subscription) func(context.Context) {
-	return func(ctx context.Context) {
-		conn := t.connect()
-		for retry := 1; ; retry++ {
-			delivered, err := t.stream(ctx, conn, sub)
-			if ctx.Err() != nil {
-				return
-			}
-			sub.fail(describeEnd(err))
-			if delivered {
-				retry = 1
-			}
-			if backoff.Sleep(ctx, t.backOff.Delay(retry)) != nil {
-				return
-			}
-		}
+// lost returns the doubtful names that are wanted again.
+func (sotw) lost(t *topic, wanted interest) interest {
+	names := slices.DeleteFunc(t.talk.doubtful, func(name string) bool { return !wanted.lists(name) || t.held[name] != nil })
+	t.talk.doubtful = nil
+	if !t.talk.explicit {
+		return interest{}
 	}
+	slices.Sort(names)
+	return interest{names: names}
 }
 
-// stream runs one stream to its end, and reports whether any response came.
-func (t *sotwTransport) stream(ctx context.Context, conn grpc.ClientConnInterface, sub *Subscription) (delivered bool, err error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	sub.attempts.Inc()
-	stream, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, sub.watch.Type.StreamMethod)
-	if err != nil {
-		return false, err
+// request answers the last response alone, since a request supersedes those before it.
+func (sotw) request(t *topic, wanted interest, node *corev3.Node) proto.Message {
+	talk := &t.talk
+	talk.ask(wanted)
+	req := &discoveryv3.DiscoveryRequest{Node: node, TypeUrl: t.kind.URL(), VersionInfo: talk.version, ResponseNonce: talk.last.nonce}
+	if talk.explicit {
+		req.ResourceNames = wanted.spelled()
 	}
-	req := t.request(sub, sub.openingVersion())
-	var rejected *discoveryv3.DiscoveryResponse
-	for {
-		// io.EOF means that the stream is over, and RecvMsg says why.
-		if err := stream.SendMsg(req); err != nil && !errors.Is(err, io.EOF) {
-			return delivered, err
-		}
-		resp := new(discoveryv3.DiscoveryResponse)
-		if err := stream.RecvMsg(resp); err != nil {
-			return delivered, err
-		}
-		delivered = true
-		verdict := sub.deliverResponse(resp)
-		sub.attempts.Inc()
-		if verdict == nil {
-			rejected = nil
-		} else {
-			if rejected != nil && rejected.GetVersionInfo() == resp.GetVersionInfo() {
-				_ = backoff.Sleep(ctx, rejectionPause) // If ctx ends, so does the stream.
-			}
-			rejected = resp
-		}
-		req = t.answer(sub, resp.GetNonce(), verdict)
-	}
-}
-
-func (t *sotwTransport) request(sub *Subscription, version string) *discoveryv3.DiscoveryRequest {
-	return &discoveryv3.DiscoveryRequest{
-		Node:          t.node,
-		TypeUrl:       sub.watch.Type.url(),
-		ResourceNames: sub.watch.Names,
-		VersionInfo:   version,
-	}
-}
-
-// answer returns the ACK, or with a verdict the NACK, of a response.
-func (t *sotwTransport) answer(sub *Subscription, nonce string, verdict error) *discoveryv3.DiscoveryRequest {
-	req := t.request(sub, sub.acceptedVersion())
-	if t.nodeOnce {
-		req.Node = nil
-	}
-	req.ResponseNonce = nonce
-	if verdict != nil {
-		const maxDetail = 4096
-		req.ErrorDetail = status.New(codes.Internal, clip(verdict.Error(), maxDetail)).Proto()
+	if len(talk.answers) > 0 {
+		req.ErrorDetail, talk.answers = talk.last.detail, nil
 	}
 	return req
 }
 
-// describeEnd says why a stream ended. The server's words are quoted, so they stay text wherever they go.
-func describeEnd(err error) error {
-	if errors.Is(err, io.EOF) {
-		return errors.New("the server ended the stream")
-	}
-	const maxText = 1024
-	ended := status.Convert(err)
-	return fmt.Errorf("gRPC status %s: %q", ended.Code(), clip(ended.Message(), maxText))
-}
-
-// clip returns at most limit bytes of text, as valid UTF-8.
-func clip(text string, limit int) string {
-	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
+func (sotw) reply(url string, a answer, node *corev3.Node) proto.Message {
+	return &discoveryv3.DiscoveryRequest{Node: node, TypeUrl: url, ResponseNonce: a.nonce, ErrorDetail: a.detail}
 }

@@ -2,188 +2,182 @@ package xds
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
-	"sync"
+	"strings"
 	"time"
-
-	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/warmup"
 )
 
-// Consumer is told what becomes of a subscription, one call at a time.
+// Consumer takes the updates of a subscription, under the lock for configuration.
 type Consumer interface {
-	// Apply takes those resources of an update that were asked for. An error rejects the
-	// update and is sent to the server, so it must quote no secret.
-	Apply(version string, resources []Resource) error
+	// Apply may apply the good part of an update that it rejects. The error is sent to
+	// the server, so it must quote no secret.
+	Apply(Update) error
+}
+
+// Observer is a [Consumer] that wants to know why updates do not arrive.
+type Observer interface {
 	// Rejected follows every rejection, whether by Apply or before it.
 	Rejected(version string, err error)
-	// Expired says that a resource's time to live has ended.
-	Expired(name string)
 	// Stalled says why no update is coming for now. What was applied stays good.
 	Stalled(err error)
 }
 
 // Watch says what to subscribe to, and for whom.
 type Watch struct {
-	Type     Type
+	Type Type
+	// Names is empty for a wildcard.
 	Names    []string
 	Consumer Consumer
-	// Stats gets update_attempt, update_success, update_rejected and update_failure.
+	// Stats gets update_attempt, update_success and their like.
 	Stats stats.Scope
+	// Fresh is how long to wait for the server to send something newer, before the
+	// consumer is given what the stream already holds.
+	Fresh time.Duration
 }
 
 // Subscription is a standing request for some resources of one type.
 type Subscription struct {
-	watch Watch
-	log   *slog.Logger
-	run   func(ctx context.Context)
+	watch  Watch
+	source *Source
+	topic  *topic
+	gate   *warmup.Gate
+	stats  watchStats
 
-	attempts, successes, rejections, failures *stats.Counter
+	// ctx ends with the subscription, and waiting with the first update.
+	ctx, waiting     context.Context
+	end, stopWaiting context.CancelFunc
+	// place is on the client's board, from the start.
+	place uint64
 
-	// mu orders the calls to the consumer.
-	mu sync.Mutex
-	// version is the last one accepted.
-	version string
-	// received is true once any of the names has come.
-	received bool
-	leases   map[string]*lease
-	// expiry is nil unless the subscription is running.
-	expiry *time.Timer
-	// lastComplaint keeps a failure that repeats out of the log.
+	// caughtUp is true once the consumer has been offered all that is held for it.
+	caughtUp bool
+	// offered has the names that the consumer may hold: it was given them, and has not accepted their removal.
+	offered map[string]bool
+
+	accepted  bool
+	version   string
+	rejection *Rejection
+	// lastComplaint keeps a rejection that repeats out of the log.
 	lastComplaint string
 }
 
-// Subscribe prepares a subscription. A file is read and applied at once, and what is
-// wrong with it is reported at s, the ConfigSource's position. All else waits for Run.
-func (src *Source) Subscribe(s compile.Scope, watch Watch) (sub *Subscription, ok bool) {
-	sub = &Subscription{
-		watch:      watch,
-		log:        src.log.With("type", string(watch.Type.Prototype.ProtoReflect().Descriptor().Name()), "names", watch.Names, "source", src.String()),
-		attempts:   watch.Stats.Counter("update_attempt"),
-		successes:  watch.Stats.Counter("update_success"),
-		rejections: watch.Stats.Counter("update_rejected"),
-		failures:   watch.Stats.Counter("update_failure"),
-		leases:     make(map[string]*lease),
+// Subscribe returns a subscription that lasts from the start of s, the ConfigSource's
+// position, to its release. A file is read and applied at once, though.
+func (src *Source) Subscribe(s compile.Scope, watch Watch) *Subscription {
+	watch.Names = slices.Compact(slices.Sorted(slices.Values(watch.Names)))
+	sub := &Subscription{
+		watch: watch, source: src, gate: warmup.NewGate(watch.subject()),
+		stats: newWatchStats(watch.Stats), offered: make(map[string]bool),
 	}
-	sub.run = src.transport.prepare(s, sub)
-	return sub, sub.run != nil
-}
-
-// Run feeds the consumer until ctx ends, and not after it returns.
-func (sub *Subscription) Run(ctx context.Context) {
-	sub.startExpiry()
-	defer sub.stopExpiry()
-	sub.run(ctx)
-}
-
-func (sub *Subscription) acceptedVersion() string {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	return sub.version
-}
-
-// openingVersion returns the version that a new stream need not send again. After an expiry there is none.
-func (sub *Subscription) openingVersion() string {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	if sub.anyExpired() {
-		return ""
+	sub.ctx, sub.end = context.WithCancel(src.client.ctx)
+	sub.waiting, sub.stopWaiting = context.WithCancel(sub.ctx)
+	sub.gate.SetObstacle("no answer yet from " + src.String())
+	if slices.Contains(watch.Names, wildcardName) {
+		s.Failf("give it another name", "a %s cannot be named %q, which asks the server for all of them", watch.Type.noun, wildcardName)
 	}
-	return sub.version
-}
-
-// errNotSent is the obstacle of a consumer whose server answers with other resources, or none.
-var errNotSent = errors.New("the server's answer does not include it; check the name, and that this node may have it")
-
-// deliver hands the resources of a decoded response to the consumer, and returns the reason to reject it.
-func (sub *Subscription) deliver(version string, resources []Resource) error {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	resources = slices.DeleteFunc(resources, func(r Resource) bool { return !slices.Contains(sub.watch.Names, r.Name) })
-	changed, err := sub.changes(version, resources)
-	if err == nil && len(changed) > 0 {
-		err = sub.watch.Consumer.Apply(version, changed)
-	}
-	if err != nil {
-		return err
-	}
-	sub.successes.Inc()
-	if len(resources) > 0 {
-		sub.lastComplaint, sub.received = "", true
+	if src.shared != nil {
+		sub.topic = src.shared.topic(watch.Type)
 	} else {
-		sub.watch.Consumer.Stalled(errNotSent)
-		if sub.received {
-			// Whoever deleted it on the server may believe that it is revoked.
-			sub.complain("the server's answer leaves out a resource, which does not remove it; what was last accepted stays in use", errNotSent)
-		}
+		sub.topic = src.client.newFeed(src.transport).topic(watch.Type)
+		sub.topic.add(sub)
 	}
-	sub.version = version
-	sub.renewLeases(resources)
+	src.transport.prepare(s, sub.topic)
+	s.OnStart(sub.start)
+	s.OnRelease(sub.release)
+	return sub
+}
+
+// subject names what is watched, as in `route configuration "main"`.
+func (w Watch) subject() string {
+	if len(w.Names) == 0 {
+		return w.Type.noun + "s"
+	}
+	return w.Type.noun + " " + strings.Trim(fmt.Sprintf("%q", w.Names), "[]")
+}
+
+// Gate is opened by the first update that is accepted. It is given up at a rejection, at
+// word that the resource does not exist, and at the source's fetch timeout.
+func (sub *Subscription) Gate() *warmup.Gate { return sub.gate }
+
+func (sub *Subscription) wildcard() bool { return len(sub.watch.Names) == 0 }
+
+func (sub *Subscription) started() bool { return sub.place != 0 }
+
+func (sub *Subscription) ended() bool { return sub.ctx.Err() != nil }
+
+func (sub *Subscription) start() error {
+	if sub.started() {
+		return nil
+	}
+	client, t := sub.source.client, sub.topic
+	sub.place = client.board.newPlace()
+	if t.feed.aggregated() {
+		t.add(sub)
+		// Some servers wait to be asked again, as Envoy does for a cluster that has changed.
+		t.talk.repeat = t.talk.repeat || sub.watch.Fresh > 0
+		sub.stats.attempts.Inc()
+	}
+	t.feed.nudge()
+	sub.post()
+	if sub.accepted {
+		sub.stats.showVersion(sub.version)
+	}
+	if sub.watch.Fresh > 0 {
+		client.after(sub.waiting, sub.watch.Fresh, sub.catchUp)
+	} else {
+		sub.catchUp()
+	}
+	if limit := sub.source.FetchTimeout; limit > 0 && !sub.gate.IsSettled() {
+		client.after(sub.waiting, limit, sub.timeOut)
+	}
 	return nil
 }
 
-// changes returns the resources that the consumer must see, which heartbeats usually are not.
-func (sub *Subscription) changes(version string, resources []Resource) ([]Resource, error) {
-	var changed []Resource
-	seen := make(map[string]bool, len(resources))
-	for _, resource := range resources {
-		if seen[resource.Name] {
-			return nil, fmt.Errorf("resource %q is given twice; send it once", resource.Name)
+func (sub *Subscription) timeOut() {
+	if sub.catchUp(); sub.gate.IsSettled() {
+		return
+	}
+	sub.stats.timeouts.Inc()
+	sub.source.client.opts.Log.Warn("nothing came within initial_fetch_timeout; going on without it",
+		"waited", sub.source.FetchTimeout, "state", sub.gate.String())
+	sub.gate.GiveUp()
+}
+
+func (sub *Subscription) release() {
+	sub.end()
+	if sub.started() {
+		sub.source.client.board.remove(sub.place)
+	}
+	switch t := sub.topic; {
+	case !t.feed.aggregated():
+		t.remove(sub)
+		t.stopExpiry()
+		if t.feed.running() {
+			t.feed.stop()
 		}
-		seen[resource.Name] = true
-		lease := sub.leases[resource.Name]
-		switch {
-		case resource.Message != nil:
-			changed = append(changed, resource)
-		case version != sub.version:
-			return nil, fmt.Errorf("resource %q has no body; a heartbeat must keep version %q", resource.Name, sub.version)
-		case lease != nil && lease.expired && lease.message != nil:
-			// The server vouches for it again, and will not think to send it.
-			changed = append(changed, Resource{Name: resource.Name, Message: lease.message})
-		}
+	case sub.started():
+		t.remove(sub)
+		t.feed.nudge()
 	}
-	return changed, nil
 }
 
-// deliverResponse decodes and delivers a state-of-the-world response, and reports a rejection.
-func (sub *Subscription) deliverResponse(resp *discoveryv3.DiscoveryResponse) error {
-	resources, err := sub.watch.Type.decode(resp)
-	if err == nil {
-		err = sub.deliver(resp.GetVersionInfo(), resources)
+func (sub *Subscription) post() {
+	if !sub.started() || sub.ended() {
+		return
 	}
-	if err != nil {
-		sub.reject(resp.GetVersionInfo(), err)
-	}
-	return err
+	f := sub.topic.feed
+	f.client.board.post(sub.place, Status{
+		TypeURL: sub.watch.Type.URL(), Names: sub.watch.Names, Source: sub.source.String(),
+		Accepted: sub.accepted, Version: sub.version, Rejection: sub.rejection,
+		Connected: f.connected, Obstacle: f.obstacle,
+	})
 }
 
-func (sub *Subscription) reject(version string, err error) {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	sub.rejections.Inc()
-	sub.complain("update rejected; what was last accepted stays in use", err, slog.String("version", version))
-	sub.watch.Consumer.Rejected(version, err)
-}
-
-func (sub *Subscription) fail(err error) {
-	sub.mu.Lock()
-	defer sub.mu.Unlock()
-	sub.failures.Inc()
-	sub.complain("cannot get updates; what was last accepted stays in use", err)
-	sub.watch.Consumer.Stalled(err)
-}
-
-func (sub *Subscription) complain(text string, err error, attrs ...slog.Attr) {
-	level := slog.LevelWarn
-	complaint := fmt.Sprint(text, err, attrs)
-	if complaint == sub.lastComplaint {
-		level = slog.LevelDebug
-	}
-	sub.lastComplaint = complaint
-	sub.log.LogAttrs(context.Background(), level, text, append(attrs, slog.String("error", err.Error()))...)
+func (sub *Subscription) logAttrs() []any {
+	return []any{"type", string(sub.watch.Type.prototype.ProtoReflect().Descriptor().Name()), "names", sub.watch.Names, "source", sub.source.String()}
 }
