@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
+	"github.com/sendling/sendling/internal/discovered"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/jwks"
@@ -32,6 +33,7 @@ import (
 // build returns a proxy that has not started, or every problem that the bootstrap has.
 func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p := newProxy(bootstrap, opts.log)
+	p.commandLine = opts.commandLine
 	s := &p.services
 	s.Registry, s.RootStats = filters.Registry(), p.stats.Root()
 	s.Env = compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv, Runtime: p.runtime}
@@ -92,6 +94,9 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	s.Secrets = secret.NewStore(secret.Options{Log: log, Stats: root, Discovery: s.Discovery, Files: p.files})
 	s.KeySets = jwks.NewCache(jwks.Options{Log: log, Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration()})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
+	s.LogSinks.UseGRPC(p.clusters, p.files, node)
+	p.discovered = discovered.NewSet()
+	s.Discovered = p.discovered
 	p.clusterSet = newClusterSet(s, p.clusters)
 	p.listeners = listener.NewManager(s, opts.listeners)
 	if opts.listeners.FreePorts && p.adminAddress != nil {
@@ -128,13 +133,13 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
 		p.resources = append(p.resources, clusters[c.GetName()])
 	}
-	controlplane.FindCycles(clusters, ads)
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
 		p.resources = append(p.resources, p.listeners.Set().AddStatic(staticPath("listeners", i), name, l))
 	}
 
 	p.cds = p.subscribe(dynamicAt.Field("cds_config"), dynamic.GetCdsConfig(), xds.ClusterType(), p.clusterSet, ctx.RootStats.Sub("cluster_manager.cds"))
+	controlplane.FindCycles(clusters, ads, p.cds)
 	p.lds = p.subscribe(dynamicAt.Field("lds_config"), dynamic.GetLdsConfig(), xds.ListenerType(), p.listeners.Set(), ctx.RootStats.Sub("listener_manager.lds"))
 }
 

@@ -9,11 +9,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+
 	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/admin"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/discovered"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/listener"
@@ -35,12 +38,15 @@ type Proxy struct {
 	clusters   *cluster.Manager
 	clusterSet *clusterSet
 	listeners  *listener.Manager
+	discovered *discovered.Set
 	// resources are the bootstrap's. cds and lds are its two subscriptions, which start later.
 	resources []*compile.Resource
 	cds, lds  *compile.Resource
 
-	adminAddress *listener.Address
-	admin        *adminServer
+	adminAddress      *listener.Address
+	admin             *adminServer
+	commandLine       *adminv3.CommandLineOptions
+	healthCheckFailed atomic.Bool
 
 	state       atomic.Uint32
 	ready, done chan struct{}
@@ -150,6 +156,7 @@ func (p *Proxy) release() {
 			resource.Release()
 		}
 	})
+	p.discovered.Close()
 	s.KeySets.Close()
 	s.Secrets.Close()
 	s.Discovery.Close()

@@ -3,19 +3,24 @@ package extension
 import (
 	"fmt"
 	"slices"
+	"strings"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/support"
 )
 
 func chainTables() []support.Table {
 	return []support.Table{
-		support.Honour(&hcmv3.HttpFilter{}, "name", "typed_config", "is_optional", "disabled"),
-		support.Honour(&listenerv3.Filter{}, "name", "typed_config"),
+		support.Honour(&hcmv3.HttpFilter{}, "name", "typed_config", "config_discovery", "is_optional", "disabled"),
+		support.Honour(&listenerv3.Filter{}, "name", "typed_config", "config_discovery"),
+		support.Honour(&corev3.ExtensionConfigSource{},
+			"config_source", "type_urls", "default_config", "apply_default_config_without_warming"),
 	}
 }
 
@@ -45,7 +50,7 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 			ctx.Index(i).Field("disabled").Fail("the last filter cannot be disabled", "remove this field")
 		}
 		// A chain must have an end, so its last filter is never optional.
-		if filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last); ok {
+		if filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter); ok {
 			chain = append(chain, message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()})
 		}
 	}
@@ -57,7 +62,7 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 func (r *Registry) CompileNetworkChain(ctx Context, filters []*listenerv3.Filter) message.ConnHandler {
 	var chain []message.NetworkFilter
 	for i, cfg := range filters {
-		if filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1); ok {
+		if filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1, Discovered.NetworkFilter); ok {
 			chain = append(chain, filter)
 		}
 	}
@@ -79,11 +84,23 @@ func (l networkLink) Serve(conn *message.Conn) { l.filter.Serve(conn, l.next) }
 type filterConfig interface {
 	GetName() string
 	GetTypedConfig() *anypb.Any
+	GetConfigDiscovery() *corev3.ExtensionConfigSource
 }
 
-func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, last bool) (filter Product, ok bool) {
+// discoverer is the method of [Discovered] for one kind of filter.
+type discoverer[Product any] func(Discovered, Context, Slot[Product]) Product
+
+func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, last bool, discover discoverer[Product]) (filter Product, ok bool) {
+	ctx.FilterName = cfg.GetName()
+	if source := cfg.GetConfigDiscovery(); source != nil {
+		ctx = ctx.Field("config_discovery")
+		slot, ok := p.slot(ctx, source, optional, last)
+		if ok {
+			filter = discover(ctx.Discovered, ctx, slot)
+		}
+		return filter, ok
+	}
 	typed := ctx.Field("typed_config")
-	typed.FilterName = cfg.GetName()
 	found, ok := p.find(typed, cfg.GetTypedConfig(), optional)
 	if !ok {
 		return filter, false
@@ -95,6 +112,49 @@ func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, 
 		ctx.Failf(p.terminalFix(), "filter %q cannot end the chain", cfg.GetName())
 	}
 	return found.compile(typed, cfg.GetTypedConfig()), true
+}
+
+// slot returns false if no filter that the source may send could stand at this position.
+func (p *place[Product]) slot(ctx Context, source *corev3.ExtensionConfigSource, optional, last bool) (Slot[Product], bool) {
+	slot := Slot[Product]{
+		Config:   source,
+		Kind:     p.kind,
+		Refusals: make(map[string]string),
+		Compile:  func(ctx Context, packed *anypb.Any) Product { return p.compile(ctx, packed, false) },
+	}
+	var usable bool
+	var refusals []string
+	for _, url := range source.GetTypeUrls() {
+		name := compile.TypeName(&anypb.Any{TypeUrl: url})
+		refusal := p.refusal(name, last)
+		if slot.Refusals[name] = refusal; refusal == "" {
+			usable = true
+		} else {
+			refusals = append(refusals, refusal)
+		}
+	}
+	switch at, why := ctx.Field("type_urls"), strings.Join(refusals, ", and "); {
+	case why == "":
+	case usable:
+		at.Warn(why + ", so it will be refused if it is sent")
+	case optional:
+		at.Warn(why + ", so the filter is skipped because it is optional")
+	default:
+		at.Fail(why, "list a type that can stand here; docs/compatibility.md lists what is supported")
+	}
+	return slot, usable
+}
+
+func (p *place[Product]) refusal(typeName string, last bool) string {
+	switch found, ok := p.byType[typeName]; {
+	case !ok:
+		return fmt.Sprintf("type %q is not supported as %s", typeName, p.noun)
+	case found.terminal && !last:
+		return fmt.Sprintf("type %s ends the chain, so the filters after it would never run", typeName)
+	case !found.terminal && last:
+		return fmt.Sprintf("type %s cannot end the chain", typeName)
+	}
+	return ""
 }
 
 func (p *place[Product]) requireAny(ctx Context, filters int) {

@@ -4,6 +4,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
@@ -20,9 +21,12 @@ type Services struct {
 	Registry  *Registry
 	Clusters  Clusters
 	Discovery *xds.Client
+	Calls     *controlplane.Dialer
 	Secrets   *secret.Store
 	KeySets   *jwks.Cache
 	LogSinks  *accesslog.Sinks
+	// Discovered holds the routes and filters that come from Discovery.
+	Discovered Discovered
 	// RootStats has no prefix.
 	RootStats stats.Scope
 	Notes     Notes

@@ -61,9 +61,9 @@ type Registry struct {
 // NewRegistry panics if two extensions claim one type in one place.
 func NewRegistry(extensions ...Extension) *Registry {
 	r := &Registry{}
-	r.networkFilters.noun = "a network filter"
-	r.httpFilters.noun = "an HTTP filter"
-	r.upstreamFilters.noun = "an upstream HTTP filter"
+	r.networkFilters.noun, r.networkFilters.kind = "a network filter", "network_filter"
+	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
+	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
 	r.routeConfigs.noun = "a route's filter configuration"
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
@@ -81,17 +81,14 @@ func (r *Registry) Tables() []support.Table { return append(chainTables(), r.tab
 // CompileRouteConfig compiles one value of typed_per_filter_config, at ctx. It returns
 // nil for a type that is unknown and optional.
 func (r *Registry) CompileRouteConfig(ctx Context, packed *anypb.Any, optional bool) message.FilterConfig {
-	found, ok := r.routeConfigs.find(ctx, packed, optional)
-	if !ok {
-		return nil
-	}
-	return found.compile(ctx, packed)
+	return r.routeConfigs.compile(ctx, packed, optional)
 }
 
 // place holds the extensions that can stand in one kind of position.
 type place[Product any] struct {
-	noun   string
-	byType map[string]registered[Product]
+	// noun is for errors, and kind for statistics.
+	noun, kind string
+	byType     map[string]registered[Product]
 	// terminalType is suggested when a chain has no end.
 	terminalType string
 }
@@ -115,6 +112,13 @@ func (p *place[Product]) add(factory *Factory[Product], terminal bool) {
 	if terminal && p.terminalType == "" {
 		p.terminalType = factory.typeName
 	}
+}
+
+func (p *place[Product]) compile(ctx Context, packed *anypb.Any, optional bool) (product Product) {
+	if found, ok := p.find(ctx, packed, optional); ok {
+		product = found.compile(ctx, packed)
+	}
+	return product
 }
 
 func (p *place[Product]) find(ctx Context, packed *anypb.Any, optional bool) (registered[Product], bool) {

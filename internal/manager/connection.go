@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
@@ -20,6 +21,10 @@ type connection struct {
 	*Manager
 	conn *message.Conn
 	peer peer
+
+	server codec.ServerConn
+	// drained is set by the first response that asks the client to go away.
+	drained atomic.Bool
 }
 
 // peer is what headers say about a connection, worked out once.
@@ -52,14 +57,23 @@ func (m *Manager) Serve(conn *message.Conn, _ message.ConnHandler) {
 	usage.open()
 	defer usage.close()
 
-	server := newServer(conn.Conn, preread, &m.options, service)
-	defer context.AfterFunc(conn.Draining, server.Drain)()
-	if err := server.Serve(); err != nil {
+	service.server = newServer(conn.Conn, preread, &m.options, service)
+	defer context.AfterFunc(conn.Draining, service.server.Drain)()
+	if err := service.server.Serve(); err != nil {
 		m.log.Debug("connection ended", "peer", conn.RemoteAddr(), "error", err)
 	}
 }
 
 var _ codec.Service = (*connection)(nil)
+
+// drainIfAsked comes just before a response is written. HTTP/1 then says "connection:
+// close" in it, so that the close cannot cross with the client's next request.
+func (c *connection) drainIfAsked() {
+	if c.conn.ShouldDrain != nil && c.conn.ShouldDrain() && c.drained.CompareAndSwap(false, true) {
+		c.stats.drainCloses.Inc()
+		c.server.Drain()
+	}
+}
 
 // detectProtocol goes by the configuration, then by ALPN, and last by the client's first
 // bytes, which it returns for the codec.

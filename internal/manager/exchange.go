@@ -24,6 +24,7 @@ func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) 
 		entry.EditResponse(req, resp)
 	}
 	c.outbound.apply(req, resp)
+	c.drainIfAsked()
 	return resp, nil
 }
 
@@ -68,10 +69,11 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 	if refusal := c.target.normalise(req, c.peer.localPort); refusal != nil {
 		return refusal, nil
 	}
-	if refusal := c.inbound.apply(req, &c.peer, c.routes.InternalOnlyHeaders()); refusal != nil {
+	routes := c.routes.For(req)
+	if refusal := c.inbound.apply(req, &c.peer, routes.InternalOnlyHeaders()); refusal != nil {
 		return refusal, nil
 	}
-	req.Info.Routes, req.Info.Route = c.routes, c.routes.Match(req)
+	req.Info.Routes, req.Info.Route = routes, routes.Match(req)
 	entry, _ := req.Info.Route.(*route.Entry)
 
 	chain := c.chain

@@ -3,7 +3,6 @@
 package manager
 
 import (
-	"fmt"
 	"log/slog"
 	"strings"
 	"time"
@@ -32,7 +31,7 @@ type Manager struct {
 	inbound  requestRules
 	outbound responseRules
 
-	routes   *route.Table
+	routes   extension.RouteSource
 	chain    message.Handler
 	upgrades map[string]upgrade
 
@@ -62,19 +61,24 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 		accessLogs:        ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
 		log:               ctx.Log().With("component", "http"),
 	}
-	listenerStats := statsScope(ctx.Stats, cfg.GetStatPrefix())
-	ctx.Stats = statsScope(ctx.RootStats, cfg.GetStatPrefix())
+	listenerStats := ctx.HoldStats(statsScope(ctx.Stats, cfg.GetStatPrefix()))
+	ctx.Stats = ctx.HoldStats(statsScope(ctx.RootStats, cfg.GetStatPrefix()))
 	m.stats = newManagerStats(ctx.Stats, listenerStats)
 
 	m.chain = ctx.Registry.CompileHTTPChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
 	m.upgrades = compileUpgrades(ctx.Field("upgrade_configs"), cfg.GetUpgradeConfigs(), m.chain)
-	m.routes = route.Compile(ctx.Field("route_config"), cfg.GetRouteConfig(), route.Options{ValidateClusters: true})
-	for _, use := range m.routes.FilterNames() {
-		if !ctx.HasHTTPFilter(use.Name) {
-			use.Scope.Warn(fmt.Sprintf("no filter is named %q, so this has no effect; the key is the filter's name, not its type", use.Name))
-		}
-	}
+	m.routes = compileRoutes(ctx, cfg)
 	return m
+}
+
+func compileRoutes(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) extension.RouteSource {
+	switch {
+	case cfg.GetRds() != nil:
+		return ctx.Discovered.Routes(ctx.Field("rds"), cfg.GetRds())
+	case cfg.GetScopedRoutes() != nil:
+		return ctx.Discovered.ScopedRoutes(ctx.Field("scoped_routes"), cfg.GetScopedRoutes())
+	}
+	return route.Compile(ctx.Field("route_config"), cfg.GetRouteConfig(), route.Options{ValidateClusters: true})
 }
 
 func compileOptions(s compile.Scope, cfg *hcmv3.HttpConnectionManager) codec.Options {

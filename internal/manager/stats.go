@@ -17,6 +17,7 @@ type managerStats struct {
 	http1Requests, http2Requests, completed, upgrades  *stats.Counter
 	protocolErrors, resetsSent, resetsReceived         *stats.Counter
 	requestTimeouts, idleTimeouts, maxDurationsReached *stats.Counter
+	drainCloses                                        *stats.Counter
 
 	statuses, listenerStatuses *stats.StatusClasses
 	duration                   *stats.Histogram
@@ -38,6 +39,7 @@ func newManagerStats(scope, listenerScope stats.Scope) managerStats {
 		requestTimeouts:     scope.Counter("downstream_rq_timeout"),
 		idleTimeouts:        scope.Counter("downstream_rq_idle_timeout"),
 		maxDurationsReached: scope.Counter("downstream_rq_max_duration_reached"),
+		drainCloses:         scope.Counter("downstream_cx_drain_close"),
 		statuses:            scope.StatusClasses("downstream_rq"),
 		listenerStatuses:    listenerScope.StatusClasses("downstream_rq"),
 		duration:            scope.Histogram("downstream_rq_time"),

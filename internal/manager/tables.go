@@ -11,7 +11,7 @@ import (
 func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&hcmv3.HttpConnectionManager{},
-			"stat_prefix", "route_config", "http_filters", "upgrade_configs", "access_log",
+			"stat_prefix", "route_config", "rds", "scoped_routes", "http_filters", "upgrade_configs", "access_log",
 			"common_http_protocol_options", "http_protocol_options", "http2_protocol_options", "max_request_headers_kb",
 			"stream_idle_timeout", "request_timeout", "request_headers_timeout", "drain_timeout", "delayed_close_timeout",
 			"use_remote_address", "xff_num_trusted_hops", "skip_xff_append", "internal_address_config",
@@ -27,8 +27,7 @@ func Tables() []support.Table {
 				"access_log_options", "access_log_flush_interval", "flush_access_log_on_new_request").
 			Harmless("an invalid message always ends its HTTP/2 stream or its HTTP/1 connection", "stream_error_on_invalid_http_message").
 			Harmless("a client that does not read is bounded by the stream idle timeout", "stream_flush_timeout").
-			Harmless("a draining HTTP/1 connection closes once it has no request under way", "http1_safe_max_connection_duration").
-			Refused("put the routes in route_config", "rds", "scoped_routes"),
+			Harmless("a draining HTTP/1 connection closes once it has no request under way", "http1_safe_max_connection_duration"),
 		support.Honour(&hcmv3.HttpConnectionManager_InternalAddressConfig{}, "unix_sockets", "cidr_ranges"),
 		support.Honour(&hcmv3.HttpConnectionManager_SetCurrentClientCertDetails{}, "subject", "cert", "chain", "dns", "uri"),
 		support.Honour(&hcmv3.HttpConnectionManager_UpgradeConfig{}, "upgrade_type", "filters", "enabled"),

@@ -114,6 +114,7 @@ const (
 	NoClusterFound
 	DownstreamRemoteReset
 	InvalidEnvoyRequestHeaders
+	NoFilterConfigFound
 )
 
 var flagNames = [...]struct{ short, long string }{
@@ -135,6 +136,7 @@ var flagNames = [...]struct{ short, long string }{
 	{"NC", "NoClusterFound"},
 	{"DR", "DownstreamRemoteReset"},
 	{"IH", "InvalidEnvoyRequestHeaders"},
+	{"NFCF", "NoFilterConfigFound"},
 }
 
 // String returns the short names, such as "UF,URX".

@@ -19,33 +19,55 @@ const defaultMaxDirectResponseBody = 4096
 type Options struct {
 	// ValidateClusters applies if the configuration does not set validate_clusters.
 	ValidateClusters bool
+	// CallerFollowsVHDS says that the caller acts on vhds, which is refused otherwise.
+	CallerFollowsVHDS bool
 }
 
 // Compile compiles the route configuration at ctx.
 func Compile(ctx extension.Context, cfg *routev3.RouteConfiguration, opts Options) *Table {
-	c := &compiler{
-		table:            &Table{ignorePort: cfg.GetIgnorePortInHostMatching()},
+	t := &Table{ignorePort: cfg.GetIgnorePortInHostMatching(), settings: settings{
 		validateClusters: compile.Bool(cfg.GetValidateClusters(), opts.ValidateClusters),
 		mostSpecificWins: cfg.GetMostSpecificHeaderMutationsWins(),
 		maxBody:          compile.Uint32(cfg.GetMaxDirectResponseBodySizeBytes(), defaultMaxDirectResponseBody),
 		matchOptions:     matchOptions{ignorePathParameters: cfg.GetIgnorePathParametersInPathMatching(), dice: newDice()},
+	}}
+	if cfg.GetVhds() != nil && !opts.CallerFollowsVHDS {
+		ctx.Field("vhds").Fail("only a route configuration that comes from RDS can discover virtual hosts",
+			"deliver it through rds, or list the hosts in virtual_hosts")
 	}
 	for i, name := range cfg.GetInternalOnlyHeaders() {
-		c.table.internalOnly = append(c.table.internalOnly, compile.HeaderName(ctx.Scope.Field("internal_only_headers").Index(i), name))
+		t.internalOnly = append(t.internalOnly, compile.HeaderName(ctx.Scope.Field("internal_only_headers").Index(i), name))
 	}
-	top := c.descend(ctx, cfg, inherited{retry: compileRetryPolicy(ctx.Scope, nil)})
-	for i, host := range cfg.GetVirtualHosts() {
-		c.addVirtualHost(ctx.Field("virtual_hosts").Index(i), host, top)
+	c := newCompiler(t.settings)
+	t.top = c.descend(ctx, cfg, inherited{retry: compileRetryPolicy(ctx.Scope, nil)})
+	for i, hostConfig := range cfg.GetVirtualHosts() {
+		at := ctx.Field("virtual_hosts").Index(i)
+		host := c.virtualHost(at, hostConfig, t.top)
+		for j, domain := range hostConfig.GetDomains() {
+			if !t.hosts.add(domain, host) {
+				at.Field("domains").Index(j).Failf("list each domain once in a route configuration", "domain %q is already taken", domain)
+			}
+		}
 	}
-	return c.table
+	return t
 }
 
-type compiler struct {
-	table            *Table
+// settings are the fields of a route configuration that bear on how its routes compile.
+type settings struct {
 	validateClusters bool
 	mostSpecificWins bool
 	maxBody          uint32
 	matchOptions     matchOptions
+}
+
+type compiler struct {
+	settings
+	// strayNames are the keys of typed_per_filter_config that name no filter. Each earns one warning.
+	strayNames map[string]bool
+}
+
+func newCompiler(s settings) *compiler {
+	return &compiler{settings: s, strayNames: make(map[string]bool)}
 }
 
 // inherited is what the levels compiled so far hand down to a route.
@@ -90,7 +112,7 @@ func (c *compiler) order(outer, inner headerEdits) headerEdits {
 	return slices.Concat(inner, outer)
 }
 
-func (c *compiler) addVirtualHost(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) {
+func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) *virtualHost {
 	in = c.descend(ctx, cfg, in)
 	in.host, in.bufferLimit = cfg, bufferLimit(cfg, in.bufferLimit)
 	if cfg.GetRetryPolicy() != nil {
@@ -106,11 +128,7 @@ func (c *compiler) addVirtualHost(ctx extension.Context, cfg *routev3.VirtualHos
 	for i, route := range cfg.GetRoutes() {
 		host.rules = append(host.rules, c.rule(ctx.Field("routes").Index(i), route, in))
 	}
-	for i, domain := range cfg.GetDomains() {
-		if !c.table.hosts.add(domain, host) {
-			ctx.Field("domains").Index(i).Failf("list each domain once in a route configuration", "domain %q is already taken", domain)
-		}
-	}
+	return host
 }
 
 func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited) rule {

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 
@@ -43,10 +44,16 @@ func (f filterSettings) with(setting filterSetting) filterSettings {
 
 // filterSettings compiles one level's typed_per_filter_config, at ctx, over those of the levels above.
 func (c *compiler) filterSettings(ctx extension.Context, configs map[string]*anypb.Any, settings filterSettings) filterSettings {
+	if len(configs) == 0 {
+		return settings
+	}
 	for _, name := range slices.Sorted(maps.Keys(configs)) {
 		at := ctx.Key(name)
 		at.FilterName = name
-		c.table.filterNames = append(c.table.filterNames, FilterName{Name: name, Scope: at.Scope})
+		if !ctx.HasHTTPFilter(name) && !c.strayNames[name] {
+			c.strayNames[name] = true
+			at.Warn(fmt.Sprintf("no filter is named %q, so this has no effect; the key is the filter's name, not its type", name))
+		}
 		settings = settings.with(compileFilterSetting(at, configs[name]))
 	}
 	return settings

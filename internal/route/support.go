@@ -26,7 +26,7 @@ func levelTables() []support.Table {
 	}
 	return []support.Table{
 		honourLevel(&routev3.RouteConfiguration{},
-			"name", "virtual_hosts", "internal_only_headers", "most_specific_header_mutations_wins", "validate_clusters",
+			"name", "virtual_hosts", "vhds", "internal_only_headers", "most_specific_header_mutations_wins", "validate_clusters",
 			"max_direct_response_body_size_bytes", "ignore_port_in_host_matching", "ignore_path_parameters_in_path_matching").
 			Harmless(unreadMetadata, "metadata"),
 		honourLevel(&routev3.VirtualHost{},
@@ -42,6 +42,7 @@ func levelTables() []support.Table {
 			Harmless("requests are not traced", "decorator", "tracing").
 			Harmless("statistics are kept by cluster, not by route", "stat_prefix"),
 		honourLevel(&routev3.WeightedCluster_ClusterWeight{}, "name", "cluster_header", "weight", "host_rewrite_literal"),
+		support.Honour(&routev3.Vhds{}, "config_source"),
 		support.Honour(&routev3.FilterConfig{}, "config", "is_optional", "disabled"),
 		support.Honour(&corev3.HeaderValueOption{}, "header", "append", "append_action", "keep_empty_value"),
 	}
@@ -81,9 +82,8 @@ func actionTables() []support.Table {
 			"priority", "retry_policy", "upgrade_configs").
 			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout").
 			Refused("use regex_rewrite", "path_rewrite_policy"),
-		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name").
-			Harmless("as in Envoy, the total is the sum of the weights", "total_weight").
-			Harmless("no runtime layer can set the keys, so the weights apply", "runtime_key_prefix"),
+		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name", "runtime_key_prefix").
+			Harmless("as in Envoy, the total is the sum of the weights", "total_weight"),
 		support.Honour(&routev3.RouteAction_MaxStreamDuration{}, "max_stream_duration", "grpc_timeout_header_max", "grpc_timeout_header_offset"),
 		support.Honour(&routev3.RouteAction_UpgradeConfig{}, "upgrade_type", "enabled").
 			Refused("remove it to pass the CONNECT on to an upstream proxy", "connect_config"),

@@ -5,7 +5,7 @@ package route
 import (
 	"strings"
 
-	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -14,14 +14,13 @@ type Table struct {
 	hosts        hostIndex
 	ignorePort   bool
 	internalOnly []string
-	filterNames  []FilterName
+	// top is what a virtual host that is discovered later is compiled under.
+	settings settings
+	top      inherited
 }
 
-// FilterName is a key of a typed_per_filter_config, and where it stands.
-type FilterName struct {
-	Name  string
-	Scope compile.Scope
-}
+// For makes a table that never changes an [extension.RouteSource].
+func (t *Table) For(*message.Request) extension.RouteTable { return t }
 
 // Match returns the request's *[Entry], or nil.
 func (t *Table) Match(req *message.Request) message.Route {
@@ -46,9 +45,6 @@ func (t *Table) Match(req *message.Request) message.Route {
 
 // InternalOnlyHeaders returns, in lower case, the headers that external requests must lose.
 func (t *Table) InternalOnlyHeaders() []string { return t.internalOnly }
-
-// FilterNames returns every use of a filter's name, so that one that names no filter can be reported.
-func (t *Table) FilterNames() []FilterName { return t.filterNames }
 
 type virtualHost struct {
 	rules []rule

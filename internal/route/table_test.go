@@ -223,10 +223,15 @@ func TestFilterSettings(t *testing.T) {
 			t.Errorf("%+v: got %q, disabled %t, decided %t", tt, config, disabled, decided)
 		}
 	}
-	const wantPath = `virtual_hosts[0].routes[1].typed_per_filter_config["optional"]`
-	names := table.FilterNames()
-	if len(names) != 11 || !slices.ContainsFunc(names, func(n route.FilterName) bool { return n.Name == "optional" && n.Scope.Path() == wantPath }) {
-		t.Errorf("filter names = %v", names)
+}
+
+func TestKeyThatNamesNoFilterEarnsOneWarning(t *testing.T) {
+	const stray = `routes { match { prefix: "/" } route { cluster: "c" } typed_per_filter_config { key: "stray" value {
+		[type.googleapis.com/envoy.config.route.v3.FilterConfig] { disabled: true } } } } `
+	_, resource := tryTable(t, anyHost(stray+stray))
+	const wantPath = `virtual_hosts[0].routes[0].typed_per_filter_config["stray"]`
+	if notes := resource.Notes(); len(notes) != 1 || notes[0].Path != wantPath || !strings.Contains(notes[0].Text, "no filter is named") {
+		t.Errorf("notes = %v", notes)
 	}
 }
 
