@@ -1,49 +1,51 @@
 package proxy
 
 import (
+	"slices"
+
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/sendling/sendling/internal/compile"
 )
 
 // configDump returns the sections of /config_dump in Envoy's order. The admin port redacts them.
-func (p *Proxy) configDump() []proto.Message {
-	cfg, loaded := p.bootstrap.Proto(), timestamppb.New(p.started)
-	clusters, listeners, routes := &adminv3.ClustersConfigDump{}, &adminv3.ListenersConfigDump{}, &adminv3.RoutesConfigDump{}
-	for _, c := range cfg.GetStaticResources().GetClusters() {
-		clusters.StaticClusters = append(clusters.StaticClusters,
-			&adminv3.ClustersConfigDump_StaticCluster{Cluster: pack(c), LastUpdated: loaded})
+func (p *Proxy) configDump(includeEndpoints bool) []proto.Message {
+	bootstrap := proto.CloneOf(p.bootstrap.Proto())
+	bootstrap.Node = p.services.Node
+	sections := []proto.Message{&adminv3.BootstrapConfigDump{Bootstrap: bootstrap, LastUpdated: timestamppb.New(p.started)}, p.clustersDump()}
+	if includeEndpoints {
+		sections = append(sections, p.clusters.EndpointsDump())
 	}
-	for _, l := range cfg.GetStaticResources().GetListeners() {
-		listeners.StaticListeners = append(listeners.StaticListeners,
-			&adminv3.ListenersConfigDump_StaticListener{Listener: pack(l), LastUpdated: loaded})
-		for _, table := range routeTables(l) {
-			routes.StaticRouteConfigs = append(routes.StaticRouteConfigs,
-				&adminv3.RoutesConfigDump_StaticRouteConfig{RouteConfig: table, LastUpdated: loaded})
-		}
-	}
-	return []proto.Message{
-		&adminv3.BootstrapConfigDump{Bootstrap: cfg, LastUpdated: loaded},
-		clusters, listeners, routes, p.services.Secrets.Dump(),
-	}
+	listeners := p.listeners.Dump()
+	routes := &adminv3.RoutesConfigDump{StaticRouteConfigs: inlineRoutes(listeners)}
+	return append(sections, listeners, routes, p.services.Secrets.Dump())
 }
 
-func routeTables(l *listenerv3.Listener) (tables []*anypb.Any) {
-	for _, chain := range append([]*listenerv3.FilterChain{l.GetDefaultFilterChain()}, l.GetFilterChains()...) {
-		for _, filter := range chain.GetFilters() {
-			if manager := new(hcmv3.HttpConnectionManager); filter.GetTypedConfig().UnmarshalTo(manager) == nil {
-				tables = append(tables, pack(manager.GetRouteConfig()))
+// inlineRoutes returns the route tables that are written inside the listeners in service.
+func inlineRoutes(listeners *adminv3.ListenersConfigDump) (tables []*adminv3.RoutesConfigDump_StaticRouteConfig) {
+	add := func(packed *anypb.Any, updated *timestamppb.Timestamp) {
+		l := new(listenerv3.Listener)
+		if packed.UnmarshalTo(l) != nil {
+			return
+		}
+		for _, chain := range slices.Concat(l.GetFilterChains(), []*listenerv3.FilterChain{l.GetDefaultFilterChain()}) {
+			for _, filter := range chain.GetFilters() {
+				if manager := new(hcmv3.HttpConnectionManager); filter.GetTypedConfig().UnmarshalTo(manager) == nil && manager.GetRouteConfig() != nil {
+					tables = append(tables, &adminv3.RoutesConfigDump_StaticRouteConfig{RouteConfig: compile.Pack(manager.GetRouteConfig()), LastUpdated: updated})
+				}
 			}
 		}
 	}
+	for _, l := range listeners.GetStaticListeners() {
+		add(l.GetListener(), l.GetLastUpdated())
+	}
+	for _, l := range listeners.GetDynamicListeners() {
+		add(l.GetActiveState().GetListener(), l.GetActiveState().GetLastUpdated())
+	}
 	return tables
-}
-
-func pack(msg proto.Message) *anypb.Any {
-	// Marshalling fails only on invalid UTF-8, which decoding has refused.
-	packed, _ := anypb.New(msg)
-	return packed
 }

@@ -5,7 +5,11 @@ import (
 	"log/slog"
 	"time"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/support"
 )
 
 // Option gives a proxy something of the world around it. Without options it logs
@@ -17,6 +21,8 @@ type options struct {
 	log            *slog.Logger
 	stdout, stderr io.Writer
 	lookupEnv      func(name string) (string, bool)
+	commandLine    *adminv3.CommandLineOptions
+	unknownFields  support.UnknownFieldPolicy
 }
 
 func newOptions(list []Option) options {
@@ -60,4 +66,23 @@ func WithDrain(period time.Duration, immediate bool) Option {
 // and for every listener, discovered ones too. [Proxy.ListenerAddr] finds them.
 func WithFreePorts() Option {
 	return func(o *options) { o.listeners.FreePorts = true }
+}
+
+// WithRejectUnknownDynamicFields refuses a discovered resource that has a field newer than
+// our protos. Without it, such a field is a warning.
+func WithRejectUnknownDynamicFields() Option {
+	return func(o *options) { o.unknownFields = support.RejectUnknown }
+}
+
+// WithIgnoreUnknownDynamicFields does without that warning. An unknown field inside a TLS,
+// RBAC or authentication message still refuses its resource.
+func WithIgnoreUnknownDynamicFields() Option {
+	return func(o *options) { o.unknownFields = support.IgnoreUnknown }
+}
+
+// WithCommandLine tells the admin port how the process was started, for /server_info to show.
+// The port writes its address to admin_address_path, and labels every Prometheus series
+// with each stats_tag. No other field has an effect.
+func WithCommandLine(commandLine *adminv3.CommandLineOptions) Option {
+	return func(o *options) { o.commandLine = proto.CloneOf(commandLine) }
 }

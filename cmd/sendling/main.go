@@ -8,6 +8,7 @@ import (
 
 func main() {
 	root := newServeCommand()
+	root.SetArgs(normaliseArgs(root.Flags(), os.Args[1:]))
 	root.AddCommand(newDemoCommand())
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.SilenceUsage, root.SilenceErrors = true, true

@@ -1,116 +1,152 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"os/signal"
 	"runtime"
+	"runtime/debug"
+	"strconv"
 	"syscall"
 	"time"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"github.com/spf13/cobra"
 
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/telemetry/logging"
+	"github.com/sendling/sendling/internal/version"
 	"github.com/sendling/sendling/proxy"
 )
 
 // shutdownGrace is the most that requests under way get after a signal to stop.
 const shutdownGrace = 5 * time.Second
 
-type serveFlags struct {
-	source           config.Source
-	mode, logLevel   string
-	adminAddressPath string
-	concurrency      uint16
-	drainSeconds     uint32
-}
-
 func newServeCommand() *cobra.Command {
-	var f serveFlags
 	cmd := &cobra.Command{
 		Use:   "sendling -c FILE",
 		Short: "A proxy that holds credentials so that workloads need not",
+		Long: `A proxy that holds credentials so that workloads need not.
+
+It also takes Envoy's other flags, such as --disable-hot-restart: see docs/operation.md.`,
 		Example: `  sendling -c envoy.yaml
   sendling -c envoy.yaml --mode validate
   sendling demo`,
-		RunE: f.run,
 	}
-	flags := cmd.Flags()
-	flags.SortFlags = false
-	flags.StringVarP(&f.source.Path, "config-path", "c", "", "the Envoy v3 bootstrap `file`, in YAML or JSON")
-	flags.StringVar(&f.source.YAML, "config-yaml", "", "a bootstrap as `text`, merged over the file")
-	flags.StringVar(&f.mode, "mode", "serve", "serve, or validate the configuration and exit")
-	flags.StringVarP(&f.logLevel, "log-level", "l", "info", "trace, debug, info, warning, error, critical or off")
-	flags.Uint16Var(&f.concurrency, "concurrency", 0, "how many `cores` to use (default: all that are available)")
-	flags.Uint32Var(&f.drainSeconds, "drain-time-s", 600, "`seconds` that requests get after SIGTERM, up to 5")
-	flags.StringVar(&f.adminAddressPath, "admin-address-path", "", "write the admin port's address to this `file`")
+	cmd.RunE = declareFlags(cmd.Flags()).run
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	return cmd
 }
 
-func (f *serveFlags) run(cmd *cobra.Command, _ []string) error {
-	if f.source == (config.Source{}) {
-		return errors.New("no configuration was given; pass -c FILE or --config-yaml TEXT, or try `sendling demo`")
+func (c *commandLine) run(cmd *cobra.Command, _ []string) error {
+	switch {
+	case c.printVersion:
+		fmt.Printf("\n%s  version: %s\n\n", os.Args[0], version.String())
+		return nil
+	case c.printHotRestartVersion:
+		fmt.Fprintln(os.Stderr, "disabled")
+		return nil
 	}
-	if f.mode != "serve" && f.mode != "validate" {
-		return fmt.Errorf("unknown --mode %q; use serve or validate", f.mode)
+	if err := c.resolve(); err != nil {
+		return err
 	}
-	level, err := logging.ParseLevel(f.logLevel)
+	log, err := c.openLog()
 	if err != nil {
 		return err
 	}
 	if cmd.Flags().Changed("concurrency") {
-		runtime.GOMAXPROCS(max(int(f.concurrency), 1))
+		runtime.GOMAXPROCS(max(int(c.concurrency), 1))
 	}
-	bootstrap, err := config.Read(f.source)
+	c.Concurrency = uint32(runtime.GOMAXPROCS(0))
+	if c.EnableCoreDump {
+		debug.SetTraceback("crash")
+	}
+	bootstrap, err := c.readBootstrap()
 	if err != nil {
 		return err
 	}
-	log := slog.New(logging.NewHandler(os.Stderr, level))
-	opts := []proxy.Option{proxy.WithLogger(log), proxy.WithOutput(os.Stdout, os.Stderr), proxy.WithEnvironment(os.LookupEnv)}
-	if f.mode == "serve" {
-		return f.serve(bootstrap, log, opts)
+	if c.Mode != adminv3.CommandLineOptions_Validate {
+		return c.serve(bootstrap, log)
 	}
-	if err := proxy.Validate(bootstrap, opts...); err != nil {
+	if err := proxy.Validate(bootstrap, c.proxyOptions(log)...); err != nil {
 		return err
 	}
-	fmt.Printf("configuration '%s' OK\n", f.source.Path)
+	fmt.Printf("configuration '%s' OK\n", c.ConfigPath)
 	return nil
 }
 
-func (f *serveFlags) serve(bootstrap *config.Bootstrap, log *slog.Logger, opts []proxy.Option) error {
+func (c *commandLine) readBootstrap() (*config.Bootstrap, error) {
+	bootstrap, err := config.Read(config.Source{Path: c.ConfigPath, YAML: c.ConfigYaml, AllowUnknownFields: c.AllowUnknownStaticFields})
+	if err != nil || c.ServiceNode+c.ServiceCluster+c.ServiceZone == "" {
+		return bootstrap, err
+	}
+	node := cmp.Or(bootstrap.Proto().GetNode(), &corev3.Node{})
+	node.Id, node.Cluster = cmp.Or(c.ServiceNode, node.GetId()), cmp.Or(c.ServiceCluster, node.GetCluster())
+	if c.ServiceZone != "" {
+		node.Locality = cmp.Or(node.GetLocality(), &corev3.Locality{})
+		node.Locality.Zone = c.ServiceZone
+	}
+	bootstrap.Proto().Node = node
+	return bootstrap, nil
+}
+
+func (c *commandLine) proxyOptions(log *slog.Logger) []proxy.Option {
+	opts := []proxy.Option{
+		proxy.WithLogger(log), proxy.WithOutput(os.Stdout, os.Stderr), proxy.WithEnvironment(os.LookupEnv),
+		proxy.WithDrain(c.DrainTime.AsDuration(), c.DrainStrategy == adminv3.CommandLineOptions_Immediate),
+		proxy.WithCommandLine(c.CommandLineOptions),
+	}
+	switch {
+	case c.RejectUnknownDynamicFields:
+		opts = append(opts, proxy.WithRejectUnknownDynamicFields())
+	case c.IgnoreUnknownDynamicFields:
+		opts = append(opts, proxy.WithIgnoreUnknownDynamicFields())
+	}
+	return opts
+}
+
+func (c *commandLine) serve(bootstrap *config.Bootstrap, log *slog.Logger) error {
 	stop, reopen := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGINT, syscall.SIGTERM)
 	notifyReopen(reopen)
 	// Neither a closed terminal nor a log collector that went away should stop traffic.
 	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
 
-	p, err := proxy.Start(context.Background(), bootstrap, opts...)
+	if c.BaseIdPath != "" {
+		// No two processes share anything by it, so even a "dynamic" one need not be unique.
+		if err := os.WriteFile(c.BaseIdPath, strconv.AppendUint(nil, c.BaseId, 10), 0o644); err != nil {
+			return fmt.Errorf("--base-id-path: %w; name a writable file", err)
+		}
+	}
+	p, err := proxy.Start(context.Background(), bootstrap, c.proxyOptions(log)...)
 	if err != nil {
 		return err
 	}
 	defer p.Close()
-	if f.adminAddressPath != "" && p.AdminAddr() != nil {
-		if err := os.WriteFile(f.adminAddressPath, []byte(p.AdminAddr().String()), 0o644); err != nil {
-			return fmt.Errorf("--admin-address-path: %w", err)
-		}
+	if c.Mode == adminv3.CommandLineOptions_InitOnly {
+		return nil
 	}
+	// Scripts that launch Envoy wait for these words.
+	log.Info("starting main dispatch loop")
 	for {
 		select {
 		case <-reopen:
 			p.ReopenLogs()
+			logging.Reopen(log)
+		case <-p.Done():
+			return nil
 		case received := <-stop:
 			log.Info("shutting down", "signal", received.String())
 			// A second signal ends the wait.
 			ctx, release := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 			defer release()
-			ctx, cancel := context.WithTimeout(ctx, min(shutdownGrace, time.Duration(f.drainSeconds)*time.Second))
+			ctx, cancel := context.WithTimeout(ctx, min(shutdownGrace, c.DrainTime.AsDuration()))
 			defer cancel()
 			p.Shutdown(ctx)
 			return nil

@@ -7,11 +7,16 @@ import (
 	"net/http"
 	"path"
 	"strings"
+	"time"
 	"unicode"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/xds"
 )
 
 // State is how far a proxy is in its life.
@@ -30,19 +35,36 @@ func (s State) String() string {
 	return [...]string{"PRE_INITIALIZING", "INITIALIZING", "LIVE", "DRAINING"}[s]
 }
 
-// Source is the proxy that the pages show. Every field is required, and the functions
-// are called concurrently.
+// Proto returns the state as /server_info and the gauge server.state give it.
+func (s State) Proto() adminv3.ServerInfo_State {
+	return adminv3.ServerInfo_State(adminv3.ServerInfo_State_value[s.String()])
+}
+
+// Source is the proxy that the pages show. Every field is required unless it says
+// otherwise, and the functions are called concurrently.
 type Source struct {
-	Stats *stats.Store
+	Controls
+	Stats   *stats.Store
+	Started time.Time
+	// Node and CommandLine are redacted on a copy. CommandLine may be nil.
+	Node        *corev3.Node
+	CommandLine *adminv3.CommandLineOptions
+
 	State func() State
 	// Waiting lists what readiness waits for, and afterwards what is still missing.
 	Waiting func() []string
 	// ConfigDump returns the parts of /config_dump, which are redacted on a copy.
-	ConfigDump func() []proto.Message
+	ConfigDump func(includeEndpoints bool) []proto.Message
 	// Notes lists the harmless fields that are left out, and the warnings.
 	Notes func() []string
 	// Listeners lists those that are bound.
-	Listeners func() []Listener
+	Listeners     func() []Listener
+	Clusters      func() *adminv3.Clusters
+	Certificates  func() *adminv3.Certificates
+	Runtime       func() runtimekeys.Page
+	Subscriptions func() []xds.Status
+	// Lockouts describes each credential that a control plane refuses.
+	Lockouts func() []string
 }
 
 type handler struct {
@@ -51,7 +73,8 @@ type handler struct {
 }
 
 type page struct {
-	path, help string
+	// method is POST for a page that changes something, and otherwise empty.
+	method, path, help string
 	// serve writes nothing if it refuses.
 	serve func(http.ResponseWriter, query) *refusal
 }
@@ -69,16 +92,31 @@ func badRequest(format string, args ...any) *refusal {
 // NewHandler returns the handler of the admin port.
 func NewHandler(source Source) http.Handler {
 	h := &handler{source: source}
+	const post = http.MethodPost
 	h.pages = []page{
-		{"/", "this list", h.serveHelp},
-		{"/config_dump", "the configuration, with secrets redacted (resource, name_regex)", h.serveConfigDump},
-		{"/config_notes", "fields that are left out as harmless, and warnings", h.serveNotes},
-		{"/help", "this list", h.serveHelp},
-		{"/listeners", "each listener and the address that it is bound to (format=text|json)", h.serveListeners},
-		{"/ready", "the state, with status 200 if it is LIVE and 503 otherwise", h.serveReady},
-		{"/ready/waiting", "the state, and what is awaited or still missing", h.serveWaiting},
-		{"/stats", "statistics (filter, usedonly, format=text|json|prometheus)", h.serveStats},
-		{"/stats/prometheus", "statistics for Prometheus (filter, usedonly)", h.servePrometheus},
+		{"", "/", "this list", h.serveHelp},
+		{"", "/certs", "the certificates in use", h.serveCertificates},
+		{"", "/clusters", "each cluster and its endpoints (format=text|json)", h.serveClusters},
+		{"", "/config_dump", "the configuration, with secrets redacted (resource, mask, name_regex, include_eds)", h.serveConfigDump},
+		{"", "/config_notes", "fields that are left out as harmless, and warnings", h.serveNotes},
+		{"", "/control_plane", "each subscription, its latest rejection, and credentials that are refused", h.serveControlPlane},
+		{post, "/drain_listeners", "stop accepting connections (graceful, inboundonly, skip_exit)", h.drainListeners},
+		{post, "/healthcheck/fail", "fail health checks, and ask clients to close", command(func() { source.SetHealthCheckFailed(true) })},
+		{post, "/healthcheck/ok", "undo /healthcheck/fail", command(func() { source.SetHealthCheckFailed(false) })},
+		{"", "/help", "this list", h.serveHelp},
+		{"", "/listeners", "each listener and the address that it is bound to (format=text|json)", h.serveListeners},
+		{post, "/logging", "list or change log levels (level, paths, or a component's name)", h.changeLogLevels},
+		{"", "/memory", "the memory in use", serveMemory},
+		{post, "/quitquitquit", "exit at once", h.quit},
+		{"", "/ready", "the state, with status 200 if it is LIVE and 503 otherwise", h.serveReady},
+		{"", "/ready/waiting", "the state, and what is awaited or still missing", h.serveWaiting},
+		{post, "/reopen_logs", "reopen log files", command(source.ReopenLogs)},
+		{post, "/reset_counters", "set every counter to zero", command(h.resetCounters)},
+		{"", "/runtime", "runtime keys, layer by layer", h.serveRuntime},
+		{post, "/runtime_modify", "set runtime keys, or remove them with empty values (key=value)", h.modifyRuntime},
+		{"", "/server_info", "the version, state, command line and node", h.serveServerInfo},
+		{"", "/stats", "statistics (filter, usedonly, type, format=text|json|prometheus)", h.serveStats},
+		{"", "/stats/prometheus", "statistics for Prometheus (filter, usedonly, type, text_readouts)", h.servePrometheus},
 	}
 	return h
 }
@@ -97,7 +135,11 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 func (h *handler) serve(w http.ResponseWriter, req *http.Request) *refusal {
 	wanted := path.Clean("/" + req.URL.Path)
 	for _, p := range h.pages {
-		if p.path == wanted {
+		switch {
+		case p.path != wanted:
+		case p.method == http.MethodPost:
+			return p.serveCommand(w, req)
+		default:
 			return p.serve(w, parseQuery(req.URL.RawQuery))
 		}
 	}
@@ -107,7 +149,11 @@ func (h *handler) serve(w http.ResponseWriter, req *http.Request) *refusal {
 func (h *handler) help() string {
 	lines := []string{"admin commands are:"}
 	for _, p := range h.pages {
-		lines = append(lines, "  "+p.path+": "+p.help)
+		name := p.path
+		if p.method != "" {
+			name += " (" + p.method + ")"
+		}
+		lines = append(lines, "  "+name+": "+p.help)
 	}
 	return strings.Join(lines, "\n")
 }

@@ -67,7 +67,7 @@ func TestPages(t *testing.T) {
 		{admin.Live, "/stats?filter=(", 400, "Invalid re2 regex…"},
 		{admin.Live, "/stats?format=html", 400, "usage: …"},
 		{admin.Live, "/stats?hidden=only", 400, `parameter "hidden" is not supported…`},
-		{admin.Live, "/config_dump?mask=a", 400, `parameter "mask" is not supported…`},
+		{admin.Live, "/config_dump?masks=a", 400, `parameter "masks" is not supported…`},
 	}
 	for _, tt := range tests {
 		status, body := get(newSource(tt.state), tt.target)

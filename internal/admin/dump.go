@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/http"
 	"regexp"
+	"slices"
+	"strings"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	"google.golang.org/protobuf/proto"
@@ -14,14 +16,12 @@ import (
 
 func (h *handler) serveConfigDump(w http.ResponseWriter, q query) *refusal {
 	names, refused := q.pattern("name_regex")
-	// Endpoints are part of their clusters, so include_eds has nothing to add.
-	if refused = cmp.Or(q.allowOnly("resource", "name_regex", "include_eds"), refused); refused != nil {
+	if refused = cmp.Or(q.allowOnly("resource", "mask", "name_regex", "include_eds"), refused); refused != nil {
 		return refused
 	}
 	var parts []proto.Message
-	for _, part := range h.source.ConfigDump() {
-		part = proto.Clone(part)
-		redact(part.ProtoReflect(), false)
+	for _, part := range h.source.ConfigDump(q.has("include_eds")) {
+		part = redactedCopy(part)
 		if q["name_regex"] != "" {
 			keepNamed(part.ProtoReflect(), names)
 		}
@@ -30,6 +30,13 @@ func (h *handler) serveConfigDump(w http.ResponseWriter, q query) *refusal {
 	if q["resource"] != "" {
 		if parts, refused = selectResource(parts, q["resource"]); refused != nil {
 			return refused
+		}
+	}
+	if q["mask"] != "" && len(parts) > 0 {
+		paths := strings.Split(q["mask"], ",")
+		// A mask also chooses among the parts, since it fits only those that have its fields.
+		if parts = slices.DeleteFunc(parts, func(part proto.Message) bool { return !applyMask(part.ProtoReflect(), paths) }); len(parts) == 0 {
+			return badRequest("mask %q fits nothing in the dump; name fields of one section, such as bootstrap.node, or of the resource", q["mask"])
 		}
 	}
 	dump := &adminv3.ConfigDump{}
@@ -92,7 +99,7 @@ func resourceName(entry protoreflect.Message) string {
 		}
 		if packed, ok := value.Message().Interface().(*anypb.Any); ok {
 			if resource, err := packed.UnmarshalNew(); err == nil {
-				return stringField(resource.ProtoReflect(), "name")
+				return cmp.Or(stringField(resource.ProtoReflect(), "name"), stringField(resource.ProtoReflect(), "cluster_name"))
 			}
 		}
 	}

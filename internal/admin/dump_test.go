@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	_ "github.com/cncf/xds/go/xds/type/v3"
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/jwt_authn/v3"
 	"google.golang.org/protobuf/proto"
@@ -16,7 +17,7 @@ import (
 func packed(name, fields string) string { return "[type.googleapis.com/" + name + "] {" + fields + "}" }
 
 func dumping(parts ...proto.Message) admin.Source {
-	return admin.Source{ConfigDump: func() []proto.Message { return parts }}
+	return admin.Source{ConfigDump: func(bool) []proto.Message { return parts }}
 }
 
 func TestDumpIsRedacted(t *testing.T) {
@@ -44,6 +45,13 @@ func TestDumpIsRedacted(t *testing.T) {
 			headers {name: ":authority" exact_match: "visible"}`),
 		"metadata": packed(core+"Node", `metadata {fields {key: "TOKEN" value {list_value {values {number_value: 1} values {string_value: "hunter2"}}}}
 			fields {key: "a" value {string_value: "visible"}}}`),
+		"TypedStruct": packed("xds.type.v3.TypedStruct", `type_url: "x/`+core+`HeaderValue" value {
+			fields {key: "key" value {string_value: "visible-token"}} fields {key: "value" value {string_value: "hunter2"}}}`),
+		"TypedStruct of an unlinked type": packed("xds.type.v3.TypedStruct", `type_url: "x/a.visible" value {fields {key: "a" value {string_value: "hunter2"}}}`),
+		"rejection": packed("envoy.admin.v3.UpdateFailureState", `details: "visible: \"Bearer hunter2\" at https://me:hunter2@host -----BEGIN PRIVATE KEY-----hunter2"
+			failed_configuration {`+packed(tls+"Secret", `generic_secret {secret {inline_string: "hunter2"}}`)+"}"),
+		"rejection that JSON cannot express": packed("envoy.admin.v3.UpdateFailureState", `details: "visible"
+			failed_configuration {`+packed(core+"HttpUri", `cluster: "hunter2" timeout {seconds: 1 nanos: -1}`)+"}"),
 		"unlinked type": `type_url: "x/a.visible" value: "hunter2"`,
 		"corrupt value": packed(core+"TypedExtensionConfig", `name: "visible" typed_config {type_url: "x/`+core+`Pipe" value: "\xffhunter2"}`),
 	}
@@ -77,6 +85,31 @@ func TestDumpSelection(t *testing.T) {
 	for resource, want := range map[string]int{"bootstrap": 400, "nothing": 404} {
 		if status, _ := get(source, "/config_dump?resource="+resource); status != want {
 			t.Errorf("resource=%s: status %d, want %d", resource, status, want)
+		}
+	}
+}
+
+func TestDumpMask(t *testing.T) {
+	source := dumping(
+		compiletest.Parse(t, &adminv3.BootstrapConfigDump{}, `bootstrap {node {id: "a" cluster: "b"} flags_path: "c"}`),
+		compiletest.Parse(t, &adminv3.ClustersConfigDump{}, `version_info: "1" dynamic_active_clusters {version_info: "2" cluster {`+
+			packed("envoy.config.cluster.v3.Cluster", `name: "a" alt_stat_name: "b"`)+"}}"))
+	for query, want := range map[string]string{
+		"mask=bootstrap.node.id":                             `BootstrapConfigDump","bootstrap":{"node":{"id":"a"}}}]}`,
+		"mask=bootstrap.node,bootstrap.node.id":              `BootstrapConfigDump","bootstrap":{"node":{"id":"a","cluster":"b"}}}]}`,
+		"mask=version_info,static_clusters":                  `ClustersConfigDump","version_info":"1"}]}`,
+		"resource=dynamic_active_clusters&mask=cluster.name": `ClustersConfigDump.DynamicCluster","cluster":{"@type":"type.googleapis.com/envoy.config.cluster.v3.Cluster","name":"a"}}]}`,
+	} {
+		want = `{"configs":[{"@type":"type.googleapis.com/envoy.admin.v3.` + want
+		if _, page := get(source, "/config_dump?"+query); strings.Join(strings.Fields(page), "") != want {
+			t.Errorf("%s gives %s, want %s", query, page, want)
+		}
+	}
+	for _, query := range []string{
+		"mask=a", "mask=bootstrap.admin.a", "mask=bootstrap.node.id.a", "mask=static_clusters.cluster", "resource=dynamic_active_clusters&mask=cluster.a",
+	} {
+		if status, page := get(source, "/config_dump?"+query); status != 400 {
+			t.Errorf("%s gives %d %s, want 400", query, status, page)
 		}
 	}
 }

@@ -14,8 +14,24 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 )
 
+func jsonOptions() protojson.MarshalOptions {
+	return protojson.MarshalOptions{UseProtoNames: true, Resolver: lenientResolver{protoregistry.GlobalTypes}}
+}
+
 func writeJSON(w http.ResponseWriter, page proto.Message) *refusal {
-	compact, err := protojson.MarshalOptions{UseProtoNames: true, Resolver: lenientResolver{protoregistry.GlobalTypes}}.Marshal(page)
+	compact, err := jsonOptions().Marshal(page)
+	return writeIndented(w, compact, err)
+}
+
+// writeFullJSON also writes the fields that are zero, such as the state LIVE.
+func writeFullJSON(w http.ResponseWriter, page proto.Message) *refusal {
+	options := jsonOptions()
+	options.EmitDefaultValues = true
+	compact, err := options.Marshal(page)
+	return writeIndented(w, compact, err)
+}
+
+func writeIndented(w http.ResponseWriter, compact []byte, err error) *refusal {
 	if err != nil {
 		return unwritable(err)
 	}

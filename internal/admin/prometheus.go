@@ -21,10 +21,20 @@ import (
 type exposition struct {
 	families map[string]*dto.MetricFamily
 	series   map[string]bool
+	common   []stats.Label
 }
 
-func (s selection) writePrometheus(w io.Writer) {
-	page := exposition{families: make(map[string]*dto.MetricFamily), series: make(map[string]bool)}
+// commonLabels are those of --stats-tag.
+func (h *handler) commonLabels() (labels []stats.Label) {
+	for _, tag := range h.source.CommandLine.GetStatsTag() {
+		name, value, _ := strings.Cut(tag, ":")
+		labels = append(labels, stats.Label{Name: name, Value: value})
+	}
+	return labels
+}
+
+func (s selection) writePrometheus(w io.Writer, common []stats.Label) {
+	page := exposition{families: make(map[string]*dto.MetricFamily), series: make(map[string]bool), common: common}
 	// Histograms go first, to claim the names of their _bucket, _sum and _count series.
 	for _, e := range s.histograms {
 		page.add(e.Identity, dto.MetricType_HISTOGRAM).Histogram = toHistogram(e.Stat)
@@ -34,6 +44,10 @@ func (s selection) writePrometheus(w io.Writer) {
 	}
 	for _, e := range s.gauges {
 		page.add(e.Identity, dto.MetricType_GAUGE).Gauge = &dto.Gauge{Value: new(float64(e.Stat.Value()))}
+	}
+	for _, e := range s.texts {
+		e.Labels = append(slices.Clip(e.Labels), stats.Label{Name: "text_value", Value: e.Stat.Value()})
+		page.add(e.Identity, dto.MetricType_GAUGE).Gauge = &dto.Gauge{Value: new(0.0)}
 	}
 	for _, name := range slices.Sorted(maps.Keys(page.families)) {
 		if _, err := expfmt.MetricFamilyToText(w, page.families[name]); err != nil {
@@ -51,7 +65,7 @@ func (x exposition) add(id stats.Identity, kind dto.MetricType) *dto.Metric {
 		x.families[name] = &dto.MetricFamily{Name: &name, Type: &kind}
 	}
 
-	labels := toLabels(id.Labels)
+	labels := toLabels(slices.Concat(x.common, id.Labels))
 	series := fmt.Sprintf("%s%q", name, labels) // Maps print in the order of their keys.
 	if x.series[series] {
 		labels["envoy_stat_name"] = strings.Trim(strconv.QuoteToASCII(id.Name), `"`)

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"maps"
 	"net/url"
 	"regexp"
@@ -36,7 +37,7 @@ func (q query) has(name string) bool {
 func (q query) allowOnly(names ...string) *refusal {
 	for _, name := range slices.Sorted(maps.Keys(q)) {
 		if !slices.Contains(names, name) {
-			return badRequest("parameter %q is not supported; this page takes %s", name, strings.Join(names, ", "))
+			return badRequest("parameter %q is not supported; this page takes %s", name, cmp.Or(strings.Join(names, ", "), "none"))
 		}
 	}
 	return nil

@@ -3,13 +3,24 @@ package admin
 import (
 	"strings"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/structpb"
 )
 
 const redacted = "[redacted]"
+
+func redactedCopy[M proto.Message](msg M) M {
+	msg = proto.CloneOf(msg)
+	if msg.ProtoReflect().IsValid() {
+		redact(msg.ProtoReflect(), false)
+	}
+	return msg
+}
 
 // redact removes secrets from msg. As in Envoy, within what is secret, text and bytes
 // read "[redacted]" and other scalars are dropped.
@@ -17,6 +28,12 @@ func redact(msg protoreflect.Message, secret bool) {
 	switch value := msg.Interface().(type) {
 	case *anypb.Any:
 		redactAny(value, secret)
+		return
+	case *adminv3.UpdateFailureState:
+		redactFailure(value)
+		return
+	case typedStruct:
+		redactTypedStruct(value, secret)
 		return
 	case *structpb.Value:
 		// A Value with its scalar dropped would not be valid.
@@ -84,8 +101,8 @@ func redactValue(field protoreflect.FieldDescriptor, value protoreflect.Value, s
 		if secret || holdsPrivateKey(value.String()) {
 			return protoreflect.ValueOfString(redacted), true
 		}
-		name := string(field.Name())
-		return protoreflect.ValueOfString(redactURIs(value.String(), strings.HasSuffix(name, "uri") || strings.HasSuffix(name, "url"))), true
+		name, text := string(field.Name()), strings.ToValidUTF8(value.String(), "\ufffd")
+		return protoreflect.ValueOfString(redactURIs(text, strings.HasSuffix(name, "uri") || strings.HasSuffix(name, "url"))), true
 	case protoreflect.BytesKind:
 		if secret || holdsPrivateKey(string(value.Bytes())) {
 			return protoreflect.ValueOfBytes([]byte(redacted)), true
@@ -105,4 +122,45 @@ func redactAny(packed *anypb.Any, secret bool) {
 	if data, err := proto.Marshal(msg); err == nil {
 		packed.Value = data
 	}
+}
+
+// redactFailure also leaves out a rejected resource that JSON cannot express, such as one
+// with a duration out of range, which would otherwise take the whole dump with it.
+func redactFailure(failure *adminv3.UpdateFailureState) {
+	failure.Details = redactProse(failure.GetDetails())
+	if packed := failure.GetFailedConfiguration(); packed != nil {
+		redactAny(packed, false)
+		if _, err := jsonOptions().Marshal(packed); err != nil {
+			failure.FailedConfiguration = nil
+		}
+	}
+}
+
+// typedStruct is either of the TypedStruct messages: a type's name, and its fields as JSON.
+type typedStruct interface {
+	GetTypeUrl() string
+	GetValue() *structpb.Struct
+}
+
+// redactTypedStruct judges the fields as those of the named type, and hides them all if they are not.
+func redactTypedStruct(wrapper typedStruct, secret bool) {
+	fields := wrapper.GetValue()
+	if fields == nil {
+		return
+	}
+	if known, err := protoregistry.GlobalTypes.FindMessageByURL(wrapper.GetTypeUrl()); err == nil {
+		if msg := known.New(); convertByJSON(fields, msg.Interface()) {
+			redact(msg, secret)
+			if clean := new(structpb.Struct); convertByJSON(msg.Interface(), clean) {
+				fields.Fields = clean.GetFields()
+				return
+			}
+		}
+	}
+	redact(fields.ProtoReflect(), true)
+}
+
+func convertByJSON(from, to proto.Message) bool {
+	text, err := jsonOptions().Marshal(from)
+	return err == nil && protojson.Unmarshal(text, to) == nil
 }

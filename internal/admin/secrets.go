@@ -78,6 +78,21 @@ func redactURIs(text string, isURI bool) string {
 	return base + "?" + strings.Join(pairs, "&")
 }
 
+// redactProse hides what looks like a credential in an error's text, which may quote a control plane's.
+func redactProse(text string) string {
+	if start := strings.Index(text, "-----BEGIN"); holdsPrivateKey(text) {
+		text = text[:max(start, 0)] + redacted
+	}
+	for _, scheme := range []string{"Bearer ", "Basic "} {
+		pieces := strings.Split(text, scheme)
+		for i := 1; i < len(pieces); i++ {
+			pieces[i] = redacted + pieces[i][strings.IndexAny(pieces[i]+" ", " \"\n"):]
+		}
+		text = strings.Join(pieces, scheme)
+	}
+	return redactURIs(strings.ToValidUTF8(text, "\ufffd"), false)
+}
+
 func isText(field protoreflect.FieldDescriptor) bool {
 	return field.Kind() == protoreflect.StringKind || field.Kind() == protoreflect.BytesKind
 }

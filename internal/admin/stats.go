@@ -18,6 +18,7 @@ type selection struct {
 	counters   []stats.Entry[stats.Counter]
 	gauges     []stats.Entry[stats.Gauge]
 	histograms []stats.Entry[stats.Histogram]
+	texts      []stats.Entry[stats.Text]
 }
 
 func (h *handler) servePrometheus(w http.ResponseWriter, q query) *refusal {
@@ -40,7 +41,10 @@ func (h *handler) serveStats(w http.ResponseWriter, q query) *refusal {
 		selected.writeJSON(out)
 	case "prometheus":
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=UTF-8")
-		selected.writePrometheus(out)
+		if !q.has("text_readouts") {
+			selected.texts = nil
+		}
+		selected.writePrometheus(out, h.commonLabels())
 	default:
 		return badRequest("usage: /stats?format=(json|prometheus|text)")
 	}
@@ -49,29 +53,38 @@ func (h *handler) serveStats(w http.ResponseWriter, q query) *refusal {
 
 func selectStats(store *stats.Store, q query) (selection, *refusal) {
 	filter, refused := q.pattern("filter")
-	if refused = cmp.Or(q.allowOnly("filter", "usedonly", "format"), refused); refused != nil {
+	if refused = cmp.Or(q.allowOnly("filter", "usedonly", "format", "type", "text_readouts"), refused); refused != nil {
 		return selection{}, refused
 	}
+	kind := cmp.Or(q["type"], "All")
+	if !slices.Contains([]string{"All", "Counters", "Gauges", "Histograms", "TextReadouts"}, kind) {
+		return selection{}, badRequest("invalid &type= param; use All, Counters, Gauges, Histograms or TextReadouts")
+	}
 	usedOnly := q.has("usedonly")
-	hidden := func(name string, used bool) bool { return usedOnly && !used || !filter.MatchString(name) }
+	hidden := func(ownKind, name string, used bool) bool {
+		return kind != "All" && kind != ownKind || usedOnly && !used || !filter.MatchString(name)
+	}
 	return selection{
 		counters: slices.DeleteFunc(store.Counters(), func(e stats.Entry[stats.Counter]) bool {
-			return hidden(e.Name, e.Stat.Value() > 0)
+			return hidden("Counters", e.Name, e.Stat.Used())
 		}),
 		gauges: slices.DeleteFunc(store.Gauges(), func(e stats.Entry[stats.Gauge]) bool {
-			return hidden(e.Name, e.Stat.Used())
+			return hidden("Gauges", e.Name, e.Stat.Used())
 		}),
 		histograms: slices.DeleteFunc(store.Histograms(), func(e stats.Entry[stats.Histogram]) bool {
 			_, count, _ := e.Stat.Snapshot()
-			return hidden(e.Name, count > 0)
+			return hidden("Histograms", e.Name, count > 0)
+		}),
+		texts: slices.DeleteFunc(store.Texts(), func(e stats.Entry[stats.Text]) bool {
+			return hidden("TextReadouts", e.Name, e.Stat.Used())
 		}),
 	}, nil
 }
 
-// jsonStat is a counter or a gauge, or else all the histograms.
+// jsonStat is a counter, a gauge or a text readout, or else all the histograms.
 type jsonStat struct {
 	Name       string          `json:"name,omitempty"`
-	Value      json.Number     `json:"value,omitempty"`
+	Value      json.RawMessage `json:"value,omitempty"`
 	Histograms *jsonHistograms `json:"histograms,omitempty"`
 }
 
@@ -91,16 +104,20 @@ type jsonQuantile struct {
 	Cumulative *float64 `json:"cumulative"`
 }
 
-// scalars returns the counters and gauges together, sorted by name.
+// scalars returns the text readouts, then the counters and gauges together, sorted by name.
 func (s selection) scalars() []jsonStat {
-	list := make([]jsonStat, 0, len(s.counters)+len(s.gauges))
+	list := make([]jsonStat, 0, len(s.texts)+len(s.counters)+len(s.gauges))
+	for _, e := range s.texts {
+		quoted, _ := json.Marshal(e.Stat.Value()) // A string always encodes.
+		list = append(list, jsonStat{Name: e.Name, Value: quoted})
+	}
 	for _, e := range s.counters {
-		list = append(list, jsonStat{Name: e.Name, Value: json.Number(strconv.FormatUint(e.Stat.Value(), 10))})
+		list = append(list, jsonStat{Name: e.Name, Value: strconv.AppendUint(nil, e.Stat.Value(), 10)})
 	}
 	for _, e := range s.gauges {
-		list = append(list, jsonStat{Name: e.Name, Value: json.Number(strconv.FormatInt(e.Stat.Value(), 10))})
+		list = append(list, jsonStat{Name: e.Name, Value: strconv.AppendInt(nil, e.Stat.Value(), 10)})
 	}
-	slices.SortStableFunc(list, func(a, b jsonStat) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortStableFunc(list[len(s.texts):], func(a, b jsonStat) int { return cmp.Compare(a.Name, b.Name) })
 	return list
 }
 

@@ -60,7 +60,7 @@ func TestJSONFormatStaysJSON(t *testing.T) {
 
 func TestComponentLevels(t *testing.T) {
 	got := formatted(t, "%n %v", func(main *slog.Logger) {
-		levels, upstream := main.Handler().(*logging.Handler).Levels(), main.With("component", "upstream")
+		levels, upstream := logging.LevelsOf(main), main.With("component", "upstream")
 		upstream.Debug("hidden")
 		levels.Set("pool", slog.LevelDebug)
 		upstream.With("a", 1).Debug("shown")
@@ -93,11 +93,8 @@ func TestAFailedReopenKeepsTheOldFile(t *testing.T) {
 	if err := os.Rename(folder, moved); err != nil {
 		t.Fatal(err)
 	}
-	if handler.Reopen() == nil {
-		t.Error("a file was opened in a folder that is gone")
-	}
-	slog.New(handler).Info("kept")
-	if text, _ := os.ReadFile(filepath.Join(moved, "log")); !strings.HasSuffix(string(text), "kept\n") {
+	logging.Reopen(slog.New(handler))
+	if text, _ := os.ReadFile(filepath.Join(moved, "log")); !strings.Contains(string(text), "cannot reopen the log") {
 		t.Errorf("the old file holds %q", text)
 	}
 }

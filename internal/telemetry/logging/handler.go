@@ -40,8 +40,13 @@ func (f Format) NewHandler(w io.Writer, level slog.Level) *Handler {
 	return &Handler{out: &output{w: w}, format: f, levels: levels, level: levels.of(mainComponent), fields: fields{component: mainComponent}}
 }
 
-// Levels controls this handler and all that are derived from it.
-func (h *Handler) Levels() *Levels { return h.levels }
+// LevelsOf returns the levels that control log, or nil if its handler is not a [Handler].
+func LevelsOf(log *slog.Logger) *Levels {
+	if h, ok := log.Handler().(*Handler); ok {
+		return h.levels
+	}
+	return nil
+}
 
 // Enabled implements [slog.Handler].
 func (h *Handler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.level.Level() }

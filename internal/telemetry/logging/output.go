@@ -3,6 +3,7 @@ package logging
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"sync"
 )
@@ -38,13 +39,19 @@ func (h *Handler) UseFile(path string) error {
 	return nil
 }
 
-// Reopen opens the log's file again, if it has one, after that was rotated.
-func (h *Handler) Reopen() error {
+// Reopen opens log's file again, if [Handler.UseFile] gave it one, after that was rotated.
+func Reopen(log *slog.Logger) {
+	h, ok := log.Handler().(*Handler)
+	if !ok {
+		return
+	}
 	h.out.mu.Lock()
 	file := h.out.file
 	h.out.mu.Unlock()
 	if file == nil {
-		return nil
+		return
 	}
-	return h.UseFile(file.Name())
+	if err := h.UseFile(file.Name()); err != nil {
+		log.Error("cannot reopen the log; the old file stays in use", "error", err)
+	}
 }
