@@ -76,7 +76,7 @@ func Compile(s compile.Scope, list []*corev3.HealthCheck, cluster Cluster) *Chec
 		cluster:    cluster,
 		source:     list[0],
 		schedule:   compileSchedule(list[0]),
-		stats:      newStats(cluster.Stats),
+		stats:      newStats(cluster.Stats, list[0].GetName()),
 		ctx:        ctx,
 		firstRound: warmup.NewGate("the first health checks of cluster " + strconv.Quote(cluster.Name)),
 	}

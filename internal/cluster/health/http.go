@@ -57,14 +57,18 @@ func (c *Checker) compileHTTP(s compile.Scope, cfg *corev3.HealthCheck_HttpHealt
 	return e
 }
 
+// compileAuthority returns "" if there is only the cluster's name, and that cannot be a host.
+// Control planes write names such as "httproute/default/api/rule/0".
 func (c *Checker) compileAuthority(s compile.Scope, configured string) string {
-	authority := cmp.Or(configured, c.cluster.Name)
-	checkAuthority(s, authority)
-	return authority
+	checkAuthority(s, configured)
+	if configured == "" && httpguts.ValidHostHeader(c.cluster.Name) {
+		return c.cluster.Name
+	}
+	return configured
 }
 
 func checkAuthority(s compile.Scope, authority string) {
-	if !httpguts.ValidHeaderFieldValue(authority) {
+	if !httpguts.ValidHostHeader(authority) {
 		s.Failf("write a host name here", "%q cannot be the host of a request", authority)
 	}
 }

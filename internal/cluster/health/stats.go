@@ -10,8 +10,11 @@ type checkerStats struct {
 	connections *stats.Counter
 }
 
-func newStats(cluster stats.Scope) checkerStats {
+func newStats(cluster stats.Scope, checkName string) checkerStats {
 	scope := cluster.Sub("health_check")
+	if checkName != "" {
+		scope = scope.Sub("name").Sub(checkName)
+	}
 	return checkerStats{
 		attempt:        scope.Counter("attempt"),
 		success:        scope.Counter("success"),

@@ -12,13 +12,12 @@ import (
 func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&corev3.HealthCheck{},
-			"http_health_check", "tcp_health_check", "grpc_health_check",
+			"name", "http_health_check", "tcp_health_check", "grpc_health_check",
 			"timeout", "healthy_threshold", "unhealthy_threshold", "reuse_connection", "tls_options",
 			"interval", "initial_jitter", "interval_jitter", "interval_jitter_percent",
 			"unhealthy_interval", "unhealthy_edge_interval", "healthy_edge_interval",
 			"no_traffic_interval", "no_traffic_healthy_interval",
 			"always_log_health_check_failures", "always_log_health_check_success").
-			Harmless("a cluster has one check, which goes by the cluster's name", "name").
 			Harmless("events go to the proxy's own log", "event_log_path", "event_logger", "event_service").
 			Refused("set port_value in each endpoint's health_check_config", "alt_port").
 			Refused("use http_health_check, tcp_health_check or grpc_health_check", "custom_health_check"),

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/transport"
@@ -79,6 +80,14 @@ func (t *Target) addresses() []net.Addr {
 		}
 	}
 	return moved
+}
+
+// host is the last resort for the host of a request.
+func (t *Target) host() string {
+	if address := t.addresses()[0]; httpguts.ValidHostHeader(address.String()) && address.Network() == "tcp" {
+		return address.String()
+	}
+	return "localhost"
 }
 
 // name is the endpoint's address, as the rest of the proxy logs it.

@@ -37,25 +37,32 @@ type tcpProbe struct {
 	conn   net.Conn
 }
 
-func (p *tcpProbe) check(ctx context.Context) (_ result, err error) {
-	if p.conn != nil && socket.CheckIdle(p.conn) != nil {
-		p.disconnect()
-	}
-	if p.conn == nil {
-		conn, err := p.target.Dial(ctx, p.target.addresses(), p.tls)
-		if err != nil {
-			return result{}, err
+func (p *tcpProbe) check(ctx context.Context) (result, error) {
+	if p.conn != nil && socket.CheckIdle(p.conn) == nil {
+		// A kept connection that the endpoint closed just then says nothing of its health.
+		if err := p.ask(ctx); err == nil || ctx.Err() != nil {
+			return result{verdict: passed}, err
 		}
-		p.conn = conn
 	}
+	p.disconnect()
+	conn, err := p.target.Dial(ctx, p.target.addresses(), p.tls)
+	if err != nil {
+		return result{}, err
+	}
+	p.conn = conn
+	return result{verdict: passed}, p.ask(ctx)
+}
+
+// ask keeps the connection only if it can serve the next check too.
+func (p *tcpProbe) ask(ctx context.Context) error {
 	conn := p.conn
 	stop := context.AfterFunc(ctx, func() { socket.Reset(conn) })
-	err = p.converse()
+	err := p.converse()
 	// Without both a question and an answer, only a new connection shows anything.
 	if intact := stop(); !intact || err != nil || len(p.send) == 0 || len(p.receive) == 0 {
 		p.disconnect()
 	}
-	return result{verdict: passed}, err
+	return err
 }
 
 func (p *tcpProbe) converse() error {
