@@ -18,12 +18,20 @@ func (p *Proxy) configDump(includeEndpoints bool) []proto.Message {
 	bootstrap := proto.CloneOf(p.bootstrap.Proto())
 	bootstrap.Node = p.services.Node
 	sections := []proto.Message{&adminv3.BootstrapConfigDump{Bootstrap: bootstrap, LastUpdated: timestamppb.New(p.started)}, p.clustersDump()}
+	if filters := p.discovered.ExtensionsDump(); proto.Size(filters) > 0 {
+		sections = append(sections, filters)
+	}
 	if includeEndpoints {
 		sections = append(sections, p.clusters.EndpointsDump())
 	}
 	listeners := p.listeners.Dump()
-	routes := &adminv3.RoutesConfigDump{StaticRouteConfigs: inlineRoutes(listeners)}
-	return append(sections, listeners, routes, p.services.Secrets.Dump())
+	sections = append(sections, listeners)
+	if scopes := p.discovered.ScopedRoutesDump(); proto.Size(scopes) > 0 {
+		sections = append(sections, scopes)
+	}
+	routes := p.discovered.RoutesDump()
+	routes.StaticRouteConfigs = inlineRoutes(listeners)
+	return append(sections, routes, p.services.Secrets.Dump())
 }
 
 // inlineRoutes returns the route tables that are written inside the listeners in service.
