@@ -87,12 +87,14 @@ func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
 func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	s, log, root := &p.services, opts.log, p.stats.Root()
 	p.files = filewatch.New(log)
-	p.clusters = cluster.NewManager(log, root)
+	p.clusters = cluster.NewManager(log.With("component", "upstream"), root)
 	s.Node, s.Clusters = node, p.clusters
 	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files})
-	s.Discovery = xds.NewClient(xds.Options{Log: log, Node: node, Stats: root, Files: p.files, Calls: s.Calls})
-	s.Secrets = secret.NewStore(secret.Options{Log: log, Stats: root, Discovery: s.Discovery, Files: p.files})
-	s.KeySets = jwks.NewCache(jwks.Options{Log: log, Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration()})
+	s.Discovery = xds.NewClient(xds.Options{Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls})
+	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files})
+	s.KeySets = jwks.NewCache(jwks.Options{
+		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
+	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
 	s.LogSinks.UseGRPC(p.clusters, p.files, node)
 	p.discovered = discovered.NewSet()
