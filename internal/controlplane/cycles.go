@@ -9,73 +9,80 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
-// aggregated is the name by which a [compile.Need] refers to the ADS stream.
-const aggregated = ""
-
-// FindCycles reports each ring of static clusters, and the ADS stream, in which none can
-// work before the next does. ads is the resource that ads_config was compiled in, or nil.
-func FindCycles(clusters map[string]*compile.Resource, ads *compile.Resource) {
-	search := cycleSearch{resources: make(map[string]*compile.Resource), visited: make(map[string]bool)}
-	maps.Copy(search.resources, clusters)
-	search.resources[aggregated] = ads
-	for _, name := range slices.Sorted(maps.Keys(search.resources)) {
-		search.visit(name)
+// FindCycles reports each ring of static clusters and discovery streams in which none can
+// work before the next does. ads and cds are the resources that ads_config and cds_config
+// were compiled in, and may be nil.
+func FindCycles(clusters map[string]*compile.Resource, ads, cds *compile.Resource) {
+	search := cycleSearch{clusters: clusters, ads: ads, cds: cds, visited: make(map[*compile.Resource]bool)}
+	search.visit("ADS", ads)
+	search.visit("CDS", cds)
+	for _, name := range slices.Sorted(maps.Keys(clusters)) {
+		search.visit(fmt.Sprintf("cluster %q", name), clusters[name])
 	}
 }
 
-// link is one need of a cluster, or of the ADS stream.
-type link struct {
-	from string
-	compile.Need
-}
-
 type cycleSearch struct {
-	resources map[string]*compile.Resource
-	visited   map[string]bool
+	clusters map[string]*compile.Resource
+	ads, cds *compile.Resource
+	visited  map[*compile.Resource]bool
 	// trail leads to the resource being visited.
 	trail []link
 }
 
-func (c *cycleSearch) visit(name string) {
-	if c.visited[name] || c.resources[name] == nil {
+// link is one need of a resource.
+type link struct {
+	compile.Need
+	from *compile.Resource
+	text string
+}
+
+func (c *cycleSearch) visit(name string, resource *compile.Resource) {
+	if resource == nil || c.visited[resource] {
 		return
 	}
-	c.visited[name] = true
-	for _, need := range c.resources[name].Needs() {
-		c.trail = append(c.trail, link{name, need})
-		if start := slices.IndexFunc(c.trail, func(l link) bool { return l.from == need.Cluster }); start >= 0 {
-			reportRing(c.trail[start:])
+	c.visited[resource] = true
+	for _, need := range resource.Needs() {
+		nextName, next, way := c.provider(need)
+		c.trail = append(c.trail, link{need, resource, fmt.Sprintf("%s %s %s", name, c.verb(resource, need), way)})
+		if start := slices.IndexFunc(c.trail, func(l link) bool { return l.from == next }); start >= 0 {
+			c.report(c.trail[start:])
 		} else {
-			c.visit(need.Cluster)
+			c.visit(nextName, next)
 		}
 		c.trail = c.trail[:len(c.trail)-1]
 	}
 }
 
-// reportRing fails the last link, which is the one that closes the ring.
-func reportRing(ring []link) {
-	steps := make([]string, len(ring))
-	for i, l := range ring {
-		steps[i] = l.String()
+// provider returns what must work for a need to be met, and the words for how it is met.
+func (c *cycleSearch) provider(need compile.Need) (name string, resource *compile.Resource, way string) {
+	if need.Cluster == "" {
+		return "ADS", c.ads, "over ADS"
 	}
-	last := ring[len(ring)-1]
-	fix := "get this from a file, or through a cluster that needs none of these"
-	if last.Cluster != aggregated && last.Secret != "" {
-		fix = "get this secret from a file, or through a cluster of its own that does not use it"
+	name = fmt.Sprintf("cluster %q", need.Cluster)
+	if static := c.clusters[need.Cluster]; static != nil {
+		return name, static, "through " + name
 	}
-	last.Scope.Failf(fix, "this is a cycle, so none of it could ever start: %s", strings.Join(steps, ", and "))
+	return "CDS", c.cds, "through " + name + ", which only CDS can deliver"
 }
 
-func (l link) String() string {
-	what := "its configuration"
-	if l.Secret != "" {
-		what = fmt.Sprintf("secret %q", l.Secret)
-	}
+func (c *cycleSearch) verb(from *compile.Resource, need compile.Need) string {
 	switch {
-	case l.from == aggregated:
-		return fmt.Sprintf("ADS goes through cluster %q", l.Cluster)
-	case l.Cluster == aggregated:
-		return fmt.Sprintf("cluster %q needs %s from ADS", l.from, what)
+	case from == c.ads || from == c.cds:
+		return "comes"
+	case need.Secret != "":
+		return fmt.Sprintf("needs secret %q", need.Secret)
 	}
-	return fmt.Sprintf("cluster %q needs %s through cluster %q", l.from, what, l.Cluster)
+	return "needs part of its configuration"
+}
+
+// report fails the ring's last cluster, where the cure usually lies.
+func (c *cycleSearch) report(ring []link) {
+	steps, blamed := make([]string, len(ring)), ring[0]
+	for i, l := range ring {
+		if steps[i] = l.text; l.from != c.ads && l.from != c.cds {
+			blamed = l
+		}
+	}
+	fix := "get this from a file, or through a static cluster that needs none of these"
+	blamed.Scope.Failf(fix, "this is a cycle, so none of it could ever start: %s", strings.Join(steps, ", and "))
 }

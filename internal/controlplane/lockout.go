@@ -122,7 +122,7 @@ func (l *lockouts) describe() []string {
 	defer l.mu.Unlock()
 	var lines []string
 	for _, standing := range l.standing {
-		lines = append(lines, fmt.Sprintf("locked out since %s: %s", standing.since.UTC().Format(time.RFC3339), standing.describe(time.Now())))
+		lines = append(lines, fmt.Sprintf("since %s: %s", standing.since.UTC().Format(time.RFC3339), standing.describe(time.Now())))
 	}
 	slices.Sort(lines)
 	return lines
