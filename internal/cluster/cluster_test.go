@@ -293,7 +293,8 @@ func TestHandlerWaitsUntilWarm(t *testing.T) {
 			}()
 		}
 		synctest.Wait()
-		r.manager.Add(r.cluster, []*warmup.Gate{gate})
+		r.ctx.Await(gate)
+		r.manager.Add(r.cluster, r.resource)
 		synctest.Wait()
 		impatient.Cancel(context.DeadlineExceeded)
 		if err := <-results; !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "the secret") {
@@ -329,7 +330,16 @@ func (c *instantConn) Close() {
 func TestWarmPathDoesNotAllocate(t *testing.T) {
 	server := newServer(t)
 	server.StartTLS()
-	r := start(t, at(server.Listener.Addr())+withTLS("")+withHTTP(useHTTP1+"upstream_http_protocol_options { auto_sni: true }"))
+	plain := at(server.Listener.Addr()) + withTLS("") + withHTTP(useHTTP1+"upstream_http_protocol_options { auto_sni: true }")
+	judged := "outlier_detection {} common_lb_config { locality_weighted_lb_config {} } " + withTLS("") + tcpChecks("seconds: 3600") +
+		"load_assignment {" + inZone("a", 1, listed(server.Listener.Addr(), "")) + inZone("b", 2, listed(server.Listener.Addr(), "")) + "}"
+	for name, config := range map[string]string{"plain": plain, "judged and weighted": judged} {
+		t.Run(name, func(t *testing.T) { wantNoAllocations(t, start(t, config)) })
+	}
+}
+
+func wantNoAllocations(t *testing.T, r *rig) {
+	check(t, warmup.Wait(t.Context(), r.resource.Gates(), false))
 	r.cluster.pools.NewClient = func(conn net.Conn, _ bool, owner codec.ConnOwner) codec.ClientConn {
 		return &instantConn{conn, owner, message.Response{Status: 404}}
 	}

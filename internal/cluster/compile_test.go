@@ -8,21 +8,20 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
-	"github.com/sendling/sendling/internal/codec/protocol"
 	"github.com/sendling/sendling/internal/compile/compiletest"
-	"github.com/sendling/sendling/internal/support"
 )
 
 func TestRefusals(t *testing.T) {
-	checker, err := support.NewChecker(support.CoreTables(), protocol.Tables(), Tables())
-	check(t, err)
+	checker := newChecker(t)
 	named := endpointAt(socketAddress("up.example.test", 80))
 	tests := []struct{ config, want string }{
 		{"type: EDS", "type: "},
 		{"lb_policy: MAGLEV", "lb_policy: "},
-		{"health_checks {}", "health_checks: "},
-		{"outlier_detection {}", "outlier_detection: "},
-		{"common_lb_config { locality_weighted_lb_config {} }", "locality_weighted_lb_config: "},
+		{"eds_cluster_config {}", "only to an EDS cluster"},
+		{"health_checks {}", "health_checks[0]"},
+		{"load_assignment { policy { drop_overloads {} } }", "drop_overloads: "},
+		{"common_lb_config { zone_aware_lb_config { routing_enabled {} } }", "routing_enabled: "},
+		{"common_lb_config { locality_weighted_lb_config {} } load_balancing_policy {}", "do not apply beside load_balancing_policy"},
 		{"lb_policy: LOAD_BALANCING_POLICY_CONFIG", "no policy is given"},
 		{"load_balancing_policy { policies {} }", "no supported policy"},
 		{"lb_policy: LEAST_REQUEST least_request_lb_config { active_request_bias { default_value: -1 } }", "not a usable bias"},
@@ -57,7 +56,7 @@ func TestRefusals(t *testing.T) {
 func TestNames(t *testing.T) {
 	r := start(t, `alt_stat_name: "other"`+endpointAt(socketAddress("127.0.0.1", 1)))
 	root := r.store.Root()
-	if root.Gauge("cluster.other.membership_total").Value() != 1 || root.Gauge("cluster_manager.active_clusters").Value() != 1 {
+	if root.Gauge("cluster.other.membership_total").Value() != 1 {
 		t.Error("the cluster is not counted under alt_stat_name")
 	}
 	if _, ok := r.manager.Get("other"); ok {

@@ -18,9 +18,11 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/xds"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -45,12 +47,18 @@ func newRig(t *testing.T) *rig {
 	r := &rig{t: t, resource: compiletest.NewResource(t)}
 	log := r.resource.Scope().Log()
 	r.manager = NewManager(log, r.store.Root())
-	secrets := secret.NewStore(secret.Options{Log: log, Stats: r.store.Root(), Clusters: r.manager})
+	files := filewatch.New(log)
+	discovery := xds.NewClient(xds.Options{Log: log, Stats: r.store.Root(), Files: files})
+	secrets := secret.NewStore(secret.Options{Log: log, Stats: r.store.Root(), Discovery: discovery, Files: files})
+	// This keeps the statistics readable once the cluster is released.
+	r.store.Root().Sub("cluster.up").Hold()
 	r.ctx = extension.Context{Scope: r.resource.Scope(), Services: &extension.Services{
-		Registry: testFilters(), Clusters: r.manager, Secrets: secrets, RootStats: r.store.Root(),
+		Registry: testFilters(), Clusters: r.manager, Secrets: secrets, Discovery: discovery, RootStats: r.store.Root(),
 	}}
 	t.Cleanup(func() {
+		discovery.Close()
 		secrets.Close()
+		files.Close()
 		r.manager.Close()
 	})
 	return r
