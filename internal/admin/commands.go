@@ -72,9 +72,10 @@ func (h *handler) quit(w http.ResponseWriter, q query) *refusal {
 	if refused := q.allowOnly(); refused != nil {
 		return refused
 	}
-	defer h.source.Quit()
-	defer http.NewResponseController(w).Flush() //nolint:errcheck // a client that has gone still asked
-	return writeOK(w)
+	writeOK(w)
+	_ = http.NewResponseController(w).Flush() // A client that has gone still asked.
+	h.source.Quit()
+	return nil
 }
 
 func (h *handler) drainListeners(w http.ResponseWriter, q query) *refusal {

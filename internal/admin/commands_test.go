@@ -55,7 +55,7 @@ func TestCommands(t *testing.T) {
 		{"/drain_listeners?inboundonly&graceful", "", 200, "{Graceful:true InboundOnly:true SkipExit:false}"},
 		{"/drain_listeners?graceful&skip_exit", "", 200, "{Graceful:true InboundOnly:false SkipExit:true}"},
 		{"/drain_listeners?skip_exit", "", 400, ""},
-		{"/drain_listeners?gracefull", "", 400, ""},
+		{"/drain_listeners?gently", "", 400, ""},
 		{"/healthcheck/fail", "", 200, "failed true"},
 		{"//healthcheck/ok", "", 200, "failed false"},
 		{"/reopen_logs", "", 200, "reopen"},
