@@ -8,6 +8,7 @@ import (
 	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/codec/protocol"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/discovered"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/listener"
@@ -24,7 +25,7 @@ import (
 func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
-		listener.Tables(), cluster.Tables(), route.Tables(), discovered.Tables(), transport.Tables(), secret.Tables(),
+		listener.Tables(), cluster.Tables(), route.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(),
 	)
 }

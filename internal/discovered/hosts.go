@@ -41,7 +41,7 @@ func (r *routeFeed) shareHosts(user extension.Context, source *corev3.ConfigSour
 		stats: r.managerStats.Sub("vhds").Labelled("envoy_rds_route_config", r.name),
 	}
 	h := share(r.set, user, r.hostFeeds, from, func(f *feed) *hostFeed {
-		f.ready = warmup.NewGate(fmt.Sprintf("what the virtual hosts of route configuration %q refer to", r.name))
+		f.ready = warmup.NewGate(fmt.Sprintf("the virtual hosts of route configuration %q", r.name))
 		f.ctx.Stats.Counter("config_reload")
 		h := &hostFeed{feed: f, routes: r, warmth: f.newWaiter(), base: base, merged: base}
 		f.ctx.OnRelease(func() { h.members.releaseAllBut(nil) })

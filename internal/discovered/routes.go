@@ -68,7 +68,7 @@ func (s *Set) shareRoutes(user extension.Context, key feedKey, source *corev3.Co
 		stats: user.Stats.Sub("rds").Labelled("envoy_rds_route_config", key.name),
 	}
 	r := share(s, user, s.routes, from, func(f *feed) *routeFeed {
-		f.ready = warmup.NewGate(fmt.Sprintf("the virtual hosts of route configuration %q", key.name))
+		f.ready = warmup.NewGate(fmt.Sprintf("what route configuration %q refers to", key.name))
 		f.ctx.Stats.Counter("config_reload")
 		r := &routeFeed{
 			feed: f, name: key.name, managerStats: user.Stats, warmth: f.newWaiter(), dump: s.routeDumps.reserve(f.ctx.Scope, key.name),
