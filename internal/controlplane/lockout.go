@@ -53,7 +53,7 @@ func (l *lockouts) replace(old *lockout, r *refusal) *lockout {
 			current.since = old.since
 		}
 		l.standing[key] = current
-		l.log.Error("locked out: " + r.describe(time.Now()) + "; the last configuration stays in use, and a new credential is tried at once")
+		l.log.Error("locked out: " + r.describe(time.Now()) + "; a new credential is tried as soon as it comes")
 	}
 	current.sessions++
 	l.leave(old)

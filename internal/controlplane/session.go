@@ -60,10 +60,7 @@ func (s *Session) Begin() {
 	if s.unfollow == nil {
 		s.open()
 	}
-	credentials := s.own
-	if cluster := s.service.cluster; cluster != "" {
-		credentials = slices.Concat(s.service.dialer.opts.Clusters.Credentials(cluster), s.own)
-	}
+	credentials := s.credentials()
 	next := make([]watched, len(credentials))
 	for i, c := range credentials {
 		next[i] = watched{c, c.Changed()}
@@ -71,6 +68,13 @@ func (s *Session) Begin() {
 	s.noteChanges()
 	s.endAttempt()
 	s.watched, s.unanswered = next, true
+}
+
+func (s *Session) credentials() []compile.Credential {
+	if s.service.cluster == "" {
+		return s.own
+	}
+	return slices.Concat(s.service.dialer.opts.Clusters.Credentials(s.service.cluster), s.own)
 }
 
 func (s *Session) open() {
@@ -165,7 +169,9 @@ func (s *Session) failed(err error) (time.Duration, []watched) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.endAttempt()
-	if s.noteChanges() {
+	// The cluster itself may have come, or been replaced, during the attempt.
+	same := slices.EqualFunc(s.watched, s.credentials(), func(w watched, c compile.Credential) bool { return w.Credential == c })
+	if s.noteChanges() || !same {
 		// Whatever the server thought of the old credential is of no interest now.
 		return 0, nil
 	}

@@ -145,6 +145,19 @@ func TestAnOldRotationEarnsOnePromptAttempt(t *testing.T) {
 	})
 }
 
+func TestAClusterThatComesDuringTheAttemptIsNotMisjudged(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		s := f.session(f.service(patient))
+		s.Begin()
+		f.secrets = []compile.Credential{newSecret(compile.TokenCredential, "token")}
+		if waited := retry(t, s, errDenied); waited != 0 {
+			t.Errorf("waited %v", waited)
+		}
+		f.wantLockouts()
+	})
+}
+
 func TestALockoutIsReportedOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		// A bubble's clock starts with the year 2000.

@@ -20,6 +20,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/fetch/fetchtest"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/secret/oauth2"
@@ -50,7 +51,10 @@ type fixture struct {
 func newFixture(t *testing.T, clientSecretSource string) *fixture {
 	f := &fixture{T: t}
 	clusters := fetchtest.Clusters{"idp": f.serve}
-	store := secret.NewStore(secret.Options{Log: slog.New(slog.DiscardHandler), Stats: f.stats.Root(), Clusters: clusters})
+	log := slog.New(slog.DiscardHandler)
+	files := filewatch.New(log)
+	t.Cleanup(files.Close)
+	store := secret.NewStore(secret.Options{Log: log, Stats: f.stats.Root(), Files: files})
 	t.Cleanup(store.Close)
 	store.Define(compiletest.NewResource(t).Scope(),
 		compiletest.Parse(t, &tlsv3.Secret{}, `name:"cs" generic_secret{secret{`+clientSecretSource+`}}`))
@@ -314,4 +318,33 @@ func TestBadConfiguration(t *testing.T) {
 		_, resource := newFixture(t, `inline_string:"x"`).compile(config)
 		compiletest.WantProblem(t, resource, want)
 	}
+}
+
+func TestEveryUserNeedsTheEndpointAndPresentsOnlyTheToken(t *testing.T) {
+	run(t, func(f *fixture) {
+		for range 2 {
+			handle, resource := f.start(basicClient)
+			if needs := resource.Needs(); len(needs) != 1 || needs[0].Cluster != "idp" || needs[0].Secret != handle.Name() {
+				f.Errorf("needs = %v", needs)
+			}
+			if credentials := resource.Credentials(); !slices.Equal(credentials, []compile.Credential{handle}) {
+				f.Errorf("credentials = %v", credentials)
+			}
+		}
+	})
+}
+
+func TestATokensExpiryIsKnownAfterItIsDropped(t *testing.T) {
+	run(t, func(f *fixture) {
+		expires := time.Now().Add(100 * time.Second)
+		handle, _ := f.start(basicClient)
+		f.wantToken(handle, "first")
+		f.answerWith(refuseConnection)
+		for _, held := range []bool{true, false} {
+			if state := handle.State(); state.Kind != compile.TokenCredential || state.Held != held || !state.Expires.Equal(expires) {
+				f.Errorf("state = %+v, want held %t and expiry %v", state, held, expires)
+			}
+			time.Sleep(time.Hour)
+		}
+	})
 }
