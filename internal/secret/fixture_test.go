@@ -12,10 +12,13 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/xds"
 	"github.com/sendling/sendling/internal/xds/xdstest"
 )
 
@@ -29,23 +32,37 @@ type fixture struct {
 	s        compile.Scope
 	stats    stats.Store
 	log      xdstest.Log
+
+	files     *filewatch.Watcher
+	calls     *controlplane.Dialer
+	discovery *xds.Client
 }
 
 // newFixture takes the handler of the cluster "sds", which may be nil.
 func newFixture(t *testing.T, sds message.Handler) *fixture {
 	f := &fixture{t: t, resource: compiletest.NewResource(t)}
 	f.s = f.resource.Scope()
-	f.Store = secret.NewStore(secret.Options{
-		Log: f.log.Logger(), Stats: f.stats.Root(), Node: &corev3.Node{Id: "n", Cluster: "c"}, Clusters: xdstest.Clusters{"sds": sds},
-	})
+	log, root := f.log.Logger(), f.stats.Root()
+	f.files = filewatch.New(log)
+	f.calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: xdstest.Clusters{"sds": sds}, Files: f.files})
+	f.discovery = xds.NewClient(xds.Options{Log: log, Node: &corev3.Node{Id: "n", Cluster: "c"}, Stats: root, Files: f.files, Calls: f.calls})
+	f.Store = secret.NewStore(secret.Options{Log: log, Stats: root, Discovery: f.discovery, Files: f.files})
 	t.Cleanup(f.Close)
 	return f
+}
+
+func (f *fixture) Close() {
+	f.discovery.Close()
+	f.Store.Close()
+	f.calls.Close()
+	f.files.Close()
 }
 
 func (f *fixture) start() {
 	f.t.Helper()
 	compiletest.Start(f.t, f.resource)
 	f.Start()
+	f.discovery.Start()
 }
 
 func (f *fixture) counter(name string) uint64 { return f.stats.Root().Counter(name).Value() }

@@ -88,8 +88,8 @@ func TestUsersShareASubscription(t *testing.T) {
 	server := xdstest.NewServer(t)
 	server.Set("1", tokenSecret("token", inline("one")))
 	f := newFixture(t, server)
-	f.start()
 	h := f.Token(f.s, fromSDS(t, "token"))
+	f.start()
 	awaitToken(t, h, "one")
 	<-f.resource.Gates()[0].Settled()
 
@@ -97,13 +97,13 @@ func TestUsersShareASubscription(t *testing.T) {
 	if f.Token(second.Scope(), fromSDS(t, "token", "initial_fetch_timeout {seconds: 1} resource_api_version: V3")) != h || !second.Gates()[0].IsOpen() {
 		t.Error("a new fetch timeout lost the secret")
 	}
-	f.resource.Release()
+	f.discovery.Update(f.resource.Release)
 	server.Set("2", tokenSecret("token", inline("two")))
 	awaitToken(t, h, "two")
 	if server.Streams() != 1 {
 		t.Errorf("%d streams, want 1", server.Streams())
 	}
-	second.Release()
+	f.discovery.Update(second.Release)
 	xdstest.Eventually(t, "the stream's end", func() bool { return server.Streams() == 0 })
 }
 

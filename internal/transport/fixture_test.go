@@ -20,10 +20,13 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/xds"
 )
 
 func must[T any](value T, err error) T {
@@ -95,8 +98,9 @@ func (b *lockedBuffer) String() string {
 // noClusters lets a secret be named that then never comes.
 type noClusters struct{}
 
-func (noClusters) Require(compile.Scope, string)  {}
-func (noClusters) Handler(string) message.Handler { return nil }
+func (noClusters) Require(compile.Scope, string)           {}
+func (noClusters) Handler(string) message.Handler          { return nil }
+func (noClusters) Credentials(string) []compile.Credential { return nil }
 
 type fixture struct {
 	t        *testing.T
@@ -112,9 +116,14 @@ func newFixture(t *testing.T) *fixture {
 	f.deps.Log = slog.New(slog.NewTextHandler(&f.warnings, nil))
 	f.resource = compile.NewResource(compile.Env{Log: f.deps.Log, LookupEnv: os.LookupEnv}, "")
 	f.deps.Stats = new(stats.Store).Root()
-	f.deps.Secrets = secret.NewStore(secret.Options{
-		Log: slog.New(slog.DiscardHandler), Stats: f.deps.Stats, Node: &corev3.Node{Id: "test", Cluster: "test"}, Clusters: noClusters{},
+	log := slog.New(slog.DiscardHandler)
+	files := filewatch.New(log)
+	t.Cleanup(files.Close)
+	discovery := xds.NewClient(xds.Options{
+		Log: log, Stats: f.deps.Stats, Node: &corev3.Node{Id: "test", Cluster: "test"},
+		Calls: controlplane.NewDialer(controlplane.Options{Log: log, Stats: f.deps.Stats, Clusters: noClusters{}}),
 	})
+	f.deps.Secrets = secret.NewStore(secret.Options{Log: log, Stats: f.deps.Stats, Discovery: discovery, Files: files})
 	t.Cleanup(f.deps.Secrets.Close)
 	t.Cleanup(f.resource.Release)
 	return f

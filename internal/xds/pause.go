@@ -9,9 +9,9 @@ type pauses struct {
 	resumed chan struct{}
 }
 
-// Pause holds back the requests of a type, answers included, until resume is called. A
-// new stream still asks at once for what the last one had asked for. Pauses nest, and
-// either call may be made with or without the lock.
+// Pause holds back the aggregated stream's requests of a type, answers included, until
+// resume is called. A new stream still asks at once for a type that the last one had asked
+// for. Pauses nest, and either call may be made with or without the lock.
 func (c *Client) Pause(t Type) (resume func()) {
 	p := &c.pauses
 	p.mu.Lock()

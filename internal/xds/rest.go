@@ -10,8 +10,6 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/sendling/sendling/internal/backoff"
@@ -57,7 +55,7 @@ func (r *restTransport) prepare(s compile.Scope, t *topic) { refuseDeltaOnly(s, 
 func (r *restTransport) run(ctx context.Context, f *feed) {
 	session := r.service.Session()
 	defer session.Close()
-	for awaitResume(ctx, f) {
+	for ctx.Err() == nil {
 		session.Begin()
 		err := r.poll(ctx, f)
 		delay := r.refresh + rand.N(r.refresh)
@@ -71,21 +69,6 @@ func (r *restTransport) run(ctx context.Context, f *feed) {
 		_ = session.Retry(waiting, err)
 		cancel()
 	}
-}
-
-// awaitResume waits out a pause of the feed's type, and reports whether the feed still runs.
-func awaitResume(ctx context.Context, f *feed) bool {
-	for ctx.Err() == nil {
-		resumed := f.client.pauses.check(f.topics[0].kind)
-		if resumed == nil {
-			return true
-		}
-		select {
-		case <-resumed:
-		case <-ctx.Done():
-		}
-	}
-	return false
 }
 
 // poll returns why the server gave no answer. A rejected update is one.
@@ -156,20 +139,5 @@ func (r *restTransport) exchange(call *message.Request) (data []byte, modified b
 	case http.StatusNotModified:
 		return nil, false, nil
 	}
-	return nil, false, httpFailure(reply.Status)
-}
-
-// httpFailure is an HTTP status. Its gRPC form is how a session knows a refused credential.
-type httpFailure int
-
-func (f httpFailure) Error() string { return fmt.Sprintf("HTTP status %d", int(f)) }
-
-func (f httpFailure) GRPCStatus() *status.Status {
-	switch f {
-	case http.StatusUnauthorized:
-		return status.New(codes.Unauthenticated, f.Error())
-	case http.StatusForbidden:
-		return status.New(codes.PermissionDenied, f.Error())
-	}
-	return status.New(codes.Unavailable, f.Error())
+	return nil, false, fmt.Errorf("HTTP status %d", reply.Status)
 }

@@ -176,7 +176,7 @@ func (s *stream) collectTopic(out *outbox, t *topic) {
 	}
 	// A pause may be waiting for the very resources that a server sends only once it is asked for these.
 	reopening := t.askedBefore && !talk.opened
-	if resumed := s.feed.client.pauses.check(t.kind); resumed != nil && !reopening {
+	if resumed := s.feed.client.pauses.check(t.kind); resumed != nil && s.aggregated && !reopening {
 		if out.resumed == nil {
 			out.resumed = resumed
 		}

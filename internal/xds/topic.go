@@ -92,7 +92,10 @@ func (t *topic) prune() {
 // receive takes a response, and returns the reason to reject it.
 func (t *topic) receive(resp *response) error {
 	if resp.err == nil {
-		resp.resources = slices.DeleteFunc(resp.resources, func(r Resource) bool { return !t.keeps(r.Name) })
+		resp.resources = slices.DeleteFunc(resp.resources, func(r Resource) bool {
+			// A delta server would not report the removal of what it no longer takes us to have.
+			return !t.keeps(r.Name) || resp.incremental && !t.talk.asked.covers(r.Name)
+		})
 		resp.err = t.checkHeartbeats(resp)
 	}
 	if resp.err != nil {

@@ -45,7 +45,7 @@ type fixture struct {
 
 func newFixture(t *testing.T, config, secretValue string, idp message.HandlerFunc) *fixture {
 	f, clusters := new(fixture), fetchtest.Clusters{"idp": idp}
-	store := secret.NewStore(secret.Options{Log: slog.New(slog.DiscardHandler), Stats: f.stats.Root(), Clusters: clusters})
+	store := secret.NewStore(secret.Options{Log: slog.New(slog.DiscardHandler), Stats: f.stats.Root()})
 	t.Cleanup(store.Close)
 	f.resource = compile.NewResource(compile.Env{Log: slog.New(slog.NewTextHandler(&f.log, nil))}, "")
 	t.Cleanup(f.resource.Release)

@@ -43,14 +43,33 @@ const prefixSize = 5
 func (s *Stream) Recv(t testing.TB) *discoveryv3.DiscoveryRequest {
 	t.Helper()
 	req := new(discoveryv3.DiscoveryRequest)
-	frame, err := s.Request.Body.Next()
-	if err == nil {
-		err = proto.Unmarshal(frame[prefixSize:], req)
-	}
-	if err != nil {
+	if err := s.Read(req); err != nil {
 		t.Fatal(err)
 	}
 	return req
+}
+
+// Read waits for the client's next request, of either protocol.
+func (s *Stream) Read(req proto.Message) error {
+	frame, err := s.Request.Body.Next()
+	if err != nil {
+		return err
+	}
+	return proto.Unmarshal(frame[prefixSize:], req)
+}
+
+// Write sends a response of either protocol, unless the client has left.
+func (s *Stream) Write(resp proto.Message) error {
+	payload, err := proto.Marshal(resp)
+	if err != nil {
+		return err
+	}
+	select {
+	case s.frames <- append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(payload))), payload...):
+		return nil
+	case <-s.Request.Context().Done():
+		return s.Request.Err()
+	}
 }
 
 // Push sends resources, under the nonce "nonce-" and the version, and returns the client's answer.
@@ -60,8 +79,9 @@ func (s *Stream) Push(t testing.TB, version string, resources ...proto.Message) 
 	for _, resource := range resources {
 		resp.Resources = append(resp.Resources, pack(t, resource))
 	}
-	payload := pack(t, resp).GetValue()
-	s.frames <- append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(payload))), payload...)
+	if err := s.Write(resp); err != nil {
+		t.Fatal(err)
+	}
 	return s.Recv(t)
 }
 

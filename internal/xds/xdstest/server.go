@@ -3,13 +3,20 @@ package xdstest
 import (
 	"context"
 	"net"
+	"net/http/httptest"
 	"slices"
 	"sync"
 	"testing"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/service/cluster/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/service/endpoint/v3"
+	extensionv3 "github.com/envoyproxy/go-control-plane/envoy/service/extension/v3"
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/service/listener/v3"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/service/route/v3"
+	runtimev3 "github.com/envoyproxy/go-control-plane/envoy/service/runtime/v3"
 	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/types"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/v3"
@@ -28,10 +35,12 @@ import (
 // Forbidden is a name that a [Server] ends the stream for, as SPIRE does for one that is not the caller's.
 const Forbidden = "forbidden"
 
-// Server is go-control-plane's SDS server on grpc-go. As a handler, it is a cluster that leads there.
+// Server is go-control-plane's server on grpc-go, with every service and the REST gateway.
+// As a handler, it is a cluster that leads there.
 type Server struct {
 	t     testing.TB
-	cache cache.SnapshotCache
+	cache cache.Cache
+	xds   server.Server
 	conns sync.WaitGroup
 
 	mu       sync.Mutex
@@ -45,9 +54,21 @@ type oneGroup struct{}
 
 func (oneGroup) ID(*corev3.Node) string { return "" }
 
-// NewServer starts a server, which stops with the test.
-func NewServer(t testing.TB) *Server {
-	s := &Server{t: t, cache: cache.NewSnapshotCache(false, oneGroup{}, nil)}
+// NewServer starts a server of snapshots, which stops with the test.
+func NewServer(t testing.TB) *Server { return NewServerOf(t, NewSnapshots(false)) }
+
+// NewSnapshots returns a cache for all nodes alike. With ads, it is silent until a request names all that it has of a type.
+func NewSnapshots(ads bool) cache.SnapshotCache { return cache.NewSnapshotCache(ads, oneGroup{}, nil) }
+
+// NewServerOf starts a server of any cache.
+func NewServerOf(t testing.TB, resources cache.Cache) *Server {
+	s := &Server{t: t, cache: resources}
+	opened := func(context.Context, int64, string) error { s.countStream(1); return nil }
+	closed := func(int64, *corev3.Node) { s.countStream(-1) }
+	s.xds = server.NewServer(t.Context(), resources, server.CallbackFuncs{
+		StreamOpenFunc: opened, StreamClosedFunc: closed, StreamRequestFunc: s.record,
+		DeltaStreamOpenFunc: opened, DeltaStreamClosedFunc: closed,
+	})
 	s.Start()
 	t.Cleanup(func() {
 		s.Stop()
@@ -63,11 +84,16 @@ func (s *Server) Start() {
 		s.t.Fatal(err)
 	}
 	grpcServer := grpc.NewServer(grpc.WaitForHandlers(true))
-	secretv3.RegisterSecretDiscoveryServiceServer(grpcServer, server.NewServer(s.t.Context(), s.cache, server.CallbackFuncs{
-		StreamOpenFunc:    func(context.Context, int64, string) error { s.countStream(1); return nil },
-		StreamClosedFunc:  func(int64, *corev3.Node) { s.countStream(-1) },
-		StreamRequestFunc: s.record,
-	}))
+	discoveryv3.RegisterAggregatedDiscoveryServiceServer(grpcServer, s.xds)
+	clusterv3.RegisterClusterDiscoveryServiceServer(grpcServer, s.xds)
+	endpointv3.RegisterEndpointDiscoveryServiceServer(grpcServer, s.xds)
+	extensionv3.RegisterExtensionConfigDiscoveryServiceServer(grpcServer, s.xds)
+	listenerv3.RegisterListenerDiscoveryServiceServer(grpcServer, s.xds)
+	routev3.RegisterRouteDiscoveryServiceServer(grpcServer, s.xds)
+	routev3.RegisterScopedRoutesDiscoveryServiceServer(grpcServer, s.xds)
+	routev3.RegisterVirtualHostDiscoveryServiceServer(grpcServer, s.xds)
+	runtimev3.RegisterRuntimeDiscoveryServiceServer(grpcServer, s.xds)
+	secretv3.RegisterSecretDiscoveryServiceServer(grpcServer, s.xds)
 	s.conns.Go(func() { _ = grpcServer.Serve(listener) })
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -105,9 +131,19 @@ func (s *Server) Set(version string, secrets ...*tlsv3.Secret) {
 	for _, secret := range secrets {
 		resources = append(resources, secret)
 	}
-	snapshot, err := cache.NewSnapshot(version, map[resource.Type][]types.Resource{resource.SecretType: resources})
+	s.SetAll(version, resources...)
+}
+
+// SetAll replaces the snapshot.
+func (s *Server) SetAll(version string, resources ...types.Resource) {
+	byType := map[resource.Type][]types.Resource{resource.SecretType: nil, resource.ClusterType: nil, resource.ListenerType: nil}
+	for _, r := range resources {
+		url := resource.APITypePrefix + string(proto.MessageName(r))
+		byType[url] = append(byType[url], r)
+	}
+	snapshot, err := cache.NewSnapshot(version, byType)
 	if err == nil {
-		err = s.cache.SetSnapshot(s.t.Context(), "", snapshot)
+		err = s.cache.(cache.SnapshotCache).SetSnapshot(s.t.Context(), "", snapshot)
 	}
 	if err != nil {
 		s.t.Fatal(err)
@@ -136,7 +172,19 @@ func (s *Server) RoundTrip(req *message.Request) (*message.Response, error) {
 	if address == "" {
 		return nil, &message.UpstreamError{Reason: message.ConnectFailure}
 	}
+	if !req.IsGRPC() {
+		return s.serveREST(req)
+	}
 	return RoundTrip(address, req, &s.conns)
+}
+
+func (s *Server) serveREST(req *message.Request) (*message.Response, error) {
+	gateway := server.HTTPGateway{Server: s.xds}
+	// The status says all that a client would learn of an error.
+	body, code, _ := gateway.ServeHTTP(httptest.NewRequestWithContext(req.Context(), req.Method, req.Path, message.BodyReader(req.Body)))
+	resp := message.NewResponse(code)
+	resp.Body = message.BytesBody(body)
+	return resp, nil
 }
 
 // RoundTrip sends req on an HTTP/2 connection of its own, which counts in conns until it closes.

@@ -27,6 +27,9 @@ func (c Clusters) Require(s compile.Scope, name string) {
 // Handler returns the named handler.
 func (c Clusters) Handler(name string) message.Handler { return c[name] }
 
+// Credentials returns none.
+func (Clusters) Credentials(string) []compile.Credential { return nil }
+
 // Eventually waits for a condition, and ends the test if it does not come to hold.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
