@@ -18,17 +18,17 @@ type weightedEntries struct {
 	entries []*Entry
 	weights runtimekeys.UintsValue
 	dice    dice
+	// nowhere answers 404, as Envoy does, while the runtime makes the weights add up to nothing or to too much.
+	nowhere *Entry
 	// header, if not empty, may carry the number to pick by, so that several proxies agree.
 	header string
 }
 
-// pick returns nil, as Envoy finds no route, if the runtime has made the weights add up to
-// nothing or to too much.
 func (w *weightedEntries) pick(req *message.Request) *Entry {
 	weights := w.weights.Load()
 	total, usable := sumWeights(weights)
 	if !usable {
-		return nil
+		return w.nowhere
 	}
 	point, i := w.number(req)%total, 0
 	for ; point >= weights[i]; i++ {
@@ -66,6 +66,10 @@ func (c *compiler) weighted(ctx extension.Context, cfg *routev3.WeightedCluster,
 		}
 		weights = append(weights, uint64(cluster.GetWeight().GetValue()))
 		w.entries = append(w.entries, c.weightedEntry(ctx.Field("clusters").Index(i), cluster, *route))
+	}
+	if len(keys) > 0 {
+		w.nowhere = new(*route)
+		w.nowhere.forwarding, w.nowhere.reply = nil, &Reply{status: 404}
 	}
 	w.weights = runtimekeys.Uints(ctx.Scope, keys, weights)
 	if total, usable := sumWeights(weights); !usable {

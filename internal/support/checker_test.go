@@ -147,3 +147,30 @@ func TestWriteMarkdown(t *testing.T) {
 		t.Errorf("page = %q, want %q", page.String(), want)
 	}
 }
+
+func TestUnknownFieldPolicies(t *testing.T) {
+	source := &corev3.DataSource{Specifier: &corev3.DataSource_Filename{Filename: "a"}}
+	support.AddUnknownField(source.ProtoReflect(), "colour")
+	for policy, want := range map[support.UnknownFieldPolicy]struct{ problems, notes int }{
+		support.WarnUnknown: {0, 1}, support.RejectUnknown: {1, 0}, support.IgnoreUnknown: {0, 0},
+	} {
+		checker := newChecker(t, append(support.CoreTables(), support.Honour(&tlsv3.TlsCertificate{}, "private_key"))...)
+		checker.UnknownFields = policy
+		plain, guarded := compiletest.NewResource(t), compiletest.NewResource(t)
+		checker.Check(plain.Scope(), source)
+		if len(plain.Problems()) != want.problems || len(plain.Notes()) != want.notes {
+			t.Errorf("policy %d: problems %v and notes %v, want %+v", policy, plain.Problems(), plain.Notes(), want)
+		}
+		checker.Check(guarded.Scope(), &tlsv3.TlsCertificate{PrivateKey: source})
+		compiletest.WantProblem(t, guarded, `private_key: there are unknown fields, named "colour", and here`)
+	}
+}
+
+func TestRepeatedNotesAreCutShort(t *testing.T) {
+	resource := compiletest.NewResource(t)
+	newChecker(t, largeTables()...).Check(resource.Scope(), manyRoutes(t, 30))
+	notes := resource.Notes()
+	if len(notes) != 10 || notes[9].Path != "virtual_hosts[0].routes[9].decorator" || !strings.Contains(notes[9].Text, "further places") {
+		t.Errorf("notes = %v, want ten, of which the last says that there may be more", notes)
+	}
+}

@@ -201,7 +201,7 @@ func TestFileIsOpenedOnStartAndShared(t *testing.T) {
 			t.Fatalf("file = %v, %v, want mode 0640 at most", info, err)
 		}
 		second, secondResource := f.start(toFile(filepath.Dir(path)+"/./a.log", pathLine))
-		if first[0].sink.Load() != second[0].sink.Load() {
+		if first[0].output.(*textOutput).sink.Load() != second[0].output.(*textOutput).sink.Load() {
 			t.Error("one file has two sinks")
 		}
 

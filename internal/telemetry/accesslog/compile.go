@@ -11,6 +11,7 @@ import (
 	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	filev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/file/v3"
+	grpcv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/grpc/v3"
 	streamv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/stream/v3"
 	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/metadata/v3"
 	noqueryv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/req_without_query/v3"
@@ -28,7 +29,7 @@ const defaultFormat = `[%START_TIME%] "%REQ(:METHOD)% %REQ(X-ENVOY-ORIGINAL-PATH
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return append(filterTables(),
+	return append(slices.Concat(filterTables(), grpcTables()),
 		support.Honour(&accesslogv3.AccessLog{}, "name", "filter", "typed_config"),
 		support.Honour(&filev3.FileAccessLog{}, "path", "format", "json_format", "typed_json_format", "log_format"),
 		support.Honour(&streamv3.StdoutAccessLog{}, "log_format"),
@@ -52,9 +53,7 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 		if cfg.GetFilter() != nil {
 			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter())
 		}
-		var path string
-		if path, l.layout = compileDestination(s.Field("typed_config"), cfg.GetTypedConfig()); l.layout != nil {
-			ss.attach(s, l, path)
+		if l.output = ss.compileOutput(s, cfg.GetTypedConfig()); l.output != nil {
 			loggers = append(loggers, l)
 		}
 	}
@@ -81,49 +80,61 @@ func union(a, b []string) []string {
 	return slices.Compact(all)
 }
 
-func (ss *Sinks) attach(s compile.Scope, l *logger, path string) {
+func (ss *Sinks) attach(s compile.Scope, path string, layout layout) output {
+	o := &textOutput{layout: layout}
 	s.OnStart(func() error {
 		k, err := ss.acquire(path)
 		if err != nil {
 			return fmt.Errorf("%s: cannot open the access log: %w", s.Path(), err)
 		}
-		l.sink.Store(k)
+		o.sink.Store(k)
 		return nil
 	})
 	s.OnRelease(func() {
-		if k := l.sink.Load(); k != nil {
+		if k := o.sink.Load(); k != nil {
 			ss.release(k)
 		}
 	})
+	return o
 }
 
-// compileDestination returns no layout if it refuses the logger's type.
-func compileDestination(s compile.Scope, packed *anypb.Any) (path string, _ layout) {
+// compileOutput returns nil if it refuses the logger. log is the AccessLog's position.
+func (ss *Sinks) compileOutput(log compile.Scope, packed *anypb.Any) output {
 	var (
 		file   filev3.FileAccessLog
 		stdout streamv3.StdoutAccessLog
 		stderr streamv3.StderrAccessLog
+		http   grpcv3.HttpGrpcAccessLogConfig
+		tcp    grpcv3.TcpGrpcAccessLogConfig
 	)
-	const fix = `set "@type" to a FileAccessLog, StdoutAccessLog or StderrAccessLog`
-	switch {
+	const fix = `set "@type" to a FileAccessLog, StdoutAccessLog, StderrAccessLog, HttpGrpcAccessLogConfig or TcpGrpcAccessLogConfig`
+	switch s := log.Field("typed_config"); {
 	case packed.MessageIs(&file):
 		if compile.Unpack(s, packed, &file) {
-			return compilePath(s.Field("path"), file.GetPath()), compileFileLayout(s, &file)
+			return ss.attach(log, compilePath(s.Field("path"), file.GetPath()), compileFileLayout(s, &file))
 		}
 	case packed.MessageIs(&stdout):
 		if compile.Unpack(s, packed, &stdout) {
-			return stdoutPath, compileLayout(s.Field("log_format"), stdout.GetLogFormat())
+			return ss.attach(log, stdoutPath, compileLayout(s.Field("log_format"), stdout.GetLogFormat()))
 		}
 	case packed.MessageIs(&stderr):
 		if compile.Unpack(s, packed, &stderr) {
-			return stderrPath, compileLayout(s.Field("log_format"), stderr.GetLogFormat())
+			return ss.attach(log, stderrPath, compileLayout(s.Field("log_format"), stderr.GetLogFormat()))
+		}
+	case packed.MessageIs(&http):
+		if compile.Unpack(s, packed, &http) {
+			return ss.compileHTTPService(s, &http)
+		}
+	case packed.MessageIs(&tcp):
+		if compile.Unpack(s, packed, &tcp) {
+			return ss.compileService(s.Field("common_config"), tcp.GetCommonConfig(), &grpcOutput{tcp: true})
 		}
 	case packed.GetTypeUrl() == "":
 		s.Fail("no type is given", fix)
 	default:
 		s.Failf(fix, "type %s is not supported as an access log", compile.TypeName(packed))
 	}
-	return "", nil
+	return nil
 }
 
 // compilePath returns the name under which loggers share a file.

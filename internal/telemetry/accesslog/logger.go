@@ -13,16 +13,34 @@ type Loggers []*logger
 type logger struct {
 	// accepts is nil if everything is logged.
 	accepts filter
-	layout  layout
-	// sink is nil until the logger's resource is started.
-	sink atomic.Pointer[sink]
+	output  output
 	// tokens belongs to the Sinks.
 	tokens *atomic.Pointer[format.TokenPlaces]
+}
+
+// output renders an entry in scratch, and queues a copy.
+type output interface {
+	write(in format.Input, scratch *[]byte)
+}
+
+// textOutput writes lines to a file or a standard stream.
+type textOutput struct {
+	layout layout
+	// sink is nil until the logger's resource is started.
+	sink atomic.Pointer[sink]
 }
 
 // layout renders one entry, with its line ending.
 type layout interface {
 	Append(dst []byte, in format.Input) []byte
+}
+
+func (o *textOutput) write(in format.Input, line *[]byte) {
+	if k := o.sink.Load(); k != nil {
+		if *line = o.layout.Append((*line)[:0], in); len(*line) > 0 {
+			k.add(*line)
+		}
+	}
 }
 
 var lineBuffers = sync.Pool{New: func() any { return new([]byte) }}
@@ -35,11 +53,9 @@ func (ls Loggers) Log(in format.Input) {
 	}
 	line := lineBuffers.Get().(*[]byte)
 	for _, l := range ls {
-		if k := l.sink.Load(); k != nil && (l.accepts == nil || l.accepts(in)) {
+		if l.accepts == nil || l.accepts(in) {
 			in.Tokens = l.tokens.Load()
-			if *line = l.layout.Append((*line)[:0], in); len(*line) > 0 {
-				k.add(*line)
-			}
+			l.output.write(in, line)
 		}
 	}
 	lineBuffers.Put(line)

@@ -14,6 +14,9 @@ import (
 	"syscall"
 	"time"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -31,12 +34,19 @@ type Sinks struct {
 	streams  map[string]io.Writer
 	log      *slog.Logger
 	counters counters
+	root     stats.Scope
+	clusters Clusters
+	files    *filewatch.Watcher
+	node     *corev3.Node
+	// sending counts the goroutines of gRPC streams, released ones too.
+	sending sync.WaitGroup
 	// tokens is replaced under mu.
 	tokens atomic.Pointer[format.TokenPlaces]
 
 	mu     sync.Mutex
 	closed bool
 	byPath map[string]*sink
+	byKey  map[streamKey]*stream
 	// running also holds the sinks that were released and are still flushing.
 	running map[*sink]struct{}
 }
@@ -59,6 +69,8 @@ func NewSinks(stdout, stderr io.Writer, log *slog.Logger, root stats.Scope) *Sin
 			dropped:      scope.Counter("write_dropped"),
 			reopenFailed: scope.Counter("reopen_failed"),
 		},
+		root:    root,
+		byKey:   make(map[streamKey]*stream),
 		byPath:  make(map[string]*sink),
 		running: make(map[*sink]struct{}),
 	}
@@ -79,6 +91,9 @@ func (ss *Sinks) Close() {
 	ss.mu.Lock()
 	ss.closed = true
 	running := slices.Collect(maps.Keys(ss.running))
+	for _, st := range ss.byKey {
+		st.stop()
+	}
 	ss.mu.Unlock()
 
 	for _, k := range running {
@@ -90,6 +105,7 @@ func (ss *Sinks) Close() {
 			ss.log.Warn("access log is stalled, so its last lines are lost", "path", k.path)
 		}
 	}
+	ss.sending.Wait()
 }
 
 func (ss *Sinks) acquire(path string) (*sink, error) {

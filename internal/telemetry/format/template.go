@@ -162,12 +162,19 @@ func (t *Template) appendEscaped(dst []byte, in Input, style escaping) []byte {
 
 // logged redacts before it cuts, so that a cut cannot hide what marks a secret.
 func (p *part) logged(in Input) value {
-	v := p.read(in)
+	v := in.redact(p.read(in))
+	if v.secrecy == injected || v.secrecy == confidential {
+		return v
+	}
+	return v.cut(p.limit)
+}
+
+func (in Input) redact(v value) value {
 	switch v.secrecy {
 	case injected, confidential:
-		return text(message.Redacted)
+		v.kind, v.text = textKind, message.Redacted
 	case mayHoldQuery:
 		v.text = in.Tokens.redactQuery(v.text)
 	}
-	return v.cut(p.limit)
+	return v
 }

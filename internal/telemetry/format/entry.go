@@ -1,0 +1,219 @@
+package format
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+// ExtraFields names, in lower case, what an entry holds besides the usual headers.
+type ExtraFields struct{ RequestHeaders, ResponseHeaders, ResponseTrailers []string }
+
+// TCPEntry returns the entry of a gRPC access log for a connection.
+func (in Input) TCPEntry() *datav3.TCPAccessLogEntry {
+	return &datav3.TCPAccessLogEntry{
+		CommonProperties: in.commonProperties(),
+		ConnectionProperties: &datav3.ConnectionProperties{
+			ReceivedBytes: uint64(in.Info.BytesReceived.Load()),
+			SentBytes:     uint64(in.Info.BytesSent.Load()),
+		},
+	}
+}
+
+// HTTPEntry returns the entry of a gRPC access log for an exchange, redacted as a line of text is.
+func (in Input) HTTPEntry(extra ExtraFields) *datav3.HTTPAccessLogEntry {
+	entry := &datav3.HTTPAccessLogEntry{
+		CommonProperties: in.commonProperties(),
+		ProtocolVersion:  httpVersion(in.Info.Protocol),
+		Request:          in.requestProperties(extra.RequestHeaders),
+		Response: &datav3.HTTPResponseProperties{
+			ResponseBodyBytes:   uint64(in.Info.BytesSent.Load()),
+			ResponseCodeDetails: validText(in.Info.Details),
+			ResponseHeaders:     in.namedFields(responseHeader, extra.ResponseHeaders),
+			ResponseTrailers:    in.namedFields(responseTrailer, extra.ResponseTrailers),
+		},
+	}
+	if in.Response != nil {
+		entry.Response.ResponseCode = wrapperspb.UInt32(uint32(in.Response.Status))
+		entry.Response.ResponseHeadersBytes = headerBytes(&in.Response.Header) + uint64(len(":status")+len("200"))
+	}
+	return entry
+}
+
+func (in Input) requestProperties(extra []string) *datav3.HTTPRequestProperties {
+	header := func(name string) string { return in.entryText(requestHeader(in, name)) }
+	properties := &datav3.HTTPRequestProperties{
+		RequestMethod:    corev3.RequestMethod(corev3.RequestMethod_value[header(":method")]),
+		Scheme:           header(":scheme"),
+		Authority:        header(":authority"),
+		Path:             header(":path"),
+		UserAgent:        header("user-agent"),
+		Referer:          header("referer"),
+		ForwardedFor:     header("x-forwarded-for"),
+		RequestId:        header("x-request-id"),
+		OriginalPath:     header(originalPath),
+		RequestBodyBytes: uint64(in.Info.BytesReceived.Load()),
+		RequestHeaders:   in.namedFields(requestHeader, extra),
+	}
+	if in.Request != nil {
+		properties.RequestHeadersBytes = headerBytes(&in.Request.Header)
+		for _, name := range [...]string{":method", ":scheme", ":authority", ":path"} {
+			if value, found := in.Request.Lookup(name); found {
+				properties.RequestHeadersBytes += uint64(len(name) + len(value))
+			}
+		}
+	}
+	return properties
+}
+
+func headerBytes(header *message.Header) (size uint64) {
+	for _, field := range header.Fields() {
+		size += uint64(len(field.Name) + len(field.Value))
+	}
+	return size
+}
+
+func (in Input) namedFields(lookup func(Input, string) value, names []string) map[string]string {
+	if len(names) == 0 {
+		return nil
+	}
+	fields := make(map[string]string, len(names))
+	for _, name := range names {
+		if v := lookup(in, name); v.kind != missingKind {
+			fields[name] = in.entryText(v)
+		}
+	}
+	return fields
+}
+
+func (in Input) entryText(v value) string { return validText(in.redact(v).text) }
+
+// validText mends what a protobuf string cannot hold, as Envoy does.
+func validText(text string) string { return strings.ToValidUTF8(text, "!") }
+
+func httpVersion(protocol message.Protocol) datav3.HTTPAccessLogEntry_HTTPVersion {
+	switch protocol {
+	case message.HTTP10:
+		return datav3.HTTPAccessLogEntry_HTTP10
+	case message.HTTP11:
+		return datav3.HTTPAccessLogEntry_HTTP11
+	case message.HTTP2:
+		return datav3.HTTPAccessLogEntry_HTTP2
+	}
+	return datav3.HTTPAccessLogEntry_PROTOCOL_UNSPECIFIED
+}
+
+func (in Input) commonProperties() *datav3.AccessLogCommon {
+	info := in.Info
+	common := &datav3.AccessLogCommon{
+		AccessLogType:                  datav3.AccessLogType_DownstreamEnd,
+		DownstreamRemoteAddress:        clientAddress(in).proto(),
+		DownstreamDirectRemoteAddress:  peerAddress(in).proto(),
+		DownstreamLocalAddress:         listenerAddress(in).proto(),
+		UpstreamRemoteAddress:          upstreamAddress(in).proto(),
+		UpstreamLocalAddress:           fromNet(info.Upstream.LocalAddr).proto(),
+		UpstreamCluster:                validText(info.Upstream.Cluster),
+		UpstreamTransportFailureReason: validText(info.Upstream.TransportFailure),
+		UpstreamRequestAttemptCount:    uint32(info.Upstream.Attempts),
+		StartTime:                      timestamppb.New(info.Start),
+		Duration:                       durationpb.New(in.Duration()),
+		ResponseFlags:                  responseFlags(info.Flags),
+		TlsProperties:                  tlsProperties(info.Conn),
+		StreamId:                       in.entryText(requestHeader(in, "x-request-id")),
+		ConnectionTerminationDetails:   in.entryText(terminationDetails(in)),
+	}
+	if in.isTCP() {
+		common.AccessLogType = datav3.AccessLogType_TcpConnectionEnd
+	}
+	if answered := info.Upstream.Answered; !answered.IsZero() {
+		common.TimeToFirstUpstreamRxByte = durationpb.New(answered.Sub(info.Start))
+	}
+	if in.Response != nil {
+		common.TimeToLastDownstreamTxByte = common.Duration
+	}
+	if info.Route != nil {
+		common.RouteName = info.Route.Name()
+	}
+	if len(info.Metadata) > 0 {
+		common.Metadata = &corev3.Metadata{FilterMetadata: info.Metadata}
+	}
+	return common
+}
+
+func (a address) proto() *corev3.Address {
+	switch {
+	case a.ip.IsValid():
+		return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
+			Address: a.ip.Addr().String(), PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(a.ip.Port())},
+		}}}
+	case a.name != "":
+		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: validText(a.name)}}}
+	}
+	return nil
+}
+
+func responseFlags(flags message.Flags) *datav3.ResponseFlags {
+	if flags == 0 {
+		return nil
+	}
+	has := func(flag message.Flags) bool { return flags&flag != 0 }
+	return &datav3.ResponseFlags{
+		NoHealthyUpstream:                has(message.NoHealthyUpstream),
+		UpstreamRequestTimeout:           has(message.UpstreamRequestTimeout),
+		LocalReset:                       has(message.LocalReset),
+		UpstreamRemoteReset:              has(message.UpstreamRemoteReset),
+		UpstreamConnectionFailure:        has(message.UpstreamConnectionFailure),
+		UpstreamConnectionTermination:    has(message.UpstreamConnectionTermination),
+		UpstreamOverflow:                 has(message.UpstreamOverflow),
+		NoRouteFound:                     has(message.NoRouteFound),
+		DownstreamConnectionTermination:  has(message.DownstreamConnectionTermination),
+		UpstreamRetryLimitExceeded:       has(message.UpstreamRetryLimitExceeded),
+		StreamIdleTimeout:                has(message.StreamIdleTimeout),
+		DownstreamProtocolError:          has(message.DownstreamProtocolError),
+		UpstreamMaxStreamDurationReached: has(message.UpstreamMaxStreamDuration),
+		DurationTimeout:                  has(message.DurationTimeout),
+		UpstreamProtocolError:            has(message.UpstreamProtocolError),
+		NoClusterFound:                   has(message.NoClusterFound),
+		DownstreamRemoteReset:            has(message.DownstreamRemoteReset),
+		InvalidEnvoyRequestHeaders:       has(message.InvalidEnvoyRequestHeaders),
+	}
+}
+
+func tlsProperties(conn *message.Conn) *datav3.TLSProperties {
+	if conn == nil || conn.TLS == nil {
+		return nil
+	}
+	return &datav3.TLSProperties{
+		// Both number the versions in order.
+		TlsVersion:                 datav3.TLSProperties_TLSv1 + datav3.TLSProperties_TLSVersion(conn.TLS.Version-tls.VersionTLS10),
+		TlsCipherSuite:             wrapperspb.UInt32(uint32(conn.TLS.CipherSuite)),
+		TlsSniHostname:             validText(conn.TLS.ServerName),
+		LocalCertificateProperties: certificateProperties(localCertificate(conn)),
+		PeerCertificateProperties:  certificateProperties(peerCertificate(conn)),
+	}
+}
+
+func certificateProperties(cert *x509.Certificate) *datav3.TLSProperties_CertificateProperties {
+	if cert == nil {
+		return nil
+	}
+	type altName = datav3.TLSProperties_CertificateProperties_SubjectAltName
+	properties := &datav3.TLSProperties_CertificateProperties{Subject: validText(Subject(cert)), Issuer: validText(Issuer(cert))}
+	for _, uri := range cert.URIs {
+		properties.SubjectAltName = append(properties.SubjectAltName,
+			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Uri{Uri: validText(uri.String())}})
+	}
+	for _, name := range cert.DNSNames {
+		properties.SubjectAltName = append(properties.SubjectAltName,
+			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Dns{Dns: validText(name)}})
+	}
+	return properties
+}
