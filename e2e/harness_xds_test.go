@@ -145,6 +145,7 @@ func (c *controlPlane) restart() {
 }
 
 // set replaces the snapshot. Each resource is a mapping with an "@type", as xdsResource makes.
+// The types go out in any order, so send a new cluster a version before a listener that names it.
 func (c *controlPlane) set(version string, resourcesYAML ...string) {
 	c.t.Helper()
 	var messages []proto.Message

@@ -44,7 +44,7 @@ var buildSendling = sync.OnceValues(func() (string, error) {
 		return "", err
 	}
 	args := []string{"build", "-o", filepath.Join(binDir, "sendling")}
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if raceEnabled() {
 		args = append(args, "-race")
 	}
 	if output, err := exec.Command("go", append(args, "../cmd/sendling")...).CombinedOutput(); err != nil {
@@ -52,6 +52,11 @@ var buildSendling = sync.OnceValues(func() (string, error) {
 	}
 	return args[2], nil
 })
+
+func raceEnabled() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
 
 // sendling returns a command that runs the binary, which has the race detector if the tests do.
 func sendling(t *testing.T, args ...string) *exec.Cmd {
