@@ -100,6 +100,9 @@ func (e Endpoint) Call(ctx context.Context, clusters Clusters, method string, he
 		return reply, nil
 	case errors.Is(err, message.ErrBodyTooLarge):
 		return Reply{}, fmt.Errorf("the reply's %w of %d MiB", err, maxReplySize>>20)
+	case errors.Is(errors.Unwrap(err), context.DeadlineExceeded):
+		// The error says what the call was waiting for, such as a cluster that CDS has not sent.
+		return Reply{}, fmt.Errorf("cluster %q gave no reply within %v: %w", e.cluster, e.timeout, err)
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return Reply{}, fmt.Errorf("cluster %q gave no whole reply within %v", e.cluster, e.timeout)
 	}

@@ -1,7 +1,9 @@
 package fetch_test
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -88,4 +90,17 @@ func TestLocalReplyIsNotBlamedOnTheEndpoint(t *testing.T) {
 	if _, err := endpoint.Call(t.Context(), clusters, "GET", nil, nil); err == nil || !strings.Contains(err.Error(), want) {
 		t.Errorf("error = %v, want %q", err, want)
 	}
+}
+
+func TestATimeoutSaysWhatWasAwaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		clusters := fetchtest.Clusters{"idp": func(req *message.Request) (*message.Response, error) {
+			<-req.Context().Done()
+			return nil, fmt.Errorf("waiting for CDS: %w", context.Cause(req.Context()))
+		}}
+		endpoint, _ := compileURI(t, clusters, "https://idp.test/", time.Second)
+		if _, err := endpoint.Call(t.Context(), clusters, "GET", nil, nil); !strings.Contains(fmt.Sprint(err), "within 1s: waiting for CDS") {
+			t.Errorf("the call ended in %v", err)
+		}
+	})
 }

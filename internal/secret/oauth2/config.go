@@ -103,7 +103,7 @@ type counters struct {
 }
 
 func newCounters(scope stats.Scope) counters {
-	// Dashboards for Envoy expect this one. It stays at zero, as an unknown cluster refuses the configuration.
+	// Dashboards for Envoy expect this one. It stays at zero, as a call waits for a cluster that is yet to come.
 	scope.Counter("token_fetch_failed_on_cluster_not_found")
 	return counters{
 		requested: scope.Counter("token_requested"),
