@@ -184,6 +184,7 @@ func responseFlags(flags message.Flags) *datav3.ResponseFlags {
 		NoClusterFound:                   has(message.NoClusterFound),
 		DownstreamRemoteReset:            has(message.DownstreamRemoteReset),
 		InvalidEnvoyRequestHeaders:       has(message.InvalidEnvoyRequestHeaders),
+		NoFilterConfigFound:              has(message.NoFilterConfigFound),
 	}
 }
 
