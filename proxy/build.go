@@ -41,6 +41,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	if s.Checker, err = newChecker(s.Registry); err != nil {
 		return nil, err
 	}
+	s.Checker.UnknownFields = opts.unknownFields
 
 	cfg := bootstrap.Proto()
 	settings, ctx := s.Open("", compile.Without(cfg, "static_resources"))
