@@ -65,11 +65,17 @@ func (s *Services) Start() error {
 	return errors.Join(errs...)
 }
 
+// maxProblems bounds the error for a resource that makes one mistake in thousands of routes.
+const maxProblems = 20
+
 // describeProblems leaves out those that only follow from one before them.
 func describeProblems(subject string, problems []*compile.Problem) error {
 	var errs []error
 	var reported []compile.Path
 	for _, p := range problems {
+		if len(errs) == maxProblems {
+			return errors.Join(append(errs, fmt.Errorf("%s: there are more problems", subject))...)
+		}
 		if p.Path != "" && slices.ContainsFunc(reported, p.Path.Within) {
 			continue
 		}
