@@ -142,6 +142,21 @@ func TestANameThatWasDroppedInACrossedRequestIsAskedForAfresh(t *testing.T) {
 	})
 }
 
+func TestWhatWasIgnoredIsAskedForAfreshByAWildcard(t *testing.T) {
+	aggregated(t, sotwAPI, func(_ *testing.T, r *rig, accept func() *peer) {
+		cds := xds.ClusterType()
+		r.watch(ads, cds, "a")
+		p := accept()
+		p.take()
+		resume := r.Pause(cds)
+		p.state(cds, "1", cluster("a", "1"), cluster("b", "1"))
+		p.expect()
+		r.watch(ads, cds)
+		resume()
+		p.expect("Cluster [a] v1 n1", "Cluster [* a] v1 n1")
+	})
+}
+
 func TestAWildcardIsSpelledOutAmongNames(t *testing.T) {
 	for api, want := range map[string][]string{
 		sotwAPI:  {"Cluster [* a]", "Cluster [*]", "Cluster"},
@@ -309,9 +324,9 @@ func TestHeartbeatsRemoveNothing(t *testing.T) {
 		p.take()
 		p.state(cds, "1", cluster("a", "1"), xdstest.WithTTL(t, "b", time.Second, cluster("b", "1")))
 		p.state(cds, "1", xdstest.WithTTL(t, "b", time.Minute, nil))
-		time.Sleep(time.Minute - 1)
+		time.Sleep(time.Minute - time.Nanosecond)
 		c.expect("apply 1 a", "apply 1 b")
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		c.expect("expired b")
 	})
 }

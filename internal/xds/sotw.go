@@ -52,21 +52,21 @@ func (p sotw) requests(t *topic, wanted interest, node func() *corev3.Node) []pr
 		// Dropping them in a request that the server cannot ignore makes the next one ask afresh.
 		requests = append(requests, p.request(t, wanted.without(lost), node()))
 	}
-	if len(talk.answers) == 0 {
+	if len(talk.answers) == 0 && !wanted.wildcard {
 		talk.dropped = append(talk.dropped, talk.asked.without(wanted).names...)
 	}
 	return append(requests, p.request(t, wanted, node()))
 }
 
-// lost returns the doubtful names that are wanted again.
+// lost returns the doubtful names that are wanted again, and the wildcard that would cover them.
 func (sotw) lost(t *topic, wanted interest) interest {
-	names := slices.DeleteFunc(t.talk.doubtful, func(name string) bool { return !wanted.lists(name) || t.held[name] != nil })
+	names := slices.DeleteFunc(t.talk.doubtful, func(name string) bool { return !wanted.covers(name) || t.held[name] != nil })
 	t.talk.doubtful = nil
 	if !t.talk.explicit {
 		return interest{}
 	}
 	slices.Sort(names)
-	return interest{names: names}
+	return interest{wildcard: true, names: names}
 }
 
 // request answers the last response alone, since a request supersedes those before it.
