@@ -156,6 +156,9 @@ func (m *Manager) Require(s compile.Scope, name string) {
 func (m *Manager) fixForUnknown() string {
 	const worthListing = 8
 	fix := "define it under static_resources.clusters"
+	if m.allowLate {
+		fix = "send it over CDS first, " + fix
+	}
 	var known []string
 	for name := range m.slots.Range {
 		if known = append(known, fmt.Sprintf("%q", name)); len(known) > worthListing {
