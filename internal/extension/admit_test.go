@@ -12,7 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/support"
 )
 
-func TestOneMistakeInThousandsOfRoutesIsReportedBriefly(t *testing.T) {
+func TestErrorsAreBriefAndNotesGoWithTheirResource(t *testing.T) {
 	checker, err := support.NewChecker(support.CoreTables())
 	if err != nil {
 		t.Fatal(err)
@@ -35,8 +35,8 @@ func TestOneMistakeInThousandsOfRoutesIsReportedBriefly(t *testing.T) {
 	}
 
 	resource, err := admit(func(route Context) { route.Harmless("nothing reads it") })
-	if notes := services.Notes.List(); err != nil || len(notes) != 6 {
-		t.Fatalf("notes = %q, %v", notes, err)
+	if notes := services.Notes.List(); err != nil || len(notes) != 10000 {
+		t.Fatalf("%d notes, %v", len(notes), err)
 	}
 	if resource.Release(); len(services.Notes.List()) > 0 {
 		t.Error("the notes outlive their resource")

@@ -18,21 +18,13 @@ type Notes struct {
 	holders map[string]int
 }
 
-// Keep lists the resource's notes until it is released, and logs those that are new. A note
-// that many fields share, as in a long list of routes, is given for the first few only.
+// Keep lists the resource's notes until it is released, and logs those that are new.
 func (n *Notes) Keep(resource *compile.Resource, locate func(compile.Path) string) {
-	const maxRepeats = 5
-	repeats := make(map[string]int)
 	for _, note := range resource.Notes() {
-		level, text := slog.LevelWarn, note.Text
 		if note.Harmless {
-			level, text = slog.LevelInfo, "left out: "+text
-		}
-		switch repeats[note.Text]++; {
-		case repeats[note.Text] <= maxRepeats:
-			n.Add(resource.Scope(), level, locate(note.Path)+": "+text)
-		case repeats[note.Text] == maxRepeats+1:
-			n.Add(resource.Scope(), level, locate(note.Path)+", and any more like it: "+text)
+			n.Add(resource.Scope(), slog.LevelInfo, locate(note.Path)+": left out: "+note.Text)
+		} else {
+			n.Add(resource.Scope(), slog.LevelWarn, locate(note.Path)+": "+note.Text)
 		}
 	}
 }
