@@ -73,9 +73,9 @@ func Example_controlPlane() {
 	discoveryv3.RegisterAggregatedDiscoveryServiceServer(plane, server.NewServer(context.Background(), snapshots, nil))
 	go func() { _ = plane.Serve(socket) }()
 	defer plane.Stop()
-	push := func(version, cluster string) {
+	push := func(version string, port uint32) {
 		snapshot, _ := cache.NewSnapshot(version, map[resource.Type][]types.Resource{
-			resource.ListenerType: {sample.MakeTCPListener("ingress", 9000, cluster)},
+			resource.ListenerType: {sample.MakeTCPListener("ingress", port, "backend")},
 			resource.ClusterType:  {sample.MakeCluster(sample.Ads, "backend")},
 			resource.EndpointType: {sample.MakeEndpoint("backend", uint32(backend.Listener.Addr().(*net.TCPAddr).Port))},
 		})
@@ -99,12 +99,12 @@ static_resources:
       endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: %d}}}}]}]
 `, socket.Addr().(*net.TCPAddr).Port))
 
-	push("1", "backend")
+	push("1", 9000)
 	if err := p.WaitForVersion(resource.ListenerType, "1"); err != nil {
 		t.Fatal(err)
 	}
 
-	push("2", "") // a TCP proxy without a cluster
+	push("2", 70000) // there is no such port
 	fmt.Println("rejected:", p.WaitForVersion(resource.ListenerType, "2") != nil)
 
 	// Version 1 still serves.
