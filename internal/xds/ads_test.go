@@ -159,8 +159,8 @@ func TestWhatWasIgnoredIsAskedForAfreshByAWildcard(t *testing.T) {
 
 func TestAWildcardIsSpelledOutAmongNames(t *testing.T) {
 	for api, want := range map[string][]string{
-		sotwAPI:  {"Cluster [* a]", "Cluster [*]", "Cluster"},
-		deltaAPI: {"Cluster +[* a]", "Cluster -[a]", "Cluster -[*]"},
+		sotwAPI:  {"Cluster [* a]", "Cluster [*]"},
+		deltaAPI: {"Cluster +[* a]", "Cluster -[a]"},
 	} {
 		aggregated(t, api, func(_ *testing.T, r *rig, accept func() *peer) {
 			all, p := r.watch(ads, xds.ClusterType()), accept()
@@ -170,7 +170,7 @@ func TestAWildcardIsSpelledOutAmongNames(t *testing.T) {
 			named.release()
 			p.expect(want[1])
 			all.release()
-			p.expect(want[2])
+			p.expect()
 		})
 	}
 }

@@ -60,6 +60,8 @@ type conversation struct {
 	// explicit is true once a name was sent. Until then an empty list means the wildcard,
 	// and afterwards it means nothing at all.
 	explicit bool
+	// legacy is true if the first request had no names.
+	legacy bool
 	// stale is true if the subscriptions may differ from asked. repeat calls for a request even if not.
 	stale, repeat bool
 
@@ -106,8 +108,8 @@ func (c *conversation) owe(a answer) {
 
 // next returns what the next request is to ask for.
 func (c *conversation) next(wanted interest) interest {
-	if wanted.empty() && c.opened && !c.explicit {
-		// A wildcard that was asked for by an empty list cannot be taken back by one.
+	if wanted.empty() && c.legacy {
+		// An empty list is still the wildcard to a server that has heard no name, or ignored them as stale.
 		return c.asked
 	}
 	return wanted
@@ -115,6 +117,7 @@ func (c *conversation) next(wanted interest) interest {
 
 // ask records a request.
 func (c *conversation) ask(i interest) {
+	c.legacy = c.legacy || !c.opened && len(i.names) == 0
 	c.opened, c.asked, c.explicit = true, i, c.explicit || len(i.names) > 0
 }
 

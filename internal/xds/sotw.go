@@ -50,7 +50,11 @@ func (p sotw) requests(t *topic, wanted interest, node func() *corev3.Node) []pr
 	var requests []proto.Message
 	if lost := p.lost(t, wanted); len(lost.names) > 0 {
 		// Dropping them in a request that the server cannot ignore makes the next one ask afresh.
-		requests = append(requests, p.request(t, wanted.without(lost), node()))
+		rest := wanted.without(lost)
+		if rest.empty() {
+			rest = talk.asked.without(lost)
+		}
+		requests = append(requests, p.request(t, rest, node()))
 	}
 	if len(talk.answers) == 0 && !wanted.wildcard {
 		talk.dropped = append(talk.dropped, talk.asked.without(wanted).names...)
