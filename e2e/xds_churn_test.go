@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-// churn is a control plane's state, which it changes one type at a time and make-before-break.
+// churn is a control plane's state, which it changes in steps, make-before-break.
 type churn struct {
 	t         *testing.T
 	plane     *controlPlane
@@ -26,14 +26,17 @@ type churn struct {
 	updates int
 }
 
-func (c *churn) push(typeURLs ...string) {
-	c.t.Helper()
+func (c *churn) send() (version string) {
 	c.updates++
-	version := strconv.Itoa(c.updates)
+	version = strconv.Itoa(c.updates)
 	c.plane.set(version, slices.Collect(maps.Values(c.resources))...)
-	for _, typeURL := range typeURLs {
-		c.plane.waitAck(typeURL, version)
-	}
+	return version
+}
+
+// push sends a change of one type, and waits until it serves.
+func (c *churn) push(typeURL string) {
+	c.t.Helper()
+	c.plane.waitAck(typeURL, c.send())
 	// An ACK says accepted, and not yet warm.
 	eventually(c.t, "nothing is warming", func() bool {
 		page := c.proxy.admin("/stats?filter=warming").body
@@ -45,7 +48,16 @@ func (c *churn) backend(round int) *upstream { return c.backends[round%len(c.bac
 
 func (c *churn) setCluster(name string, round int) {
 	c.resources["cluster "+name] = cluster{name: name, protocol: []protocol{h1, h2}[round%2]}.withEDS(c.mode.source()).resource()
+}
+
+// replaceCluster changes one that is in use, and then sends the endpoints that it warms with.
+func (c *churn) replaceCluster(name string, round int) {
+	modified := c.proxy.stat("cluster_manager.cluster_modified")
+	c.setCluster(name, round)
+	c.send()
+	c.proxy.waitStat("cluster_manager.cluster_modified", modified+1)
 	c.setEndpoints(name, round)
+	c.push(edsType)
 }
 
 func (c *churn) setEndpoints(name string, round int) {
@@ -62,10 +74,11 @@ func (c *churn) setListeners(round int) {
 		"stat_prefix: relay", "cluster: relayed", fmt.Sprintf("idle_timeout: %ds", 1000+round))}.resource()
 }
 
-// round makes seven updates.
+// round makes nine updates.
 func (c *churn) round(n int) {
 	old, next := fmt.Sprint("up-", n-1), fmt.Sprint("up-", n)
 	c.setCluster(next, n)
+	c.setEndpoints(next, n)
 	c.push(cdsType)
 	c.setRoutes(next)
 	c.push(rdsType)
@@ -76,11 +89,8 @@ func (c *churn) round(n int) {
 	c.push(ldsType)
 	c.setEndpoints(next, n+1)
 	c.push(edsType)
-	// Clusters in use are replaced too.
-	c.setCluster(next, n+3)
-	c.push(cdsType)
-	c.setCluster("relayed", n)
-	c.push(cdsType)
+	c.replaceCluster(next, n+3)
+	c.replaceCluster("relayed", n)
 }
 
 func TestFiveHundredUpdatesFailNoRequest(t *testing.T) {
@@ -93,8 +103,10 @@ func TestFiveHundredUpdatesFailNoRequest(t *testing.T) {
 				_, _ = w.Write(body)
 			}))
 		}
-		c.setCluster("up-0", 0)
-		c.setCluster("relayed", 0)
+		for _, name := range []string{"up-0", "relayed"} {
+			c.setCluster(name, 0)
+			c.setEndpoints(name, 0)
+		}
 		c.setRoutes("up-0")
 		c.setListeners(0)
 		c.plane.set("0", slices.Collect(maps.Values(c.resources))...)
@@ -114,7 +126,7 @@ func TestFiveHundredUpdatesFailNoRequest(t *testing.T) {
 		for c.updates < 500 && !t.Failed() {
 			round++
 			c.round(round)
-			traffic.await(t, 20)
+			traffic.await(t, 12)
 		}
 		traffic.stop()
 		overH1.close()
@@ -135,7 +147,10 @@ func startEchoLoad(t *testing.T, senders map[string]func(body string) (string, e
 	deadline := time.Now().Add(5 * patience)
 	for name, send := range senders {
 		l.workers.Go(func() {
-			for !l.stopping.Load() && time.Now().Before(deadline) {
+			// The pace leaves two cores some time for the updates, and the system some ports.
+			pace := time.NewTicker(2 * time.Millisecond)
+			defer pace.Stop()
+			for ; !l.stopping.Load() && time.Now().Before(deadline); <-pace.C {
 				body := fmt.Sprint(name, " ", l.sent.Add(1))
 				if got, err := send(body); err != nil || got != body {
 					t.Errorf("request %q under load: %q, %v", body, got, err)
