@@ -12,7 +12,11 @@ import (
 
 func TestAResponseOfTwentyMegabytes(t *testing.T) {
 	forEachMode(t, func(t *testing.T, mode xdsMode) {
-		const count = 50_000
+		count, size := 50_000, 20_000_000
+		if raceEnabled() {
+			// Far slower there, and a quarter is still above gRPC's default limit.
+			count, size = count/4, size/4
+		}
 		path := func(i int) string { return fmt.Sprintf("/%05d/%s", i, strings.Repeat("x", 400)) }
 		host := &routev3.VirtualHost{Name: "all", Domains: []string{"*"}}
 		for i := range count {
@@ -22,7 +26,7 @@ func TestAResponseOfTwentyMegabytes(t *testing.T) {
 			})
 		}
 		routes := &routev3.RouteConfiguration{Name: "routes", VirtualHosts: []*routev3.VirtualHost{host}}
-		wantEqual(t, "the routes take 20 MB", proto.Size(routes) > 20e6, true)
+		wantEqual(t, "the routes are large enough", proto.Size(routes) > size, true)
 
 		plane := startControlPlane(t)
 		in := decodeResource(t, listener{}.withRDS("routes", mode.source("initial_fetch_timeout: 0s")).resource())
