@@ -1,11 +1,15 @@
 package listener
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io/fs"
 	"net"
+	"os"
 	"slices"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/sendling/sendling/internal/backoff"
@@ -20,7 +24,10 @@ type boundSocket struct {
 	// claimants are the versions that have the address, under the configuration's lock.
 	claimants []*listener
 	// socket is nil until the first of them starts.
-	socket net.Listener
+	socket  net.Listener
+	network string
+	// mode is what a Unix socket's permissions were last set to, or zero if they are defaultMode.
+	mode, defaultMode fs.FileMode
 
 	target atomic.Pointer[listener]
 	// retargeted wakes a connection that waits for a target.
@@ -45,7 +52,7 @@ func (m *Manager) claim(s compile.Scope, l *listener, address Address) *boundSoc
 	}
 	b := m.sockets[key]
 	if b == nil {
-		b = &boundSocket{manager: m, retargeted: make(chan struct{}, 1)}
+		b = &boundSocket{manager: m, network: address.network, retargeted: make(chan struct{}, 1)}
 		b.open, b.markClosed = context.WithCancel(context.Background())
 		m.sockets[key] = b
 	}
@@ -55,6 +62,10 @@ func (m *Manager) claim(s compile.Scope, l *listener, address Address) *boundSoc
 			s.Field("address").Failf("give each listener an address of its own", "listener %q has the address %s too", other.name, address)
 			break
 		}
+	}
+	if b.network != address.network {
+		s.Field("address").Failf("keep ipv4_compat as it is, or remove the listener in one update and add it in the next",
+			"the socket for %s is open with the other value of ipv4_compat", address)
 	}
 	b.claimants = append(b.claimants, l)
 	if m.options.FreePorts {
@@ -75,7 +86,12 @@ func (b *boundSocket) bind(address Address, s *settings) (err error) {
 	if b.socket != nil {
 		return nil
 	}
-	if b.socket, err = address.Listen(); err != nil {
+	mode := address.mode
+	address.mode = 0
+	if b.socket, err = b.manager.listen(address); err != nil {
+		return err
+	}
+	if err := b.setMode(mode); err != nil {
 		return err
 	}
 	if b.manager.isStopped(s) {
@@ -90,6 +106,43 @@ func (b *boundSocket) bind(address Address, s *settings) (err error) {
 		case <-b.open.Done():
 		}
 	})
+	return nil
+}
+
+func (m *Manager) listen(address Address) (net.Listener, error) {
+	socket, err := address.Listen()
+	if !errors.Is(err, syscall.EADDRINUSE) {
+		return socket, err
+	}
+	var ours []*net.TCPListener
+	for _, b := range m.sockets {
+		if other, ok := b.socket.(*net.TCPListener); ok && b.open.Err() == nil && address.sharesPortWith(other.Addr()) {
+			ours = append(ours, other)
+		}
+	}
+	if len(ours) == 0 {
+		return nil, err
+	}
+	return address.listenBeside(ours)
+}
+
+// setMode gives an open Unix socket its permissions. Zero brings back those that it was made with.
+func (b *boundSocket) setMode(mode fs.FileMode) error {
+	if mode == b.mode || b.socket == nil || b.open.Err() != nil {
+		return nil
+	}
+	path := b.socket.Addr().String()
+	if b.mode == 0 {
+		info, err := os.Stat(path)
+		if err != nil {
+			return err
+		}
+		b.defaultMode = info.Mode().Perm()
+	}
+	if err := os.Chmod(path, cmp.Or(mode, b.defaultMode)); err != nil {
+		return err
+	}
+	b.mode = mode
 	return nil
 }
 

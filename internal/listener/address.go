@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"syscall"
@@ -13,6 +14,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // Address is somewhere to listen.
@@ -63,21 +65,44 @@ func (a Address) isExclusive() bool {
 func (a Address) isAbstract() bool { return strings.HasPrefix(a.address, "@") }
 
 // Listen binds the address.
-func (a Address) Listen() (net.Listener, error) {
+func (a Address) Listen() (net.Listener, error) { return a.listen(net.ListenConfig{}) }
+
+// listenBeside binds the address although sockets of ours have its port on an address that
+// overlaps it, as 0.0.0.0 does 127.0.0.1. Other processes still find the port taken.
+func (a Address) listenBeside(ours []*net.TCPListener) (net.Listener, error) {
+	for _, other := range ours {
+		raw, err := other.SyscallConn()
+		if err == nil {
+			err = allowOverlap(raw)
+		}
+		if err != nil {
+			return nil, explainBindFailure(a, err)
+		}
+	}
+	return a.listen(net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error { return allowOverlap(raw) }})
+}
+
+// sharesPortWith reports whether other is a different address with the same port.
+func (a Address) sharesPortWith(other net.Addr) bool {
+	own, err := netip.ParseAddrPort(a.address)
+	return err == nil && own.Port() == socket.AddrPort(other).Port() && a.address != other.String()
+}
+
+func (a Address) listen(config net.ListenConfig) (net.Listener, error) {
 	if a.network == "unix" && !a.isAbstract() {
 		removeStaleSocket(a.address)
 	}
-	config := net.ListenConfig{KeepAlive: -1}
-	socket, err := config.Listen(context.Background(), a.network, a.address)
+	config.KeepAlive = -1
+	bound, err := config.Listen(context.Background(), a.network, a.address)
 	if err != nil {
 		return nil, explainBindFailure(a, err)
 	}
 	if a.mode != 0 {
 		if err := os.Chmod(a.address, a.mode); err != nil {
-			return nil, errors.Join(err, socket.Close())
+			return nil, errors.Join(err, bound.Close())
 		}
 	}
-	return socket, nil
+	return bound, nil
 }
 
 // removeStaleSocket clears what a killed process left behind, and nothing that is in use.

@@ -22,8 +22,10 @@ const defaultBufferLimit = 1 << 20
 type listener struct {
 	name     string
 	settings *settings
-	sockets  []*boundSocket
-	chains   []*chain
+	// sockets has one for each of addresses.
+	addresses []Address
+	sockets   []*boundSocket
+	chains    []*chain
 	// fallback is the default chain, or nil.
 	fallback *chain
 	// version is nil until the listener is in service.
@@ -49,7 +51,7 @@ func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Li
 		addresses = append(addresses, CompileAddress(ctx.Scope.Field("additional_addresses").Index(i).Field("address"), extra.GetAddress()))
 	}
 	ctx.Stats = ctx.HoldStats(ctx.RootStats.Sub("listener").Labelled("envoy_listener_address", cmp.Or(cfg.GetStatPrefix(), addresses[0].String())))
-	l := &listener{name: name, settings: compileSettings(ctx, name, cfg)}
+	l := &listener{name: name, addresses: addresses, settings: compileSettings(ctx, name, cfg)}
 
 	// As in Envoy, connections stay only if nothing but filter chains has changed.
 	var reusable []*chain

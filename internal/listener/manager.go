@@ -130,9 +130,13 @@ func (k kind) Accepted(name string, v *version) {
 }
 
 func (kind) Activate(v *version) {
-	v.Compiled.version = v
-	for _, b := range v.Compiled.sockets {
-		b.retarget(v.Compiled)
+	l := v.Compiled
+	l.version = v
+	for i, b := range l.sockets {
+		if err := b.setMode(l.addresses[i].mode); err != nil {
+			l.settings.log.Error("cannot change the socket's mode; remove the listener and add it again", "error", err)
+		}
+		b.retarget(l)
 	}
 }
 
