@@ -129,7 +129,6 @@ func (s *Set[Config, Compiled]) update(name, info string, cfg Config) error {
 		return errors.New("the bootstrap defines this name, and what it defines cannot be replaced; use another name")
 	}
 	e.Failure = nil
-	compile.Canonicalise(cfg)
 	switch {
 	case e.Warming != nil && proto.Equal(e.Warming.Config, cfg):
 		return nil

@@ -9,7 +9,6 @@ import (
 	"testing/synctest"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -71,14 +70,8 @@ func (r *rig) Activate(v *Version[config, string])     { r.events = append(r.eve
 func (r *rig) Removed(name string)                     { r.events = append(r.events, "remove "+name) }
 func (r *rig) Warming(warming bool)                    { r.events = append(r.events, fmt.Sprint("warming ", warming)) }
 
-// labelled holds a map, which is encoded in a different order each time.
 func labelled(label string) config {
-	fields := make(map[string]*structpb.Value)
-	for i := range 20 {
-		fields[fmt.Sprint(i)] = structpb.NewNullValue()
-	}
-	packed, _ := anypb.New(&structpb.Struct{Fields: fields})
-	return &corev3.TypedExtensionConfig{Name: label, TypedConfig: packed}
+	return &corev3.TypedExtensionConfig{Name: label, TypedConfig: compile.Pack(&structpb.Struct{})}
 }
 
 // push takes "name=label" for a change, and a bare name for a removal.

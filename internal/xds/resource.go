@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/document"
 )
 
@@ -27,7 +28,8 @@ type Update struct {
 // Resource is one decoded resource.
 type Resource struct {
 	Name, Version string
-	// Message is shared among consumers, and must not be changed.
+	// Message is shared among consumers, and must not be changed. Its Anys have one fixed
+	// encoding, so that proto.Equal tells whether it has changed.
 	Message proto.Message
 	// TTL is nil if the resource never expires.
 	TTL *time.Duration
@@ -124,6 +126,7 @@ func (t Type) unpack(packed *anypb.Any) (proto.Message, error) {
 	if err := document.UnwrapTypedStructs(msg); err != nil {
 		return nil, fmt.Errorf("%s %q: %w", t.noun, nameOf(msg), err)
 	}
+	compile.Canonicalise(msg)
 	return msg, nil
 }
 
