@@ -37,12 +37,14 @@ func (p *Proxy) Stat(name string) (value int64, ok bool) {
 }
 
 // WaitForVersion waits until the control plane's version of a resource type is serving:
-// it has been accepted, the proxy is ready, and no listener or cluster is still warming.
+// it has been accepted, the proxy is ready, and no listener, cluster, filter or route is
+// still warming.
 // If the version is rejected, the error is the message of the NACK.
 //
 // An empty typeURL stands for every type that is subscribed to, which suits a control
 // plane that gives a whole snapshot one version. Delta xDS sends nothing for a type that
-// has not changed, so there the type must be one that did.
+// has not changed, so there the type must be one that did. With a delta stream for each
+// subscription, the first stream of the type to bring the version stands for them all.
 //
 // A version is seen only while it is the latest, so wait for one before sending the next.
 func (p *Proxy) WaitForVersion(ctx context.Context, typeURL, version string) error {
@@ -51,12 +53,11 @@ func (p *Proxy) WaitForVersion(ctx context.Context, typeURL, version string) err
 	defer context.AfterFunc(p.life, cancel)()
 
 	// The second look is for subscriptions that were made while warming.
-	for _, wait := range []func(context.Context) error{
-		func(ctx context.Context) error { return p.waitAccepted(ctx, typeURL, version) },
-		p.waitWarm,
-		func(ctx context.Context) error { return p.waitAccepted(ctx, typeURL, version) },
-	} {
-		if err := wait(ctx); err != nil {
+	for range 2 {
+		if err := p.waitAccepted(ctx, typeURL, version); err != nil {
+			return err
+		}
+		if err := p.waitWarm(ctx); err != nil {
 			return err
 		}
 	}
@@ -82,17 +83,20 @@ func (p *Proxy) waitAccepted(ctx context.Context, typeURL, version string) error
 // one, those to other servers and to files do not count.
 func progress(subscriptions []xds.Status, typeURL, version string) (behind []string, rejection error) {
 	subscriptions = slices.DeleteFunc(subscriptions, func(s xds.Status) bool { return typeURL != "" && s.TypeURL != typeURL })
-	reached := make(map[string]bool)
+	type sourceAndType struct{ source, typeURL string }
+	reached, reachedType := make(map[string]bool), make(map[sourceAndType]bool)
 	for _, s := range subscriptions {
 		if s.Rejection != nil && s.Rejection.Version == version {
 			return nil, s.Rejection.Err
 		}
 		if s.Accepted && s.Version == version {
-			reached[s.Source] = true
+			reached[s.Source], reachedType[sourceAndType{s.Source, s.TypeURL}] = true, true
 		}
 	}
 	for _, s := range subscriptions {
-		if len(reached) == 0 || reached[s.Source] && (!s.Accepted || s.Version != version) {
+		unchanged := s.Incremental && s.Rejection == nil && reachedType[sourceAndType{s.Source, s.TypeURL}]
+		current := s.Accepted && (s.Version == version || unchanged)
+		if len(reached) == 0 || reached[s.Source] && !current {
 			behind = append(behind, fmt.Sprintf("%s %q from %s is at %q", s.TypeURL, s.Names, s.Source, s.Version))
 		}
 	}
@@ -108,6 +112,9 @@ func (p *Proxy) waitWarm(ctx context.Context) error {
 	case <-p.ready:
 		if err = p.clusterSet.WaitWarm(ctx); err == nil {
 			err = p.listeners.Set().WaitWarm(ctx)
+		}
+		if err == nil {
+			err = p.awaitGates(ctx, p.discovered.Gates, false)
 		}
 	case <-ctx.Done():
 		err = context.Cause(ctx)

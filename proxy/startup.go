@@ -51,7 +51,7 @@ func (p *Proxy) warmUp(ctx context.Context) error {
 	if err := p.discover(ctx, p.lds, p.listeners.Set().WaitWarm); err != nil {
 		return err
 	}
-	if err := p.awaitGates(ctx); err != nil {
+	if err := p.awaitGates(ctx, p.gates, p.credentials.GetRequireAllBeforeReady()); err != nil {
 		return err
 	}
 	for _, missing := range p.missing() {
@@ -76,11 +76,13 @@ func (p *Proxy) discover(ctx context.Context, subscription *compile.Resource, wa
 	return waitWarm(ctx)
 }
 
-// awaitGates waits for whatever the resources now in use have not got. A push may replace
-// the one that is waiting, so it looks again after each.
-func (p *Proxy) awaitGates(ctx context.Context) error {
+// awaitGates waits for the gates that list returns under the lock. A push may replace the
+// resource that is waiting, so it looks again after each.
+func (p *Proxy) awaitGates(ctx context.Context, list func() []*warmup.Gate, requireCredentials bool) error {
 	for {
 		pushed := p.services.Discovery.Changed()
+		var gates []*warmup.Gate
+		p.services.Discovery.Update(func() { gates = list() })
 		untilPush, cancel := context.WithCancel(ctx)
 		var watching sync.WaitGroup
 		watching.Go(func() {
@@ -90,7 +92,7 @@ func (p *Proxy) awaitGates(ctx context.Context) error {
 			case <-untilPush.Done():
 			}
 		})
-		err := warmup.Wait(untilPush, p.gates(), p.credentials.GetRequireAllBeforeReady())
+		err := warmup.Wait(untilPush, gates, requireCredentials)
 		cancel()
 		watching.Wait()
 		if err == nil || ctx.Err() != nil {
@@ -99,17 +101,17 @@ func (p *Proxy) awaitGates(ctx context.Context) error {
 	}
 }
 
-func (p *Proxy) gates() (gates []*warmup.Gate) {
-	p.services.Discovery.Update(func() {
-		gates = slices.Concat(p.runtime.Gates(), p.cds.Gates(), p.clusterSet.Gates(), p.lds.Gates(), p.listeners.Set().Gates())
-	})
-	return gates
+// gates returns what the resources in use wait or waited for. It needs the lock.
+func (p *Proxy) gates() []*warmup.Gate {
+	return slices.Concat(p.runtime.Gates(), p.cds.Gates(), p.clusterSet.Gates(), p.lds.Gates(), p.listeners.Set().Gates())
 }
 
 // missing describes what the proxy has asked for and not yet received.
 func (p *Proxy) missing() []string {
+	var gates []*warmup.Gate
+	p.services.Discovery.Update(func() { gates = append(p.gates(), p.discovered.Gates()...) })
 	var missing []string
-	for _, gate := range p.gates() {
+	for _, gate := range gates {
 		if !gate.IsOpen() {
 			missing = append(missing, gate.String())
 		}

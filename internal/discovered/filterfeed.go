@@ -3,6 +3,7 @@ package discovered
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
@@ -40,6 +41,8 @@ type filterFeed[Filter any] struct {
 type filterVersion[Filter any] struct {
 	member[Filter]
 	typeName, version string
+	// promoted is opened once the version serves.
+	promoted *warmup.Gate
 	// users counts the requests or connections in the filter, and one more while it is
 	// serving. A connection can outlast many versions, and needs its routes, secrets and
 	// logs to the end.
@@ -128,7 +131,7 @@ func (c *filterFeed[Filter]) accept(resource xds.Resource) (err error) {
 		return nil
 	}
 	v := &filterVersion[Filter]{typeName: compile.TypeName(cfg.GetTypedConfig()), version: resource.Version, unused: make(chan struct{})}
-	v.packed = packed
+	v.packed, v.promoted = packed, warmup.NewGate(fmt.Sprintf("the latest version of filter %q", c.name))
 	v.resource, err = c.ctx.Admit("filter", c.name, cfg, func(ctx extension.Context) {
 		ctx = ctx.Field("typed_config")
 		ctx.Stats, ctx.FilterName = c.ctx.Stats, c.name
@@ -151,12 +154,20 @@ func (c *filterFeed[Filter]) setWarming(v *filterVersion[Filter]) {
 	c.warming = v
 }
 
+func (c *filterFeed[Filter]) gates() []*warmup.Gate {
+	if c.warming == nil {
+		return nil
+	}
+	return append(slices.Clone(c.warming.resource.Gates()), c.warming.promoted)
+}
+
 func (c *filterFeed[Filter]) review() {
 	if v := c.warming; v != nil {
 		c.readiness.stop()
 		c.promotion.whenSettled(v.resource.Gates(), func() {
 			c.warming = nil
 			c.serve(v)
+			v.promoted.Open()
 			c.review()
 		})
 		return

@@ -132,13 +132,14 @@ func (r *routeFeed) accept(resource xds.Resource) (err error) {
 	return nil
 }
 
-func (r *routeFeed) review() {
-	var gates []*warmup.Gate
-	if r.accepted != nil {
-		gates = slices.Clone(r.accepted.resource.Gates())
+func (r *routeFeed) gates() []*warmup.Gate {
+	if r.accepted == nil {
+		return nil
 	}
-	r.whenAnswered(r.warmth, gates, r.ready.Open)
+	return slices.Clone(r.accepted.resource.Gates())
 }
+
+func (r *routeFeed) review() { r.whenAnswered(r.warmth, r.gates(), r.ready.Open) }
 
 // publish puts the accepted version in service, unless it still waits for its virtual hosts.
 func (r *routeFeed) publish() {

@@ -156,13 +156,15 @@ func (c *scopeFeed) countScopes(change int) {
 	c.ctx.Stats.Gauge("active_scopes").Add(int64(change))
 }
 
-func (c *scopeFeed) review() {
-	if c.ready.IsOpen() {
-		return
-	}
-	var gates []*warmup.Gate
+func (c *scopeFeed) gates() (gates []*warmup.Gate) {
 	for _, m := range c.members {
 		gates = append(gates, m.resource.Gates()...)
 	}
-	c.whenAnswered(c.warmth, gates, c.ready.Open)
+	return gates
+}
+
+func (c *scopeFeed) review() {
+	if !c.ready.IsOpen() {
+		c.whenAnswered(c.warmth, c.gates(), c.ready.Open)
+	}
 }

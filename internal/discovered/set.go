@@ -8,6 +8,7 @@ package discovered
 
 import (
 	"context"
+	"slices"
 	"sync"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/warmup"
 )
 
 // Set is all that one proxy has discovered. It implements extension.Discovered.
@@ -56,6 +58,24 @@ func (s *Set) Close() {
 	s.close()
 	s.mu.Unlock()
 	s.waiters.Wait()
+}
+
+// Gates returns what stands between the updates that were accepted and their serving. An
+// update or a release may leave one of them unsettled for good, so ask again after either.
+func (s *Set) Gates() (gates []*warmup.Gate) {
+	for _, r := range s.routes {
+		gates = append(gates, r.gates()...)
+	}
+	for _, c := range s.scopes {
+		gates = append(gates, c.gates()...)
+	}
+	for _, c := range s.httpFilters {
+		gates = append(gates, c.gates()...)
+	}
+	for _, c := range s.networkFilters {
+		gates = append(gates, c.gates()...)
+	}
+	return slices.DeleteFunc(gates, (*warmup.Gate).IsSettled)
 }
 
 func (s *Set) spawn(waiter func()) {

@@ -12,6 +12,8 @@ type Status struct {
 	// Names is nil for a wildcard.
 	Names  []string
 	Source string
+	// Incremental is true once the source has answered in the delta protocol, which is silent about what has not changed.
+	Incremental bool
 	// Accepted is true once an update was. Version is then the last one that its resources were current in.
 	Accepted bool
 	Version  string

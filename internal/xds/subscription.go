@@ -172,7 +172,7 @@ func (sub *Subscription) post() {
 	}
 	f := sub.topic.feed
 	f.client.board.post(sub.place, Status{
-		TypeURL: sub.watch.Type.URL(), Names: sub.watch.Names, Source: sub.source.String(),
+		TypeURL: sub.watch.Type.URL(), Names: sub.watch.Names, Source: sub.source.String(), Incremental: sub.topic.incremental,
 		Accepted: sub.accepted, Version: sub.version, Rejection: sub.rejection,
 		Connected: f.connected, Obstacle: f.obstacle,
 	})

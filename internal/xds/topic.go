@@ -21,6 +21,8 @@ type topic struct {
 	held map[string]*holding
 	// whole is true once held is the answer to a wildcard.
 	whole bool
+	// incremental is true once a delta response has come.
+	incremental bool
 	// version is the last one accepted, and latestVersion the last one offered to the consumers.
 	version, latestVersion string
 	stopExpiry             func()
@@ -167,7 +169,7 @@ func (t *topic) store(resp *response) *news {
 		t.dropLeftOut(n)
 	}
 	t.whole = t.whole || t.wildcards > 0 || t.talk.asked.wildcard
-	t.latestVersion = resp.version
+	t.latestVersion, t.incremental = resp.version, resp.incremental
 	return n
 }
 
