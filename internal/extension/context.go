@@ -30,6 +30,8 @@ type Services struct {
 	// RootStats has no prefix.
 	RootStats stats.Scope
 	Notes     Notes
+	// LocalIPv6 has the proxy name its own host by an IPv6 address.
+	LocalIPv6 bool
 
 	// started is false until the proxy starts, and for good if it is only validated.
 	started   bool
