@@ -179,7 +179,11 @@ func (h *handler) serveWaiting(w http.ResponseWriter, _ query) *refusal {
 	if state >= Live {
 		prefix = "still missing: "
 	}
-	writeLines(w, prefix, h.source.Waiting())
+	var reasons []string
+	for _, reason := range h.source.Waiting() {
+		reasons = append(reasons, redactProse(reason))
+	}
+	writeLines(w, prefix, reasons)
 	return nil
 }
 

@@ -43,6 +43,9 @@ func TestDumpIsRedacted(t *testing.T) {
 		"matchers": packed(route+"RouteMatch", `headers {name: "authorization" string_match {safe_regex {regex: "hunter2"}}}
 			headers {name: "cookie" exact_match: "hunter2"} query_parameters {name: "token" string_match {exact: "hunter2"}}
 			headers {name: ":authority" exact_match: "visible"}`),
+		"a scheme under any name": packed(route+"Route", `match {headers {name: "x-who" string_match {exact: "Bearer hunter2"}}
+			headers {name: "x-who" string_match {prefix: "Basic plan is visible"}}}
+			request_headers_to_add {header {key: "x-who" value: "basic hunter2"}}`),
 		"metadata": packed(core+"Node", `metadata {fields {key: "TOKEN" value {list_value {values {number_value: 1} values {string_value: "hunter2"}}}}
 			fields {key: "a" value {string_value: "visible"}}}`),
 		"TypedStruct": packed("xds.type.v3.TypedStruct", `type_url: "x/`+core+`HeaderValue" value {

@@ -93,6 +93,18 @@ func TestRuntime(t *testing.T) {
 	wantPage(t, source, "/runtime", `"static"`, `"final_value": "red"`, `"final_value": "50"`, `"final_value": "[redacted]"`)
 }
 
+func TestProseIsRedacted(t *testing.T) {
+	source := admin.Source{
+		State:   func() admin.State { return admin.Live },
+		Waiting: func() []string { return []string{"the server said: bad Bearer hunter2"} },
+		Runtime: func() runtimekeys.Page {
+			return runtimekeys.Page{Entries: map[string]runtimekeys.PageEntry{"who": {FinalValue: "bearer hunter2"}}}
+		},
+	}
+	wantPage(t, source, "/ready/waiting", "bad Bearer [redacted]")
+	wantPage(t, source, "/runtime", `"final_value": "[redacted]"`)
+}
+
 func TestControlPlane(t *testing.T) {
 	source := admin.Source{
 		Lockouts: func() []string { return []string{`token "a" was rejected`} },

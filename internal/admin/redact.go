@@ -98,13 +98,13 @@ func redactValue(field protoreflect.FieldDescriptor, value protoreflect.Value, s
 		redact(value.Message(), secret)
 		return value, true
 	case protoreflect.StringKind:
-		if secret || holdsPrivateKey(value.String()) {
+		if secret || looksLikeCredential(value.String()) {
 			return protoreflect.ValueOfString(redacted), true
 		}
 		name, text := string(field.Name()), strings.ToValidUTF8(value.String(), "\ufffd")
 		return protoreflect.ValueOfString(redactURIs(text, strings.HasSuffix(name, "uri") || strings.HasSuffix(name, "url"))), true
 	case protoreflect.BytesKind:
-		if secret || holdsPrivateKey(string(value.Bytes())) {
+		if secret || looksLikeCredential(string(value.Bytes())) {
 			return protoreflect.ValueOfBytes([]byte(redacted)), true
 		}
 	}

@@ -21,7 +21,7 @@ func isSecretField(msg protoreflect.Message, field protoreflect.FieldDescriptor)
 		source := msg.Get(field).Message()
 		return stringField(source, "filename") == "" && stringField(source, "environment_variable") == ""
 	case isNamedValue(msg.Descriptor()) && name != "name" && name != "key" && (isText(field) || field.Message() != nil):
-		return suggestsCredential(stringField(msg, "name")+" "+stringField(msg, "key")) || hasAuthScheme(stringField(msg, "value"))
+		return suggestsCredential(stringField(msg, "name") + " " + stringField(msg, "key"))
 	case isText(field) || field.Message() != nil && field.Message().Name() == "DataSource":
 		endings := []string{"password", "secret", "_token", "private_key", "json_key", "api_key"}
 		return slices.ContainsFunc(endings, func(ending string) bool { return strings.HasSuffix(name, ending) })
@@ -43,10 +43,11 @@ func suggestsCredential(name string) bool {
 	return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
 }
 
-// hasAuthScheme recognises a credential by its form, under a header of any name.
-func hasAuthScheme(value string) bool {
-	scheme, _, ok := strings.Cut(value, " ")
-	return ok && (strings.EqualFold(scheme, "Bearer") || strings.EqualFold(scheme, "Basic"))
+// looksLikeCredential recognises one by its form, wherever it stands.
+func looksLikeCredential(text string) bool {
+	scheme, rest, _ := strings.Cut(text, " ")
+	hasScheme := strings.EqualFold(scheme, "Bearer") || strings.EqualFold(scheme, "Basic")
+	return hasScheme && len(strings.Fields(rest)) == 1 || holdsPrivateKey(text)
 }
 
 // holdsPrivateKey finds a key wherever it was pasted, such as after a certificate chain.

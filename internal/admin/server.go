@@ -47,8 +47,8 @@ func (h *handler) serveRuntime(w http.ResponseWriter, _ query) *refusal {
 
 func redactRuntimeEntry(key string, entry runtimekeys.PageEntry) (shown runtimekeys.PageEntry) {
 	show := func(value string) string {
-		var number float64
-		if suggestsCredential(key) && value != "" && value != "true" && value != "false" && json.Unmarshal([]byte(value), &number) != nil {
+		isSetting := value == "" || value == "true" || value == "false" || json.Unmarshal([]byte(value), new(float64)) == nil
+		if suggestsCredential(key) && !isSetting || looksLikeCredential(value) {
 			return redacted
 		}
 		return redactProse(value)
