@@ -34,7 +34,12 @@ func (c call) compile() reader {
 		}
 		return read
 	}
-	c.fail("is unknown or not supported", "remove it, or "+percentFix)
+	if strings.ContainsAny(c.name, "0123456789") && !strings.Contains(c.name, "_") {
+		// This is no command's name, but it may be a piece of a percent-encoded key.
+		c.scope.Fail("the text between two percent signs is no format command", percentFix)
+	} else {
+		c.fail("is unknown or not supported", "remove it, or "+percentFix)
+	}
 	return nil
 }
 

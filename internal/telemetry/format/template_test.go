@@ -227,6 +227,7 @@ func TestProblems(t *testing.T) {
 		"%REQ(a)":                     "starts no format command",
 		"%CEL(request.id)%":           "%CEL% is unknown or not supported",
 		"%DOWNSTREAM_PEER_NOPE%":      "%DOWNSTREAM_PEER_NOPE% is unknown",
+		"a%2FK3Y%3D":                  "the text between two percent signs is no format command",
 		"%PROTOCOL(x)%":               "takes no argument",
 		"%REQ%":                       "needs a valid header name",
 		"%REQ(a?b?c)%":                "more than one alternative",
