@@ -42,7 +42,7 @@ func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) me
 		credential:    compileCredential(ctx.Field("credential").Field("typed_config"), cfg.GetCredential().GetTypedConfig()),
 		overwrite:     cfg.GetOverwrite(),
 		allowMissing:  cfg.GetAllowRequestWithoutCredential(),
-		log:           ctx.Log().With("filter", ctx.FilterName),
+		log:           ctx.Log().With("component", "secret", "filter", ctx.FilterName),
 		injected:      ctx.Stats.Counter("injected"),
 		failed:        ctx.Stats.Counter("failed"),
 		alreadyExists: ctx.Stats.Counter("already_exists"),
