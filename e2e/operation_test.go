@@ -156,7 +156,7 @@ func TestFlagsAndAdminPages(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantEqual(t, "sections", strings.ReplaceAll(fmt.Sprint(dump.Configs), "type.googleapis.com/envoy.admin.v3.", ""),
-		"[{BootstrapConfigDump} {ClustersConfigDump} {ListenersConfigDump} {RoutesConfigDump} {SecretsConfigDump}]")
+		"[{BootstrapConfigDump} {ClustersConfigDump} {ListenersConfigDump} {ScopedRoutesConfigDump} {RoutesConfigDump} {SecretsConfigDump}]")
 }
 
 func TestFileAccessLogIsReopenedOnSIGUSR1(t *testing.T) {

@@ -13,7 +13,8 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
-// configDump returns the sections of /config_dump in Envoy's order. The admin port redacts them.
+// configDump returns the sections of /config_dump in Envoy's order, empty ones too, since
+// scripts read them by position. The admin port redacts them.
 func (p *Proxy) configDump(includeEndpoints bool) []proto.Message {
 	bootstrap := proto.CloneOf(p.bootstrap.Proto())
 	bootstrap.Node = p.services.Node
@@ -25,13 +26,9 @@ func (p *Proxy) configDump(includeEndpoints bool) []proto.Message {
 		sections = append(sections, p.clusters.EndpointsDump())
 	}
 	listeners := p.listeners.Dump()
-	sections = append(sections, listeners)
-	if scopes := p.discovered.ScopedRoutesDump(); proto.Size(scopes) > 0 {
-		sections = append(sections, scopes)
-	}
 	routes := p.discovered.RoutesDump()
 	routes.StaticRouteConfigs = inlineRoutes(listeners)
-	return append(sections, routes, p.services.Secrets.Dump())
+	return append(sections, listeners, p.discovered.ScopedRoutesDump(), routes, p.services.Secrets.Dump())
 }
 
 // inlineRoutes returns the route tables that are written inside the listeners in service.
