@@ -55,11 +55,15 @@ func WithEnvironment(lookup func(name string) (string, bool)) Option {
 	return func(o *options) { o.lookupEnv = lookup }
 }
 
-// WithDrain sets how long the connections of a replaced or removed listener may stay,
-// which is otherwise ten minutes. Each is asked to close at a random response within that
-// time or, if immediate, at its next one.
-func WithDrain(period time.Duration, immediate bool) Option {
-	return func(o *options) { o.listeners.DrainTime, o.listeners.DrainAtOnce = max(period, 0), immediate }
+// WithDrainTime sets how long the connections of a replaced, removed or drained listener may
+// stay, which is otherwise ten minutes. Each is asked to close at a random response within that time.
+func WithDrainTime(period time.Duration) Option {
+	return func(o *options) { o.listeners.DrainTime = max(period, 0) }
+}
+
+// WithImmediateDrain asks each draining connection to close at its next response.
+func WithImmediateDrain() Option {
+	return func(o *options) { o.listeners.DrainAtOnce = true }
 }
 
 // WithFreePorts binds a free loopback port in place of each TCP address, for the admin port
@@ -74,15 +78,16 @@ func WithRejectUnknownDynamicFields() Option {
 	return func(o *options) { o.unknownFields = support.RejectUnknown }
 }
 
-// WithIgnoreUnknownDynamicFields does without that warning. An unknown field inside a TLS,
-// RBAC or authentication message still refuses its resource.
+// WithIgnoreUnknownDynamicFields accepts such a field without the warning, except inside a
+// TLS, RBAC or authentication message. Of the two options, the one given last applies.
 func WithIgnoreUnknownDynamicFields() Option {
 	return func(o *options) { o.unknownFields = support.IgnoreUnknown }
 }
 
-// WithCommandLine tells the admin port how the process was started, for /server_info to show.
-// The port writes its address to admin_address_path, and labels every Prometheus series
-// with each stats_tag. No other field has an effect.
+// WithCommandLine says how the process was started, for /server_info to show. The admin port
+// writes its address to admin_address_path and labels every Prometheus series with each
+// stats_tag, and local_address_ip_version chooses the address that stands for this host in
+// x-forwarded-for. The other fields are only shown.
 func WithCommandLine(commandLine *adminv3.CommandLineOptions) Option {
 	return func(o *options) { o.commandLine = proto.CloneOf(commandLine) }
 }

@@ -99,8 +99,10 @@ func (c *commandLine) readBootstrap() (*config.Bootstrap, error) {
 func (c *commandLine) proxyOptions(log *slog.Logger) []proxy.Option {
 	opts := []proxy.Option{
 		proxy.WithLogger(log), proxy.WithOutput(os.Stdout, os.Stderr), proxy.WithEnvironment(os.LookupEnv),
-		proxy.WithDrain(c.DrainTime.AsDuration(), c.DrainStrategy == adminv3.CommandLineOptions_Immediate),
-		proxy.WithCommandLine(c.CommandLineOptions),
+		proxy.WithDrainTime(c.DrainTime.AsDuration()), proxy.WithCommandLine(c.CommandLineOptions),
+	}
+	if c.DrainStrategy == adminv3.CommandLineOptions_Immediate {
+		opts = append(opts, proxy.WithImmediateDrain())
 	}
 	switch {
 	case c.RejectUnknownDynamicFields:
