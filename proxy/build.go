@@ -27,6 +27,7 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/version"
+	"github.com/sendling/sendling/internal/warmup"
 	"github.com/sendling/sendling/internal/xds"
 )
 
@@ -143,6 +144,11 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 
 	p.cds = p.subscribe(dynamicAt.Field("cds_config"), dynamic.GetCdsConfig(), xds.ClusterType(), p.clusterSet, ctx.RootStats.Sub("cluster_manager.cds"))
 	controlplane.FindCycles(clusters, ads, p.cds)
+	if slices.ContainsFunc(p.cds.Gates(), func(g *warmup.Gate) bool { return !g.IsSettled() }) {
+		// A file of listeners is read now, where Envoy would have had an answer from CDS first.
+		ctx.Clusters = clustersToCome{p.clusters}
+		defer func() { ctx.Clusters = p.clusters }()
+	}
 	p.lds = p.subscribe(dynamicAt.Field("lds_config"), dynamic.GetLdsConfig(), xds.ListenerType(), p.listeners.Set(), ctx.RootStats.Sub("listener_manager.lds"))
 }
 

@@ -61,6 +61,11 @@ func (k *clusterKind) Warming(warming bool) {
 	}
 }
 
+// clustersToCome takes any name on trust, since CDS has yet to answer.
+type clustersToCome struct{ *cluster.Manager }
+
+func (c clustersToCome) Require(s compile.Scope, name string) { c.Expect(s, name) }
+
 // clustersDump returns the clusters' part of /config_dump, not yet redacted.
 func (p *Proxy) clustersDump() *adminv3.ClustersConfigDump {
 	dump := &adminv3.ClustersConfigDump{}
