@@ -2,7 +2,6 @@ package manager
 
 import (
 	"context"
-	"net"
 	"net/netip"
 	"strings"
 	"sync/atomic"
@@ -104,11 +103,4 @@ func (m *Manager) detectProtocol(conn *message.Conn) (isHTTP2 bool, preread []by
 		}
 	}
 	return true, preread, nil
-}
-
-func addrPort(addr net.Addr) netip.AddrPort {
-	if tcp, ok := addr.(*net.TCPAddr); ok {
-		return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap().WithZone(""), tcp.AddrPort().Port())
-	}
-	return netip.AddrPort{}
 }

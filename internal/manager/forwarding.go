@@ -33,18 +33,11 @@ func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager) f
 		trustedHops:         int(cfg.GetXffNumTrustedHops()),
 		appendPort:          cfg.GetAppendXForwardedPort(),
 		fixedScheme:         cfg.GetSchemeHeaderTransformation().GetSchemeToOverwrite(),
+		internalRanges:      compile.Prefixes(s.Field("internal_address_config").Field("cidr_ranges"), cfg.GetInternalAddressConfig().GetCidrRanges()),
 		internalUnixSockets: cfg.GetInternalAddressConfig().GetUnixSockets(),
 	}
 	if r.appendFor = r.useRemoteAddress && !cfg.GetSkipXffAppend(); r.appendFor {
 		r.ownAddress = interfaceAddress()
-	}
-	for i, cidr := range cfg.GetInternalAddressConfig().GetCidrRanges() {
-		prefix, err := netip.ParsePrefix(cidr.GetAddressPrefix() + "/" + strconv.Itoa(int(cidr.GetPrefixLen().GetValue())))
-		if err != nil {
-			s.Field("internal_address_config").Field("cidr_ranges").Index(i).
-				Fail("this is not an address range", "write an IP address in address_prefix and a prefix_len that fits it")
-		}
-		r.internalRanges = append(r.internalRanges, prefix)
 	}
 	return r
 }

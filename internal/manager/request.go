@@ -16,6 +16,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // requestRules say how a client's headers are cleaned and completed before the filters run.
@@ -48,7 +49,7 @@ func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager
 }
 
 func (r *requestRules) describePeer(conn *message.Conn) peer {
-	p := peer{ip: addrPort(conn.RemoteAddr()).Addr(), localPort: addrPort(conn.LocalAddr()).Port(), scheme: "http"}
+	p := peer{ip: socket.AddrPort(conn.RemoteAddr()).Addr(), localPort: socket.AddrPort(conn.LocalAddr()).Port(), scheme: "http"}
 	p.forwardedFor = r.forwarding.entryFor(p.ip)
 	if conn.TLS != nil {
 		p.scheme = "https"
