@@ -75,7 +75,7 @@ func CompileClient(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 		hostSNI:      cfg.GetAutoHostSni(),
 		verifySNI:    cfg.GetAutoSniSanValidation(),
 		sessionKeys:  int(compile.Uint32(cfg.GetMaxSessionKeys(), 1)),
-		reporter:     newReporter(deps, "client_ssl_socket_factory.upstream_context_secrets_not_ready"),
+		reporter:     newReporter(deps, "client_ssl_socket_factory.upstream_context_secrets_not_ready", "cipher_suite"),
 	}
 	c.bundle.check(c.verifySNI)
 	if c.verifySNI && !c.bundle.configured() {

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -22,16 +23,21 @@ type reporter struct {
 	handshakes, reused, withoutPeerIdentity *stats.Counter
 	// failures has no counter for a kind that others count, such as a timeout.
 	failures map[failureKind]*stats.Counter
+	ssl      stats.Scope
+	// cipherLabel differs between Envoy's listeners and its clusters.
+	cipherLabel string
 
 	mu                 sync.Mutex
 	windowStart        time.Time
 	warned, suppressed int
 }
 
-func newReporter(deps Deps, secretsNotReady string) *reporter {
+func newReporter(deps Deps, secretsNotReady, cipherLabel string) *reporter {
 	ssl := deps.Stats.Sub("ssl")
 	return &reporter{
 		log:                 deps.Log,
+		ssl:                 ssl,
+		cipherLabel:         cipherLabel,
 		handshakes:          ssl.Counter("handshake"),
 		reused:              ssl.Counter("session_reused"),
 		withoutPeerIdentity: ssl.Counter("no_certificate"),
@@ -48,6 +54,8 @@ func newReporter(deps Deps, secretsNotReady string) *reporter {
 
 func (r *reporter) succeeded(conn *tls.Conn) {
 	state := conn.ConnectionState()
+	r.ssl.LabelledCounter("versions", "envoy_ssl_version", format.VersionName(state.Version)).Inc()
+	r.ssl.LabelledCounter("ciphers", r.cipherLabel, format.CipherName(state.CipherSuite)).Inc()
 	r.handshakes.Inc()
 	if state.DidResume {
 		r.reused.Inc()

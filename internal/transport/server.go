@@ -55,7 +55,7 @@ func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 		requireSNI:         cfg.GetRequireSni().GetValue(),
 		fullScan:           cfg.GetFullScanCertsOnSniMismatch().GetValue(),
 		noTickets:          cfg.GetDisableStatelessSessionResumption(),
-		reporter:           newReporter(deps, "server_ssl_socket_factory.downstream_context_secrets_not_ready"),
+		reporter:           newReporter(deps, "server_ssl_socket_factory.downstream_context_secrets_not_ready", "envoy_ssl_cipher"),
 	}
 	srv.bundle.check(false)
 	if srv.requireCertificate && !srv.bundle.configured() {

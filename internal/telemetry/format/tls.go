@@ -17,7 +17,7 @@ func tlsCommand(name string) reader {
 	case "REQUESTED_SERVER_NAME":
 		return ofTLS(func(state *tls.ConnectionState) string { return state.ServerName })
 	case "DOWNSTREAM_TLS_VERSION":
-		return ofTLS(func(state *tls.ConnectionState) string { return versionName(state.Version) })
+		return ofTLS(func(state *tls.ConnectionState) string { return VersionName(state.Version) })
 	case "DOWNSTREAM_TLS_CIPHER":
 		return ofTLS(func(state *tls.ConnectionState) string { return CipherName(state.CipherSuite) })
 	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_256":
@@ -138,7 +138,8 @@ func fingerprintSHA1(cert *x509.Certificate) string {
 	return hex.EncodeToString(sum[:])
 }
 
-func versionName(version uint16) string {
+// VersionName returns Envoy's name for a version of TLS.
+func VersionName(version uint16) string {
 	if version == tls.VersionTLS10 {
 		return "TLSv1"
 	}

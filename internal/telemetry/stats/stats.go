@@ -119,6 +119,14 @@ func (s Scope) Labelled(label, value string) Scope {
 // Counter returns the named counter.
 func (s Scope) Counter(name string) *Counter { return lookUp(s, &s.store.counters, s.identity(name)) }
 
+// LabelledCounter returns the counter NAME.VALUE, whose last part Prometheus shows as a label.
+func (s Scope) LabelledCounter(name, label, value string) *Counter {
+	id, value := s.identity(name), sanitise(value)
+	id.Name += "." + value
+	id.Labels = append(slices.Clip(id.Labels), Label{label, value})
+	return lookUp(s, &s.store.counters, id)
+}
+
 // Gauge returns the named gauge.
 func (s Scope) Gauge(name string) *Gauge { return lookUp(s, &s.store.gauges, s.identity(name)) }
 
