@@ -85,7 +85,7 @@ func NewManager(services *extension.Services, options Options) *Manager {
 }
 
 // Set returns the listeners, which the bootstrap and LDS add to.
-func (m *Manager) Set() *staging.Set[*listenerv3.Listener, *listener] { return m.set } //nolint:revive // callers only pass the listeners through
+func (m *Manager) Set() *staging.Set[*listenerv3.Listener, *listener] { return m.set }
 
 // Serve starts accepting connections.
 func (m *Manager) Serve() {
