@@ -20,7 +20,7 @@ func TestFlagsThatAreRefused(t *testing.T) {
 		"--restart-epoch 1":               "hot restart",
 		"--disable-extensions a/b":        "remove it",
 		"--drain-strategy slow":           "use gradual or immediate",
-		"--local-address-ip-version v6":   "use v4",
+		"--local-address-ip-version v5":   "use v4 or v6",
 		"--socket-mode 9":                 "octal",
 		"--stats-tag a.b":                 "name:value",
 		"--stats-tag le:1":                "clash",

@@ -114,9 +114,9 @@ func (c *commandLine) resolve() error {
 	switch c.ipVersion {
 	case "v4":
 	case "v6":
-		fail("--local-address-ip-version v6 is not supported, since x-forwarded-for names this host by its IPv4 address; use v4")
+		c.LocalAddressIpVersion = adminv3.CommandLineOptions_v6
 	default:
-		fail("unknown --local-address-ip-version %q; use v4", c.ipVersion)
+		fail("unknown --local-address-ip-version %q; use v4 or v6", c.ipVersion)
 	}
 	if c.RestartEpoch > 0 {
 		fail("--restart-epoch %d asks for a hot restart, which is not supported; stop the old process, and start this one with epoch 0", c.RestartEpoch)

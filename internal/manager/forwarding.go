@@ -27,7 +27,7 @@ type forwardingRules struct {
 	internalUnixSockets bool
 }
 
-func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager) forwardingRules {
+func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager, localIPv6 bool) forwardingRules {
 	r := forwardingRules{
 		useRemoteAddress:    cfg.GetUseRemoteAddress().GetValue(),
 		trustedHops:         int(cfg.GetXffNumTrustedHops()),
@@ -37,18 +37,21 @@ func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager) f
 		internalUnixSockets: cfg.GetInternalAddressConfig().GetUnixSockets(),
 	}
 	if r.appendFor = r.useRemoteAddress && !cfg.GetSkipXffAppend(); r.appendFor {
-		r.ownAddress = interfaceAddress()
+		r.ownAddress = interfaceAddress(localIPv6)
 	}
 	return r
 }
 
-// interfaceAddress returns this host's first IPv4 address that is not loopback, if it has one.
-func interfaceAddress() string {
+// interfaceAddress returns this host's first address of one family that is not loopback, if it has one.
+func interfaceAddress(ipv6 bool) string {
 	addrs, _ := net.InterfaceAddrs()
 	for _, addr := range addrs {
-		if network, ok := addr.(*net.IPNet); ok && network.IP.To4() != nil && !network.IP.IsLoopback() {
+		if network, ok := addr.(*net.IPNet); ok && (network.IP.To4() == nil) == ipv6 && !network.IP.IsLoopback() {
 			return network.IP.String()
 		}
+	}
+	if ipv6 {
+		return "::1"
 	}
 	return "127.0.0.1"
 }

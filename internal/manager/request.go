@@ -33,7 +33,7 @@ type requestRules struct {
 
 func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) requestRules {
 	r := requestRules{
-		forwarding:         compileForwardingRules(ctx.Scope, cfg),
+		forwarding:         compileForwardingRules(ctx.Scope, cfg, ctx.LocalIPv6),
 		clientCerts:        clientCertRules{cfg.GetForwardClientCertDetails(), cfg.GetSetCurrentClientCertDetails()},
 		underscores:        underscoreRule{cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction()},
 		via:                cfg.GetVia(),
