@@ -9,6 +9,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
@@ -91,8 +92,8 @@ func (f *Forwarding) recordHost(req *message.Request, keepOriginal bool) {
 	}
 	if f.appendForwardedHost {
 		hosts, _ := req.Header.Joined("x-forwarded-host")
-		if last := trimSpace(hosts[strings.LastIndexByte(hosts, ',')+1:]); last != req.Authority {
-			appendToLine(&req.Header, message.Field{Name: "x-forwarded-host", Value: req.Authority})
+		if last := headeredit.TrimSpace(hosts[strings.LastIndexByte(hosts, ',')+1:]); last != req.Authority {
+			headeredit.AppendToLine(&req.Header, message.Field{Name: "x-forwarded-host", Value: req.Authority})
 		}
 	}
 }

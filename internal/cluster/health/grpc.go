@@ -37,10 +37,10 @@ func (c *Checker) compileGRPC(s compile.Scope, cfg *corev3.HealthCheck_GrpcHealt
 		method:    "POST",
 		authority: c.compileAuthority(s.Field("authority"), cfg.GetAuthority()),
 		path:      grpc_health_v1.Health_Check_FullMethodName,
-		edits:     headerEdits{add: compileAdditions(s.Field("initial_metadata"), cfg.GetInitialMetadata())},
 		body:      append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(question))), question...),
 		judge:     judgeGRPC,
 	}
+	e.edits.Add(s.Field("initial_metadata"), cfg.GetInitialMetadata(), headerAdvice())
 	e.header.Add("te", "trailers")
 	e.header.Add("content-type", "application/grpc")
 	e.header.Add("user-agent", userAgent)

@@ -35,13 +35,11 @@ func (c *Checker) compileHTTP(s compile.Scope, cfg *corev3.HealthCheck_HttpHealt
 		method:     cmp.Or(cfg.GetMethod(), corev3.RequestMethod_GET).String(),
 		authority:  c.compileAuthority(s.Field("host"), cfg.GetHost()),
 		path:       cfg.GetPath(),
-		edits: headerEdits{
-			remove: compileRemovals(s.Field("request_headers_to_remove"), cfg.GetRequestHeadersToRemove()),
-			add:    compileAdditions(s.Field("request_headers_to_add"), cfg.GetRequestHeadersToAdd()),
-		},
-		body:  compilePayload(s.Field("send"), cfg.GetSend()),
-		judge: compileExpectation(s, cfg, c.stats.verifyCluster).judge,
+		body:       compilePayload(s.Field("send"), cfg.GetSend()),
+		judge:      compileExpectation(s, cfg, c.stats.verifyCluster).judge,
 	}
+	e.edits.Remove(s.Field("request_headers_to_remove"), cfg.GetRequestHeadersToRemove(), headerAdvice())
+	e.edits.Add(s.Field("request_headers_to_add"), cfg.GetRequestHeadersToAdd(), headerAdvice())
 	e.header.Add("user-agent", userAgent)
 	if strings.ContainsFunc(e.path, func(r rune) bool { return r <= ' ' || r == 0x7f }) {
 		s.Field("path").Fail("the path has a space or a control character", "percent-encode it, as in %20")

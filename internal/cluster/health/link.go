@@ -9,7 +9,9 @@ import (
 	"net"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -25,10 +27,17 @@ type exchange struct {
 
 	method, authority, path string
 	header                  message.Header
-	edits                   headerEdits
+	edits                   headeredit.Edits
 	body                    []byte
 	// judge reads the response. It fails if that is cut short.
 	judge func(*message.Response) (result, error)
+}
+
+func headerAdvice() headeredit.Advice {
+	return headeredit.Advice{
+		Reserved: "use the check's own field, such as host, authority or path",
+		Framing:  "reuse_connection: false closes connections",
+	}
 }
 
 func (e *exchange) newProbe(target Target) probe { return &link{exchange: e, target: target} }
@@ -129,7 +138,7 @@ func (l *link) newRequest(ctx context.Context) *message.Request {
 	req.Info.Protocol = l.protocol
 	req.Info.Upstream = message.UpstreamInfo{Cluster: l.cluster.Name, Host: l.target.name(), Protocol: l.protocol}
 	req.Header = l.header.Clone()
-	l.edits.apply(req)
+	l.edits.Apply(&req.Header, format.Input{Request: req, Info: req.Info})
 	if len(l.body) > 0 {
 		req.Body, req.ContentLength = message.BytesBody(l.body), int64(len(l.body))
 	}
