@@ -54,7 +54,7 @@ func compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, u
 	a := &assignment{localityWeights: make(map[place]uint32), failover: balancer.CompileFailover(cfg.GetPolicy())}
 	for i, group := range cfg.GetEndpoints() {
 		locality, entries := group.GetLocality(), s.Field("endpoints").Index(i).Field("lb_endpoints")
-		where := place{group.GetPriority(), balancer.Locality{Region: locality.GetRegion(), Zone: locality.GetZone(), SubZone: locality.GetSubZone()}}
+		where := place{group.GetPriority(), compileLocality(locality)}
 		if weight := group.GetLoadBalancingWeight(); locality != nil && weight != nil {
 			a.localityWeights[where] = weight.GetValue()
 		}
@@ -65,6 +65,10 @@ func compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, u
 		}
 	}
 	return a
+}
+
+func compileLocality(cfg *corev3.Locality) balancer.Locality {
+	return balancer.Locality{Region: cfg.GetRegion(), Zone: cfg.GetZone(), SubZone: cfg.GetSubZone()}
 }
 
 func compileTarget(s compile.Scope, cfg *endpointv3.Endpoint, usesDNS bool) *target {

@@ -46,6 +46,7 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	}
 
 	c.compileMembership(ctx.Scope, cfg)
+	c.joinZones(compileLocality(ctx.Node.GetLocality()))
 	if cfg.GetType() == clusterv3.Cluster_EDS {
 		c.compileEDS(ctx, cfg)
 	} else {
@@ -61,7 +62,6 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		options:        balancer.Compile(s, cfg),
 		dropHealthy:    cfg.GetIgnoreHealthOnHostRemoval(),
 		excludePending: cfg.GetCommonLbConfig().GetIgnoreNewHostsUntilFirstHc(),
-		zonesUnheeded:  c.manager.localCluster != "" && c.manager.localCluster != c.name,
 	}
 	s.OnRelease(func() {
 		c.members.leaveService()
@@ -76,4 +76,15 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		Log:       c.connector.log,
 		NewClient: c.http.newClient,
 	})
+}
+
+// joinZones has the local cluster say where the proxy's replicas run, and the others route by that.
+func (c *Cluster) joinZones(home balancer.Locality) {
+	switch c.manager.localCluster {
+	case "":
+	case c.name:
+		c.members.home = &home
+	default:
+		c.members.options.RouteByZone(&c.manager.fleet, c.stats.scope)
+	}
 }

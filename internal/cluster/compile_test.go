@@ -20,7 +20,6 @@ func TestRefusals(t *testing.T) {
 		{"eds_cluster_config {}", "only to an EDS cluster"},
 		{"health_checks {}", "health_checks[0]"},
 		{"load_assignment { policy { drop_overloads {} } }", "drop_overloads: "},
-		{"common_lb_config { zone_aware_lb_config { routing_enabled {} } }", "routing_enabled: "},
 		{"common_lb_config { locality_weighted_lb_config {} } load_balancing_policy {}", "do not apply beside load_balancing_policy"},
 		{"lb_policy: LOAD_BALANCING_POLICY_CONFIG", "no policy is given"},
 		{"load_balancing_policy { policies {} }", "no supported policy"},

@@ -15,6 +15,7 @@ import (
 
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 
+	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -34,6 +35,8 @@ type Manager struct {
 	localCluster string
 	source       net.Addr
 
+	// fleet is the local cluster's latest membership.
+	fleet atomic.Pointer[balancer.Fleet]
 	// arrival is closed, and replaced, whenever a name gets a cluster.
 	arrival atomic.Pointer[chan struct{}]
 }
@@ -41,7 +44,10 @@ type Manager struct {
 var _ extension.Clusters = (*Manager)(nil)
 
 // slot is a name that the configuration defines, and the cluster that now bears it.
-type slot struct{ cluster atomic.Pointer[Cluster] }
+type slot struct {
+	cluster atomic.Pointer[Cluster]
+	fromCDS bool
+}
 
 // NewManager returns a manager with no clusters.
 func NewManager(log *slog.Logger, root stats.Scope) *Manager {
@@ -54,21 +60,21 @@ func NewManager(log *slog.Logger, root stats.Scope) *Manager {
 // the static clusters are declared, and before any is compiled.
 func (m *Manager) Configure(s compile.Scope, cfg *bootstrapv3.ClusterManager) {
 	m.source = compileSource(s.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig())
-	if m.localCluster = cfg.GetLocalClusterName(); m.localCluster != "" {
-		at := s.Field("local_cluster_name")
-		m.Require(at, m.localCluster)
-		at.Warn("there is no zone-aware routing; each cluster in which Envoy could prefer its own zone is logged")
+	if m.localCluster = cfg.GetLocalClusterName(); m.localCluster != "" && !m.isDeclared(m.localCluster) {
+		s.Field("local_cluster_name").Failf("define it under static_resources.clusters, since CDS cannot send the local cluster",
+			"there is no cluster named %q", m.localCluster)
 	}
 }
 
-// AllowLate says that CDS may bring more clusters. Call it before anything compiles.
+// AllowLate says that CDS may bring more clusters. Call it once the static clusters are
+// declared, and before anything compiles.
 func (m *Manager) AllowLate() { m.allowLate = true }
 
 // Declare makes a name known before its cluster is in service, so that others may refer to it.
 func (m *Manager) Declare(name string) { m.declare(name) }
 
 func (m *Manager) declare(name string) *slot {
-	found, _ := m.slots.LoadOrStore(name, new(slot))
+	found, _ := m.slots.LoadOrStore(name, &slot{fromCDS: m.allowLate})
 	return found.(*slot)
 }
 
@@ -150,6 +156,19 @@ func (m *Manager) Require(s compile.Scope, name string) {
 	} else if c := m.inService(name); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
 		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
 			"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
+	}
+}
+
+// RequireStatic is Require for a discovery server, which Envoy reaches only through a cluster of the bootstrap.
+func (m *Manager) RequireStatic(s compile.Scope, name string) {
+	const fix = "define it under static_resources.clusters, where Envoy too needs a discovery server's cluster"
+	switch found, declared := m.slots.Load(name); {
+	case declared && found.(*slot).fromCDS:
+		s.Failf(fix, "cluster %q comes from CDS", name)
+	case !declared && m.allowLate:
+		s.Failf(fix, "there is no cluster named %q", name)
+	default:
+		m.Require(s, name)
 	}
 }
 

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"errors"
-	"log/slog"
 	"net"
 	"strings"
 	"sync"
@@ -146,24 +145,10 @@ func TestExpect(t *testing.T) {
 	compiletest.WantProblem(t, r.resource, `no cluster named "late"`)
 }
 
-func TestLocalCluster(t *testing.T) {
-	r, log := newDiscoveryRig(t), new(strings.Builder)
-	r.manager.log = slog.New(slog.NewTextHandler(log, nil))
+func TestLocalClusterMustBeStatic(t *testing.T) {
+	r := newDiscoveryRig(t)
 	r.manager.Configure(r.ctx.Scope, &bootstrapv3.ClusterManager{LocalClusterName: "self"})
 	compiletest.WantProblem(t, r.resource, `local_cluster_name: there is no cluster named "self"`)
-
-	three := strings.Repeat(listed(&net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 1}, ""), 3)
-	zones := "load_assignment {" + inZone("a", 1, three) + inZone("b", 1, three) + "}"
-	for config, wantWarning := range map[string]bool{
-		zones: true,
-		zones + "common_lb_config { locality_weighted_lb_config {} }": false,
-		"load_assignment {" + inZone("a", 1, three+three) + "}":       false,
-	} {
-		log.Reset()
-		if r.push(config); strings.Contains(log.String(), "spread over all zones") != wantWarning {
-			t.Errorf("%s logged %q", config, log)
-		}
-	}
 }
 
 func TestSharedBindConfig(t *testing.T) {

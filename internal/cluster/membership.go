@@ -30,6 +30,8 @@ type membership struct {
 	dropHealthy bool
 	// excludePending keeps endpoints that await their first check from counting as failed.
 	excludePending bool
+	// home is the proxy's own locality in the local cluster, and nil in any other.
+	home *balancer.Locality
 
 	balancer atomic.Pointer[balancer.Balancer[*endpoint]]
 	// outdated is true while the balancer lacks a change of health.
@@ -41,8 +43,6 @@ type membership struct {
 	// endpoints are in the order of the assignment, and then those that linger.
 	endpoints []*endpoint
 	byKey     map[endpointKey]*endpoint
-	// zonesUnheeded is true until the lack of zone-aware routing has been logged, if it needs to be.
-	zonesUnheeded bool
 }
 
 // endpointKey is what an endpoint is known by from one assignment, or one version of its
@@ -215,10 +215,8 @@ func (m *membership) publish() {
 		return
 	}
 	m.cluster.stats.showMembers(members)
-	if m.zonesUnheeded && balancer.SuitsZoneRouting(options, members) {
-		m.zonesUnheeded = false
-		m.cluster.connector.log.Warn("requests are spread over all zones, where Envoy may prefer its own because " +
-			"local_cluster_name is set; to choose, give the localities priorities or weights")
+	if m.home != nil {
+		m.cluster.manager.fleet.Store(balancer.NewFleet(*m.home, members))
 	}
 }
 

@@ -1,5 +1,6 @@
 // Package balancer picks an endpoint for each request: first a priority level, by
-// Envoy's rules of failover and panic, then a locality if they are weighted, and then a host.
+// Envoy's rules of failover and panic, then a locality by its weight or by the proxy's own
+// zone, and then a host.
 package balancer
 
 import "math/rand/v2"
@@ -61,6 +62,10 @@ type Options struct {
 	// ByLocality divides each priority level's traffic by its localities' weights.
 	ByLocality bool
 	Failover
+
+	zones zoneSettings
+	// zoning is nil until [Options.RouteByZone].
+	zoning *zoning
 }
 
 // Failover says when a priority level or a locality starts to lose traffic. It comes with
@@ -97,6 +102,11 @@ func (b *Balancer[H]) Pick() (host H, panicking, ok bool) {
 	t := b.pickTier()
 	if t.panicking && b.opts.FailOnPanic {
 		return host, true, false
+	}
+	if t.zones != nil {
+		if t = t.zones.narrow(t, &b.opts); t == nil {
+			return host, false, false
+		}
 	}
 	return t.pick(&b.opts), t.panicking, true
 }

@@ -114,6 +114,8 @@ func TestPriorities(t *testing.T) {
 		{"total panic goes by size", 50, []census{{0, 0, 1, 0}, {0, 0, 3, 0}}, map[group]int{{0, 1, true}: 25, {1, 3, true}: 75}},
 		{"draining hosts are not counted", 50, []census{{1, 0, 0, 9}, {1, 0, 0, 0}}, map[group]int{{0, 1, false}: 100}},
 		{"panic turned off", 0, []census{{1, 0, 9, 0}}, map[group]int{{0, 1, false}: 100}},
+		{"too few healthy to count, and no panic", 0, []census{{0, 0, 2, 0}, {1, 1, 200, 0}}, map[group]int{{1, 1, false}: 100}},
+		{"too few degraded to count, and no panic", 0, []census{{0, 2, 300, 0}}, map[group]int{{0, 2, false}: 100}},
 		{"nothing healthy and no panic", 0, []census{{0, 0, 2, 0}}, nil},
 		{"no hosts", 50, nil, nil},
 	}

@@ -2,6 +2,7 @@ package balancer
 
 import (
 	"math"
+	"sync/atomic"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -11,26 +12,29 @@ import (
 	randomv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/random/v3"
 	roundrobinv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/round_robin/v3"
 	wrrlocalityv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/wrr_locality/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
-const defaultOverprovisioning = 140
+const (
+	defaultOverprovisioning = 140
+	defaultMinClusterSize   = 6
+)
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	const noZones = "remove it, and give the localities priorities or weights"
 	return []support.Table{
 		support.Honour(&clusterv3.Cluster_CommonLbConfig{}, "healthy_panic_threshold", "ignore_new_hosts_until_first_hc",
 			"locality_weighted_lb_config", "zone_aware_lb_config").
 			Harmless("every change of endpoints applies at once", "update_merge_window").
 			Harmless("no supported filter chooses a host", "override_host_status"),
 		support.Honour(&clusterv3.Cluster_CommonLbConfig_LocalityWeightedLbConfig{}),
-		support.Honour(&clusterv3.Cluster_CommonLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic").
-			Refused(noZones, "routing_enabled", "min_cluster_size"),
+		support.Honour(&clusterv3.Cluster_CommonLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic", "routing_enabled", "min_cluster_size"),
 		support.Honour(&clusterv3.Cluster_RoundRobinLbConfig{}),
 		support.Honour(&clusterv3.Cluster_LeastRequestLbConfig{}, "choice_count", "active_request_bias"),
 		support.Honour(&clusterv3.LoadBalancingPolicy{}, "policies"),
@@ -41,8 +45,9 @@ func Tables() []support.Table {
 		support.Honour(&wrrlocalityv3.WrrLocality{}, "endpoint_picking_policy"),
 		support.Honour(&commonv3.LocalityLbConfig{}, "locality_weighted_lb_config", "zone_aware_lb_config"),
 		support.Honour(&commonv3.LocalityLbConfig_LocalityWeightedLbConfig{}),
-		support.Honour(&commonv3.LocalityLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic").
-			Refused(noZones, "routing_enabled", "min_cluster_size", "force_local_zone", "force_locality_direct_routing", "locality_basis"),
+		support.Honour(&commonv3.LocalityLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic", "routing_enabled", "min_cluster_size",
+			"force_local_zone", "force_locality_direct_routing", "locality_basis"),
+		support.Honour(&commonv3.LocalityLbConfig_ZoneAwareLbConfig_ForceLocalZone{}, "min_size"),
 	}
 }
 
@@ -61,7 +66,7 @@ func Compile(s compile.Scope, cfg *clusterv3.Cluster) Options {
 		opts.PanicThreshold = math.Trunc(threshold.GetValue())
 	}
 	opts.ByLocality = common.GetLocalityWeightedLbConfig() != nil
-	opts.FailOnPanic = common.GetZoneAwareLbConfig().GetFailTrafficOnPanic()
+	opts.setZoneAwareness(common.GetZoneAwareLbConfig())
 
 	switch {
 	case cfg.GetLoadBalancingPolicy() != nil:
@@ -116,7 +121,44 @@ func (o *Options) setTypedPolicy(s compile.Scope, cfg *clusterv3.LoadBalancingPo
 func (o *Options) setPolicy(policy Policy, localities *commonv3.LocalityLbConfig) {
 	o.Policy = policy
 	o.ByLocality = localities.GetLocalityWeightedLbConfig() != nil
-	o.FailOnPanic = localities.GetZoneAwareLbConfig().GetFailTrafficOnPanic()
+	cfg := localities.GetZoneAwareLbConfig()
+	o.setZoneAwareness(cfg)
+	o.zones.byWeight = cfg.GetLocalityBasis() == commonv3.LocalityLbConfig_ZoneAwareLbConfig_HEALTHY_HOSTS_WEIGHT
+	if force := cfg.GetForceLocalZone(); force != nil || cfg.GetForceLocalityDirectRouting() {
+		o.zones.forceAt = max(uint64(force.GetMinSize().GetValue()), 1)
+	}
+}
+
+// zoneAwareConfig is what the two messages of that name have in common.
+type zoneAwareConfig interface {
+	GetFailTrafficOnPanic() bool
+	GetRoutingEnabled() *typev3.Percent
+	GetMinClusterSize() *wrapperspb.UInt64Value
+}
+
+func (o *Options) setZoneAwareness(cfg zoneAwareConfig) {
+	o.FailOnPanic = cfg.GetFailTrafficOnPanic()
+	o.zones = zoneSettings{enabledPercent: 100, minClusterSize: defaultMinClusterSize}
+	if enabled := cfg.GetRoutingEnabled(); enabled != nil {
+		o.zones.enabledPercent = uint32(enabled.GetValue())
+	}
+	if minimum := cfg.GetMinClusterSize(); minimum != nil {
+		o.zones.minClusterSize = minimum.GetValue()
+	}
+}
+
+// RouteByZone turns zone-aware routing on, in options that [Compile] returned. It follows
+// whatever fleet holds, and counts in the cluster's scope.
+func (o *Options) RouteByZone(fleet *atomic.Pointer[Fleet], cluster stats.Scope) {
+	o.zoning = &zoning{
+		fleet:      fleet,
+		direct:     cluster.Counter("lb_zone_routing_all_directly"),
+		sampled:    cluster.Counter("lb_zone_routing_sampled"),
+		crossZone:  cluster.Counter("lb_zone_routing_cross_zone"),
+		noCapacity: cluster.Counter("lb_zone_no_capacity_left"),
+		tooSmall:   cluster.Counter("lb_zone_cluster_too_small"),
+		fleetNotOK: cluster.Counter("lb_local_cluster_not_ok"),
+	}
 }
 
 func (o *Options) setLeastRequest(s compile.Scope, choices *wrapperspb.UInt32Value, bias *corev3.RuntimeDouble) {

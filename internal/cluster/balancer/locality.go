@@ -38,19 +38,3 @@ func (t *tier[H]) divideByLocality(l *level[H], overprovisioning uint32) {
 		t.ring = newRing(weights)
 	}
 }
-
-// SuitsZoneRouting reports whether Envoy, given a local cluster, could prefer the members
-// in its own zone: it does by default among six healthy hosts in several localities.
-func SuitsZoneRouting[H Host](opts Options, members []Member[H]) bool {
-	const minClusterSize = 6
-	healthy, localities := 0, make(map[Locality]bool)
-	for _, m := range members {
-		if m.Priority == 0 {
-			localities[m.Locality] = true
-			if m.Health == Healthy {
-				healthy++
-			}
-		}
-	}
-	return !opts.ByLocality && healthy >= minClusterSize && len(localities) > 1
-}

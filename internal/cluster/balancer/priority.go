@@ -14,6 +14,11 @@ type level[H Host] struct {
 	byHealth [Excluded + 1][]Member[H]
 }
 
+func (l *level[H]) add(m Member[H]) {
+	l.all = append(l.all, m)
+	l.byHealth[m.Health] = append(l.byHealth[m.Health], m)
+}
+
 // capacity returns the percentage of all traffic that the hosts of this health can take.
 func (l *level[H]) capacity(health Health, opts Options) int {
 	size := func(members []Member[H]) (sum float64) {
@@ -29,9 +34,25 @@ func (l *level[H]) capacity(health Health, opts Options) int {
 	return int(min(float64(opts.Overprovisioning)*size(l.byHealth[health])/max(counted, 1), allTraffic))
 }
 
-func (l *level[H]) belowPanicThreshold(opts Options) bool {
+func (l *level[H]) usablePercent() float64 {
 	usable, counted := len(l.byHealth[Healthy])+len(l.byHealth[Degraded]), len(l.all)-len(l.byHealth[Excluded])
-	return 100*float64(usable)/float64(max(counted, 1)) < opts.PanicThreshold
+	return 100 * float64(usable) / float64(max(counted, 1))
+}
+
+func (l *level[H]) belowPanicThreshold(opts Options) bool {
+	return l.usablePercent() < opts.PanicThreshold
+}
+
+// tier returns the hosts of one health, of which there is at least one.
+func (l *level[H]) tier(health Health, share int, opts Options) *tier[H] {
+	t := newTier(l.byHealth[health], share, false)
+	if opts.ByLocality {
+		t.divideByLocality(l, opts.Overprovisioning)
+	}
+	if opts.zoning != nil && t.localities == nil && health == Healthy && t.members[0].Priority == 0 {
+		t.zones = newZoneRouter(l)
+	}
+	return t
 }
 
 func levelsOf[H Host](members []Member[H]) []*level[H] {
@@ -42,8 +63,7 @@ func levelsOf[H Host](members []Member[H]) []*level[H] {
 			l = new(level[H])
 			byPriority[m.Priority] = l
 		}
-		l.all = append(l.all, m)
-		l.byHealth[m.Health] = append(l.byHealth[m.Health], m)
+		l.add(m)
 	}
 	var levels []*level[H]
 	for _, priority := range slices.Sorted(maps.Keys(byPriority)) {
@@ -62,11 +82,14 @@ func splitTraffic[H Host](opts Options, members []Member[H]) []*tier[H] {
 	}
 
 	var tiers []*tier[H]
-	if totalPanic && capacity < allTraffic {
+	switch {
+	case totalPanic && capacity < allTraffic:
 		for _, l := range levels {
 			tiers = append(tiers, newTier(l.all, allTraffic*len(l.all)/len(members), true))
 		}
-	} else {
+	case capacity == 0:
+		tiers = lastResort(opts, levels)
+	default:
 		tiers = spillOver(opts, levels, min(capacity, allTraffic))
 	}
 
@@ -78,6 +101,18 @@ func splitTraffic[H Host](opts Options, members []Member[H]) []*tier[H] {
 		tiers[0].share += leftByRounding
 	}
 	return slices.DeleteFunc(tiers, func(t *tier[H]) bool { return t.share == 0 })
+}
+
+// lastResort is for usable hosts that are so few that their capacity rounds down to nothing.
+func lastResort[H Host](opts Options, levels []*level[H]) []*tier[H] {
+	for _, health := range []Health{Healthy, Degraded} {
+		for _, l := range levels {
+			if len(l.byHealth[health]) > 0 {
+				return []*tier[H]{l.tier(health, allTraffic, opts)}
+			}
+		}
+	}
+	return nil
 }
 
 // spillOver fills the healthy hosts of each level in turn, and then the degraded ones.
@@ -97,11 +132,7 @@ func spillOver[H Host](opts Options, levels []*level[H], capacity int) []*tier[H
 				tiers = append(tiers, newTier(l.all, share, true))
 				continue
 			}
-			t := newTier(l.byHealth[health], share, false)
-			if opts.ByLocality && share > 0 {
-				t.divideByLocality(l, opts.Overprovisioning)
-			}
-			tiers = append(tiers, t)
+			tiers = append(tiers, l.tier(health, share, opts))
 		}
 	}
 	return tiers

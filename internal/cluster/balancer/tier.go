@@ -18,6 +18,8 @@ type tier[H Host] struct {
 	// weights differ. It is nil if they do not.
 	ring       *ring
 	localities []*tier[H]
+	// zones is nil unless zone-aware routing may apply.
+	zones *zoneRouter[H]
 }
 
 func newTier[H Host](members []Member[H], share int, panicking bool) *tier[H] {
