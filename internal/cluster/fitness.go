@@ -48,6 +48,9 @@ func (e *endpoint) answered(req *message.Request, resp *message.Response) {
 	}
 	if e.record != nil {
 		e.record.Observe(outlier.Answered(req, resp))
+		if resp.Body != nil {
+			resp.Body = e.record.WatchBody(resp.Body)
+		}
 	}
 	e.monitor.Inspect(resp)
 }

@@ -1,11 +1,13 @@
 package cluster
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -124,6 +126,20 @@ func TestANewVersionKeepsTheResultsOfChecks(t *testing.T) {
 	r.wantStats(map[string]int{"membership_healthy": 2, "health_check.healthy": 2})
 }
 
+func TestOnePassClearsAnInheritedFailure(t *testing.T) {
+	r, a := newDiscoveryRig(t), startPatient(t)
+	hourly := checks(`http_health_check { path: "/health" }`, "seconds: 3600")
+	config := strings.Replace(hourly, "healthy_threshold { value: 1 }", "healthy_threshold { value: 3 }", 1) + at(a.Addr)
+	a.failsChecks.Store(true)
+	r.push(config)
+	r.wantStats(map[string]int{"membership_healthy": 0})
+
+	// The new version may have mended what was wrong, such as the cluster's TLS.
+	a.failsChecks.Store(false)
+	r.push(config + "lb_policy: RANDOM")
+	r.awaitStat("membership_healthy", 1)
+}
+
 const ejectAtOnce = " outlier_detection { consecutive_5xx { value: 1 } max_ejection_percent { value: 50 } base_ejection_time { seconds: 3600 } } "
 
 func TestAnEjectionOutlivesUpdates(t *testing.T) {
@@ -140,6 +156,29 @@ func TestAnEjectionOutlivesUpdates(t *testing.T) {
 	r.wantOnly(a.Addr)
 }
 
+func TestAResponseThatIsCutShortEjects(t *testing.T) {
+	for _, protocol := range []string{useHTTP1, useHTTP2} {
+		r := newDiscoveryRig(t)
+		r.push(ejectAtOnce + withHTTP(protocol) + "load_assignment {" + listing(startServer(t), startServer(t)) + "}")
+		// As in Envoy, the endpoint is not blamed for a stream that outlasts the route's timeout.
+		for _, cause := range []error{message.RouteTimeout, message.IdleTimeout, context.Canceled} {
+			req := r.request("/stream")
+			resp, err := r.manager.Handler("up").RoundTrip(req)
+			check(t, err)
+			req.Cancel(cause)
+			if _, err := bodyOf(resp, nil); !errors.Is(err, cause) {
+				t.Errorf("err = %v, want %v", err, cause)
+			}
+		}
+		r.wantStats(map[string]int{"membership_healthy": 2})
+
+		if _, err := r.send(r.request("/cut")); err == nil {
+			t.Error("the response came whole")
+		}
+		r.wantStats(map[string]int{"membership_healthy": 1})
+	}
+}
+
 func TestFailedDialsEject(t *testing.T) {
 	r, a := newDiscoveryRig(t), startServer(t)
 	r.push(ejectAtOnce + "load_assignment {" + listing(a, &net.UnixAddr{Net: "unix", Name: t.TempDir() + "/none"}) + "}")
@@ -153,6 +192,20 @@ func TestFailedDialsEject(t *testing.T) {
 	}
 	if failures != 1 {
 		t.Errorf("%d dials failed, want 1", failures)
+	}
+}
+
+func TestCloseConnectionsOnHostHealthFailureEndsStreams(t *testing.T) {
+	for _, protocol := range []string{useHTTP1, useHTTP2} {
+		r, a := newDiscoveryRig(t), startPatient(t)
+		r.push("close_connections_on_host_health_failure: true" + withHTTP(protocol) + httpChecks("/health") + at(a.Addr))
+		resp, err := r.manager.Handler("up").RoundTrip(r.request("/stream"))
+		check(t, err)
+		a.failsChecks.Store(true)
+		if _, err := bodyOf(resp, nil); err == nil {
+			t.Error("the stream ended in good order")
+		}
+		r.awaitStat("upstream_cx_active", 0)
 	}
 }
 

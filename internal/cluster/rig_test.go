@@ -164,6 +164,9 @@ func newServer(t *testing.T) *httptest.Server {
 		case "/stream":
 			w.(http.Flusher).Flush()
 			<-req.Context().Done()
+		case "/cut":
+			w.(http.Flusher).Flush()
+			panic(http.ErrAbortHandler)
 		case "/hang":
 			<-req.Context().Done()
 		}

@@ -36,6 +36,8 @@ type Monitor struct {
 	// The checker's lock guards the rest.
 	state   State
 	stopped bool
+	// judged is false until the first result of its own, even if it has inherited a state.
+	judged bool
 	// streak counts the results in a row that disagree with state.Failed.
 	streak uint32
 }
@@ -171,9 +173,14 @@ func (m *Monitor) record(r result) (undecided bool) {
 func (m *Monitor) judge(r result) State {
 	next, pass := m.state, r.verdict == passed
 	threshold := m.checker.unhealthyThreshold
-	if pass {
+	switch {
+	case pass && !m.judged:
+		// The cluster's new version may have mended what made the old one's checks fail.
+		threshold = 1
+	case pass:
 		threshold = m.checker.healthyThreshold
 	}
+	m.judged = true
 	m.streak++
 	if agrees := pass != next.Failed; agrees || next.Pending || r.verdict.isFinal() || m.streak >= threshold {
 		next.Failed, m.streak = !pass, 0

@@ -23,6 +23,8 @@ type Detector struct {
 	config
 	log   *slog.Logger
 	stats detectorStats
+	// bodies holds spare *watchedBody values.
+	bodies sync.Pool
 
 	mu sync.Mutex
 	// hosts are in the order in which they came, which decides who is ejected when not all can be.

@@ -57,7 +57,7 @@ func grpcOutcome(status string) Outcome {
 	return succeeded
 }
 
-// Failed returns the outcome of an error from a dial, a round trip or a response's body.
+// Failed returns the outcome of an error from a dial or a round trip.
 // Any error may be given: those that are not the endpoint's doing are not counted.
 func Failed(err error) Outcome {
 	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {
@@ -70,4 +70,39 @@ func Failed(err error) Outcome {
 		return unanswered
 	}
 	return ignored
+}
+
+// WatchBody returns a response's body, and counts a failure if the endpoint cuts it short.
+// As in Envoy, a stream that outlasts the route's timeout is not the endpoint's fault.
+func (h *Host) WatchBody(body message.Body) message.Body {
+	b, ok := h.detector.bodies.Get().(*watchedBody)
+	if !ok {
+		b = new(watchedBody)
+	}
+	*b = watchedBody{Body: body, host: h}
+	return b
+}
+
+type watchedBody struct {
+	message.Body
+	host  *Host
+	ended bool
+}
+
+func (b *watchedBody) Next() ([]byte, error) {
+	chunk, err := b.Body.Next()
+	if err != nil && !b.ended {
+		b.ended = true
+		if _, reset := errors.AsType[*message.UpstreamError](err); reset {
+			b.host.Observe(Failed(err))
+		}
+	}
+	return chunk, err
+}
+
+func (b *watchedBody) Close() {
+	b.Body.Close()
+	spare := &b.host.detector.bodies
+	*b = watchedBody{}
+	spare.Put(b)
 }

@@ -14,6 +14,7 @@ type conn struct {
 	cancelDial context.CancelFunc
 
 	// These are set once, when the dial succeeds.
+	socket     net.Conn
 	client     codec.ClientConn
 	http2      bool
 	local      net.Addr
@@ -40,7 +41,8 @@ func (c *conn) dial(ctx context.Context) {
 	// The codec may call back at once, and must find c complete.
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c.http2, c.local = http2, socket.LocalAddr()
+	c.socket, c.http2, c.local = socket, http2, socket.LocalAddr()
+	p.track(socket)
 	c.probation.begin(p.cfg, socket)
 	c.client = p.cfg.NewClient(socket, http2, c)
 	c.leaveGroup = context.AfterFunc(p.cfg.Group.ctx, c.client.Close)
@@ -179,6 +181,7 @@ func (c *conn) end(err error) {
 	defer l.pool.mu.Unlock()
 	awaited := c.awaited
 	c.withdraw()
+	delete(l.pool.severable, c.socket)
 	l.pool.removeConnection(l.breakers)
 	if awaited {
 		l.failUncovered(err)

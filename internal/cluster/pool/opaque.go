@@ -25,11 +25,11 @@ func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
 		return nil, err
 	}
 	c := &opaqueConn{Conn: conn}
-	c.release = sync.OnceFunc(func() { p.releaseOpaque(c) })
+	c.release = sync.OnceFunc(func() { p.releaseOpaque(conn) })
 	c.probation.begin(p.cfg, conn)
-	if p.cfg.Severable {
-		p.track(c)
-	}
+	p.mu.Lock()
+	p.track(conn)
+	p.mu.Unlock()
 	c.leaveGroup = context.AfterFunc(group.ctx, func() {
 		socket.Reset(conn)
 		c.release()
@@ -53,33 +53,12 @@ func (p *Pool) admitOpaque() error {
 	return nil
 }
 
-func (p *Pool) track(c *opaqueConn) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.severable == nil {
-		p.severable = make(map[*opaqueConn]struct{})
-	}
-	p.severable[c] = struct{}{}
-}
-
-// Sever resets the connections that Open has handed out, if they are [Config.Severable].
-// Their holders must still close them.
-func (p *Pool) Sever() {
-	p.mu.Lock()
-	severed := p.severable
-	p.severable = nil
-	p.mu.Unlock()
-	for c := range severed {
-		socket.Reset(c.Conn)
-	}
-}
-
 // releaseOpaque takes nil for a dial that failed.
-func (p *Pool) releaseOpaque(c *opaqueConn) {
+func (p *Pool) releaseOpaque(conn net.Conn) {
 	defer p.cfg.Group.leave()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.severable, c)
+	delete(p.severable, conn)
 	p.removeConnection(p.cfg.Breakers.For(false))
 	p.load.Add(-1)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/replay"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 const (
@@ -63,7 +64,7 @@ type Config struct {
 	NewClient func(conn net.Conn, http2 bool, owner codec.ConnOwner) codec.ClientConn
 	// StreamsPerConn is how many requests a new HTTP/2 connection is expected to take.
 	StreamsPerConn int
-	// Severable lets [Pool.Sever] end the connections that [Pool.Open] has handed out.
+	// Severable lets [Pool.Sever] end connections that are in use.
 	Severable bool
 	// Refusal, if not nil, tells whether the failure of a connection that has never
 	// answered was really that of its handshake. It returns nil otherwise.
@@ -85,7 +86,7 @@ type Pool struct {
 	// connections counts those that are open or being dialled.
 	connections int64
 	draining    bool
-	severable   map[*opaqueConn]struct{}
+	severable   map[net.Conn]struct{}
 	// totals count from the pool's creation.
 	totalConnections, totalRequests uint64
 	connectFailures                 atomic.Uint64
@@ -194,6 +195,28 @@ func (p *Pool) Drain() {
 	for _, l := range p.lanes {
 		l.advance()
 	}
+}
+
+// Sever resets every open connection, if they are [Config.Severable]. Those who have one
+// from Open must still close it.
+func (p *Pool) Sever() {
+	p.mu.Lock()
+	severed := p.severable
+	p.severable = nil
+	p.mu.Unlock()
+	for conn := range severed {
+		socket.Reset(conn)
+	}
+}
+
+func (p *Pool) track(conn net.Conn) {
+	if !p.cfg.Severable {
+		return
+	}
+	if p.severable == nil {
+		p.severable = make(map[net.Conn]struct{})
+	}
+	p.severable[conn] = struct{}{}
 }
 
 func (p *Pool) laneFor(key laneKey) *lane {
