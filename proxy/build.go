@@ -24,6 +24,7 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/version"
@@ -92,7 +93,10 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	p.clusters = cluster.NewManager(log.With("component", "upstream"), root)
 	s.Node, s.Clusters = node, p.clusters
 	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files})
-	s.Discovery = xds.NewClient(xds.Options{Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls})
+	s.Discovery = xds.NewClient(xds.Options{
+		Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls,
+		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,
+	})
 	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files})
 	s.KeySets = jwks.NewCache(jwks.Options{
 		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),

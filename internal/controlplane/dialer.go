@@ -17,8 +17,8 @@ import (
 
 // Clusters carries calls to management servers.
 type Clusters interface {
-	// Require fails s unless the configuration defines the cluster.
-	Require(s compile.Scope, name string)
+	// RequireStatic fails s unless the bootstrap defines the cluster.
+	RequireStatic(s compile.Scope, name string)
 	// Handler sends requests to the cluster.
 	Handler(name string) message.Handler
 	// Credentials returns the secrets that the cluster holds.
@@ -38,6 +38,7 @@ type Options struct {
 type Dialer struct {
 	opts     Options
 	lockouts *lockouts
+	demands  demands
 
 	// mu keeps a task from starting once Close waits.
 	mu     sync.Mutex

@@ -44,7 +44,7 @@ func newFixture(t *testing.T, secrets ...compile.Credential) *fixture {
 	return f
 }
 
-func (f *fixture) Require(s compile.Scope, name string) {
+func (f *fixture) RequireStatic(s compile.Scope, name string) {
 	if name != "xds" {
 		s.Failf("define it", "there is no cluster named %q", name)
 	}

@@ -42,6 +42,9 @@ func (d *Dialer) compileGoogleGRPC(s compile.Scope, service *corev3.GrpcService)
 	c.compileSecurity(at, cfg)
 
 	compiled.conn, compiled.own = c, credentialsAmong(entries)
+	if len(compiled.own) > 0 && c.tls == nil && !target.isLocal() {
+		s.Field("initial_metadata").Warn("a token in it crosses the network in plaintext; set channel_credentials.ssl_credentials")
+	}
 	for _, token := range c.tokens {
 		compiled.own = append(compiled.own, tokenCredential(token.from))
 	}

@@ -93,10 +93,6 @@ func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call,
 	for _, values := range md {
 		prepared.secrets = append(prepared.secrets, values...)
 	}
-	for _, token := range c.tokens {
-		// A server may quote the token without a prefix that runs into it.
-		prepared.secrets = append(prepared.secrets, md[token.key][0][len(token.prefix):])
-	}
 	return prepared, nil
 }
 

@@ -47,9 +47,10 @@ func (d *Dialer) GRPC(s compile.Scope, cfg *corev3.GrpcService) *Service {
 
 // HTTP returns the service behind a cluster, whose name stands at s.
 func (d *Dialer) HTTP(s compile.Scope, cluster string) *Service {
-	d.opts.Clusters.Require(s, cluster)
+	d.opts.Clusters.RequireStatic(s, cluster)
 	if cluster != "" {
 		s.Need(cluster)
+		d.demands.addCluster(cluster)
 	}
 	service := d.newService(fmt.Sprintf("cluster %q", cluster))
 	service.cluster = cluster

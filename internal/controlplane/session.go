@@ -24,6 +24,8 @@ const (
 // Session paces the attempts of one stream or poller. Its methods may be called from any goroutine.
 type Session struct {
 	service *Service
+	// supplies names the secrets that its attempts are to bring.
+	supplies []string
 
 	mu sync.Mutex
 	// unfollow is nil until the first attempt.
@@ -35,6 +37,8 @@ type Session struct {
 	unanswered bool
 	// acceptance is nil unless an unanswered attempt has been sent.
 	acceptance *time.Timer
+	// sent is closed when acceptance is set.
+	sent       chan struct{}
 	failures   int
 	eagerUntil time.Time
 	lockout    *lockout
@@ -47,15 +51,17 @@ type watched struct {
 	changed <-chan struct{}
 }
 
-// Session returns a session, which holds nothing before its first attempt.
-func (s *Service) Session() *Session { return &Session{service: s} }
+// Session returns a session, which holds nothing before its first attempt. If it is to
+// bring secrets, it does not back off while another session is waiting for one of them.
+func (s *Service) Session(secrets ...string) *Session { return &Session{service: s, supplies: secrets} }
 
 // Begin is called before each attempt, so that a credential that changes during it is noticed.
-func (s *Session) Begin() {
+// sent is closed if an unanswered gRPC call gets a connection.
+func (s *Session) Begin() (sent <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return
+		return nil
 	}
 	if s.unfollow == nil {
 		s.open()
@@ -67,7 +73,20 @@ func (s *Session) Begin() {
 	}
 	s.noteChanges()
 	s.endAttempt()
-	s.watched, s.unanswered = next, true
+	s.watched, s.unanswered, s.sent = next, true, make(chan struct{})
+	s.demand()
+	return s.sent
+}
+
+// demand asks for the credentials that are missing or, in a lock-out, for all of them.
+func (s *Session) demand() {
+	var names []string
+	for _, w := range s.watched {
+		if s.lockout != nil || !w.State().Held {
+			names = append(names, w.Name())
+		}
+	}
+	s.service.dialer.demands.set(s, names)
 }
 
 func (s *Session) credentials() []compile.Credential {
@@ -115,6 +134,7 @@ func (s *Session) accepted() {
 	s.endAttempt()
 	s.failures = 0
 	s.service.dialer.lockouts.recover(s.lockout)
+	s.service.dialer.demands.set(s, nil)
 	s.lockout = nil
 }
 
@@ -133,6 +153,7 @@ func (s *Session) callSent() {
 		}
 	})
 	s.acceptance = timer
+	close(s.sent)
 }
 
 func (s *Session) endAttempt() {
@@ -150,14 +171,23 @@ func (s *Session) Retry(ctx context.Context, err error) error {
 		return context.Cause(ctx)
 	}
 	delay, credentials := s.failed(err)
-	timer := time.NewTimer(delay)
-	defer timer.Stop()
-	cases := []reflect.SelectCase{receiving(ctx.Done()), receiving(timer.C)}
-	for _, w := range credentials {
-		cases = append(cases, receiving(w.changed))
+	for start := time.Now(); ; {
+		wanted, raised := s.service.dialer.demands.check(s, s.service.dialer.opts.Clusters)
+		if wanted {
+			delay = min(delay, s.eagerWait())
+		}
+		cases := []reflect.SelectCase{receiving(raised), receiving(ctx.Done()), receiving(time.After(delay - time.Since(start)))}
+		for _, w := range credentials {
+			cases = append(cases, receiving(w.changed))
+		}
+		if chosen, _, _ := reflect.Select(cases); chosen > 0 {
+			return context.Cause(ctx)
+		}
 	}
-	reflect.Select(cases)
-	return context.Cause(ctx)
+}
+
+func (s *Session) eagerWait() time.Duration {
+	return min(s.service.backOff.Max, eagerDelay/2+rand.N(eagerDelay/2))
 }
 
 func receiving[T any](from <-chan T) reflect.SelectCase {
@@ -177,9 +207,10 @@ func (s *Session) failed(err error) (time.Duration, []watched) {
 	}
 	if found := diagnose(s.service.name, err, s.watched); found != nil && !s.closed {
 		s.lockout = s.service.dialer.lockouts.replace(s.lockout, found)
+		s.demand()
 	}
 	if time.Now().Before(s.eagerUntil) {
-		return min(s.service.backOff.Max, eagerDelay/2+rand.N(eagerDelay/2)), s.watched
+		return s.eagerWait(), s.watched
 	}
 	s.failures++
 	return s.service.backOff.Delay(s.failures), s.watched
@@ -191,6 +222,7 @@ func (s *Session) Close() {
 	defer s.mu.Unlock()
 	s.endAttempt()
 	s.service.dialer.lockouts.withdraw(s.lockout)
+	s.service.dialer.demands.set(s, nil)
 	s.lockout, s.closed = nil, true
 	if s.unfollow != nil {
 		s.unfollow()

@@ -158,6 +158,42 @@ func TestAClusterThatComesDuringTheAttemptIsNotMisjudged(t *testing.T) {
 	})
 }
 
+func TestASupplierIsHurriedOnlyWhileItsSecretIsAwaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		token := newSecret(compile.TokenCredential, "token")
+		f := newFixture(t, token)
+		plane, sds := f.session(f.service(viaCluster)), f.service(patient)
+		// Its waits are to add up without passing the clock's range.
+		sds.backOff.Max = sds.backOff.Base
+		supplier, bystander := sds.Session("token"), sds.Session("other")
+		defer supplier.Close()
+		defer bystander.Close()
+		wantHurried := func(when string, s *Session, want bool) {
+			t.Helper()
+			if waited := fail(t, s, errDown); (waited <= eagerDelay) != want {
+				t.Errorf("%s, waited %v", when, waited)
+			}
+		}
+		plane.Begin()
+		time.AfterFunc(time.Minute, func() { plane.failed(errDenied) })
+		if waited := fail(t, supplier, errDown); waited != time.Minute {
+			t.Errorf("waited %v, want until the lock-out", waited)
+		}
+		wantHurried("in a lock-out", supplier, true)
+		wantHurried("for another secret", bystander, false)
+		plane.Answered()
+		wantHurried("after the lock-out", supplier, false)
+
+		token.set(false, time.Time{})
+		time.Sleep(eagerTime)
+		plane.Close()
+		wantHurried("without a token, before any attempt needs it", supplier, true)
+		token.rotate()
+		time.Sleep(eagerTime)
+		wantHurried("once it has come", supplier, false)
+	})
+}
+
 func TestALockoutIsReportedOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		// A bubble's clock starts with the year 2000.
@@ -307,5 +343,14 @@ func TestAServerThatQuotesTheTokenIsRedacted(t *testing.T) {
 	err := invoke(t, f.service(viaCluster+`initial_metadata {key: "x-key" value: "configured-token"}`))
 	if status.Code(err) != codes.Unauthenticated || !strings.HasSuffix(err.Error(), "bad: [redacted], [redacted]") {
 		t.Errorf("the call ended in %v", err)
+	}
+}
+
+func TestATokenInPlaintextMetadataEarnsAWarning(t *testing.T) {
+	for target, want := range map[string]int{"plane.test:443": 1, "127.0.0.1:443": 0} {
+		_, resource := newFixture(t).compile(google(target) + `initial_metadata {key: "authorization" value: "Bearer abc"}`)
+		if notes := resource.Notes(); len(notes) != want {
+			t.Errorf("%s: notes = %v", target, notes)
+		}
 	}
 }

@@ -98,7 +98,7 @@ func (b *lockedBuffer) String() string {
 // noClusters lets a secret be named that then never comes.
 type noClusters struct{}
 
-func (noClusters) Require(compile.Scope, string)           {}
+func (noClusters) RequireStatic(compile.Scope, string)     {}
 func (noClusters) Handler(string) message.Handler          { return nil }
 func (noClusters) Credentials(string) []compile.Credential { return nil }
 

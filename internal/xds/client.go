@@ -34,6 +34,8 @@ type Options struct {
 	// Files and Calls must be closed after the client.
 	Files *filewatch.Watcher
 	Calls *controlplane.Dialer
+	// LenientFiles treats an unknown field in a file as in a server's response, not as a typo.
+	LenientFiles bool
 }
 
 // Client makes the subscriptions of one proxy.
@@ -53,6 +55,8 @@ type Client struct {
 	// streams counts the gRPC feeds that run, and connected those of them that are up.
 	streams, connected int
 	connectedState     *stats.Gauge
+	// refusedFiles are the followed files whose content was read well, and then rejected.
+	refusedFiles []refusedFile
 }
 
 // NewClient returns a client that sends nothing, and counts no timeout, before Start.

@@ -87,6 +87,16 @@ func (f *feed) subscriptions() []*Subscription {
 	return all
 }
 
+// secrets names those that the feed exists to bring. The caller does not hold the lock.
+func (f *feed) secrets() (names []string) {
+	f.client.Update(func() {
+		if t := f.find(SecretType()); t != nil && !f.aggregated() {
+			names = t.wanted().names
+		}
+	})
+	return names
+}
+
 func (f *feed) countAttempt() {
 	for _, sub := range f.subscriptions() {
 		sub.stats.attempts.Inc()

@@ -20,6 +20,12 @@ type fileTransport struct {
 	field string
 }
 
+// refusedFile may have lacked only a cluster, whose own file was changed with it and read later.
+type refusedFile struct {
+	topic *topic
+	resp  *response
+}
+
 func (ft *fileTransport) String() string { return fmt.Sprintf("file %q", ft.config.GetPath()) }
 
 func (ft *fileTransport) prepare(s compile.Scope, t *topic) {
@@ -29,7 +35,7 @@ func (ft *fileTransport) prepare(s compile.Scope, t *topic) {
 	data, err := f.file.Read(ft.config.GetPath())
 	if err == nil {
 		f.reach()
-		resp := ft.decode(data, t.kind, t.wanted().names)
+		resp := ft.decode(f.client, data, t.kind, t.wanted().names)
 		if err = t.receive(resp); err != nil && resp.err == nil {
 			err = fmt.Errorf("%s: %w", ft.config.GetPath(), err)
 		}
@@ -47,11 +53,12 @@ func (ft *fileTransport) run(ctx context.Context, f *feed) {
 	t := f.topics[0]
 	var names []string
 	f.client.Update(func() { names = t.wanted().names })
+	defer f.client.Update(func() { f.client.forgetRefusedFile(t) })
 	f.client.opts.Files.Follow(ctx, target, func(snapshot *filewatch.Snapshot) bool {
 		var resp *response
 		data, err := snapshot.Read(ft.config.GetPath())
 		if err == nil {
-			resp = ft.decode(data, t.kind, names)
+			resp = ft.decode(f.client, data, t.kind, names)
 		}
 		f.client.updateUnlessDone(ctx, func() {
 			if f.countAttempt(); err != nil {
@@ -59,15 +66,43 @@ func (ft *fileTransport) run(ctx context.Context, f *feed) {
 				return
 			}
 			f.reach()
-			err = t.receive(resp)
+			err = f.client.offerFile(t, resp)
 		})
 		return err == nil
 	})
 }
 
-func (ft *fileTransport) decode(data []byte, kind Type, names []string) *response {
+// offerFile returns the reason to reject a file's new content.
+func (c *Client) offerFile(t *topic, resp *response) error {
+	c.forgetRefusedFile(t)
+	err := t.receive(resp)
+	switch {
+	case resp.err != nil:
+	case t.kind == ClusterType():
+		for _, refused := range slices.Clone(c.refusedFiles) {
+			_ = c.offerFile(refused.topic, refused.resp) // A rejection is recorded.
+		}
+	case err != nil:
+		c.refusedFiles = append(c.refusedFiles, refusedFile{t, resp})
+	}
+	return err
+}
+
+func (c *Client) forgetRefusedFile(t *topic) {
+	c.refusedFiles = slices.DeleteFunc(c.refusedFiles, func(refused refusedFile) bool { return refused.topic == t })
+}
+
+func (ft *fileTransport) decode(c *Client, data []byte, kind Type, names []string) *response {
+	var opts []document.Option
+	if c.opts.LenientFiles {
+		opts = append(opts, document.FromServer)
+	}
 	state := new(discoveryv3.DiscoveryResponse)
-	if err := decodeDocument(ft.config.GetPath(), data, state); err != nil {
+	warnings, err := decodeDocument(ft.config.GetPath(), data, state, opts...)
+	for _, warning := range warnings {
+		c.opts.Log.Warn(warning)
+	}
+	if err != nil {
 		return &response{version: state.GetVersionInfo(), err: err}
 	}
 	resp := kind.decodeState(state)
@@ -80,12 +115,12 @@ func (ft *fileTransport) decode(data []byte, kind Type, names []string) *respons
 	return resp
 }
 
-func decodeDocument(name string, data []byte, into *discoveryv3.DiscoveryResponse, opts ...document.Option) error {
+func decodeDocument(name string, data []byte, into *discoveryv3.DiscoveryResponse, opts ...document.Option) (warnings []string, err error) {
 	doc, err := document.Decode(name, data, into, opts...)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return doc.Err()
+	return doc.Warnings(), doc.Err()
 }
 
 // requireNames refuses a file that lacks a resource. Unlike a server, it will not send it later.

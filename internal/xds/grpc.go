@@ -72,7 +72,7 @@ func refuseDeltaOnly(s compile.Scope, kind Type) {
 }
 
 func (g *grpcTransport) run(ctx context.Context, f *feed) {
-	client, session := f.client, g.service.Session()
+	client, session := f.client, g.service.Session(f.secrets()...)
 	defer session.Close()
 	var kind Type
 	client.Update(func() {
@@ -88,7 +88,6 @@ func (g *grpcTransport) run(ctx context.Context, f *feed) {
 		setDisconnected(f)
 	})
 	for {
-		session.Begin()
 		s := &stream{grpcTransport: g, feed: f, session: session, kind: kind}
 		err := s.run(ctx, g.service.Conn())
 		client.updateUnlessDone(ctx, func() {

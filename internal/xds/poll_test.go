@@ -76,6 +76,23 @@ func TestRESTPolling(t *testing.T) {
 	})
 }
 
+func TestAStreamThatWaitsForAConnectionIsNotConnected(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, message.HandlerFunc(func(req *message.Request) (*message.Response, error) {
+			time.Sleep(time.Minute)
+			_, _ = req.Body.Next()
+			<-req.Context().Done()
+			return nil, req.Err()
+		}), sotwAPI)
+		r.watch(ads, xds.ClusterType())
+		for want := range int64(2) {
+			if time.Sleep(45 * time.Second); r.connectedState() != want {
+				t.Errorf("connected_state = %d, want %d", r.connectedState(), want)
+			}
+		}
+	})
+}
+
 func TestAFileIsAppliedAtOnceAndFollowedFromTheStart(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "cds.json")
 	write := func(text string) {

@@ -53,7 +53,7 @@ func (r *restTransport) String() string { return r.service.String() }
 func (r *restTransport) prepare(s compile.Scope, t *topic) { refuseDeltaOnly(s, t.kind) }
 
 func (r *restTransport) run(ctx context.Context, f *feed) {
-	session := r.service.Session()
+	session := r.service.Session(f.secrets()...)
 	defer session.Close()
 	for ctx.Err() == nil {
 		session.Begin()
@@ -120,7 +120,7 @@ func (r *restTransport) fetch(ctx context.Context, kind Type, req *discoveryv3.D
 		return nil, err
 	}
 	state := new(discoveryv3.DiscoveryResponse)
-	if err := decodeDocument("response.json", data, state, document.FromServer); err != nil {
+	if _, err := decodeDocument("response.json", data, state, document.FromServer); err != nil {
 		return &response{version: state.GetVersionInfo(), nonce: state.GetNonce(), err: err}, nil
 	}
 	return kind.decodeState(state), nil

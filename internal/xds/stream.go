@@ -39,12 +39,20 @@ func (s *stream) run(ctx context.Context, conn grpc.ClientConnInterface) error {
 	defer sending.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	sent := s.session.Begin()
 	call, err := conn.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, s.method())
 	if err != nil {
 		return err
 	}
 	client := s.feed.client
-	client.after(ctx, quietSuccess, func() { setConnected(s.feed) })
+	sending.Go(func() {
+		// Until then the call may be waiting for a credential, or for a connection.
+		select {
+		case <-sent:
+			client.after(ctx, quietSuccess, func() { setConnected(s.feed) })
+		case <-ctx.Done():
+		}
+	})
 	unsent := make(chan error, 1)
 	sending.Go(func() {
 		// io.EOF means that the stream is over, and RecvMsg says why.

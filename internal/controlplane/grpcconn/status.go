@@ -30,23 +30,36 @@ func statusIn(header *message.Header) error {
 }
 
 // Redact returns a call's error without the given header values, since a server may quote
-// a token that it refuses.
+// a token that it refuses: whole, cut short, or without a prefix that runs into it.
 func Redact(err error, values []string) error {
-	// Anything shorter guards nothing, and would match ordinary words.
-	const shortestSecret = 8
-	ended, _ := status.FromError(err)
-	text := ended.Message()
-	for _, value := range values {
-		for word := range strings.FieldsSeq(value) {
-			if len(word) >= shortestSecret {
-				text = strings.ReplaceAll(text, word, message.Redacted)
-			}
-		}
-	}
-	if text == ended.Message() {
+	if err == nil || len(values) == 0 {
 		return err
 	}
-	return status.Error(ended.Code(), text)
+	// Anything shorter guards nothing, and would match ordinary words.
+	const pieceSize = 8
+	pieces := make(map[string]bool)
+	for word := range strings.FieldsSeq(strings.Join(values, " ")) {
+		for i := pieceSize; i <= len(word); i++ {
+			pieces[word[i-pieceSize:i]] = true
+		}
+	}
+	ended, _ := status.FromError(err)
+	text, hiddenUntil := ended.Message(), -1
+	var clean strings.Builder
+	for i := range len(text) {
+		if pieces[text[i:min(i+pieceSize, len(text))]] {
+			if i > hiddenUntil {
+				clean.WriteString(message.Redacted)
+			}
+			hiddenUntil = i + pieceSize
+		} else if i >= hiddenUntil {
+			clean.WriteByte(text[i])
+		}
+	}
+	if hiddenUntil < 0 {
+		return err
+	}
+	return status.Error(ended.Code(), clean.String())
 }
 
 func secretsIn(header *message.Header) (values []string) {

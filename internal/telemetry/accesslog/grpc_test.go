@@ -33,7 +33,7 @@ type collector struct {
 	perCall int
 }
 
-func (*collector) Require(s compile.Scope, _ string)       { s.Fail("it has not come yet", "wait") }
+func (*collector) RequireStatic(s compile.Scope, _ string) { s.Fail("it has not come yet", "wait") }
 func (*collector) Expect(compile.Scope, string)            {}
 func (*collector) Credentials(string) []compile.Credential { return nil }
 func (c *collector) Handler(string) message.Handler        { return c }

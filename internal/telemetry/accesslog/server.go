@@ -13,7 +13,7 @@ import (
 // Clusters carries calls to access log servers.
 type Clusters interface {
 	controlplane.Clusters
-	// Expect is Require, except that it allows for a cluster that CDS has yet to bring.
+	// Expect is RequireStatic, except that it allows for a cluster that CDS has yet to bring.
 	Expect(s compile.Scope, name string)
 }
 
@@ -66,7 +66,7 @@ type logClusters struct {
 	opened chan struct{}
 }
 
-func (c logClusters) Require(s compile.Scope, name string) { c.Expect(s, name) }
+func (c logClusters) RequireStatic(s compile.Scope, name string) { c.Expect(s, name) }
 
 func (c logClusters) Handler(name string) message.Handler {
 	return message.HandlerFunc(func(req *message.Request) (*message.Response, error) {

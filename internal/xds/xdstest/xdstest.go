@@ -17,8 +17,8 @@ import (
 // Clusters are handlers by name.
 type Clusters map[string]message.Handler
 
-// Require fails s for an unknown name.
-func (c Clusters) Require(s compile.Scope, name string) {
+// RequireStatic fails s for an unknown name.
+func (c Clusters) RequireStatic(s compile.Scope, name string) {
 	if c[name] == nil {
 		s.Failf("define it", "no cluster is named %q", name)
 	}
