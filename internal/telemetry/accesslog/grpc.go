@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
@@ -94,7 +95,7 @@ func (ss *Sinks) compileService(s compile.Scope, cfg *grpcv3.CommonGrpcAccessLog
 		o.patience.size = maxMessage
 		s.Field("buffer_size_bytes").Harmless(fmt.Sprintf("entries are sent once they fill %d MiB", maxMessage>>20))
 	}
-	srv := ss.compileServer(s.Field("grpc_service"), cfg.GetGrpcService())
+	srv := ss.dialer.GRPC(s.Field("grpc_service"), cfg.GetGrpcService())
 	if srv == nil {
 		return nil
 	}
@@ -117,7 +118,7 @@ func (ss *Sinks) compileService(s compile.Scope, cfg *grpcv3.CommonGrpcAccessLog
 	return o
 }
 
-func (ss *Sinks) acquireStream(key streamKey, srv *server) (*stream, error) {
+func (ss *Sinks) acquireStream(key streamKey, srv *controlplane.Service) (*stream, error) {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
 	if ss.closed {

@@ -25,8 +25,8 @@ import (
 
 // collector is a cluster with an access log service behind it.
 type collector struct {
-	mu            sync.Mutex
-	down, stalled bool
+	mu                      sync.Mutex
+	down, stalled, refusing bool
 	// calls holds the messages of each call.
 	calls [][]*servicev3.StreamAccessLogsMessage
 	// perCall, if positive, is the number of messages after which a call breaks.
@@ -45,9 +45,14 @@ func (c *collector) set(change func()) {
 }
 
 func (c *collector) RoundTrip(req *message.Request) (*message.Response, error) {
-	var down, stalled bool
+	var down, stalled, refusing bool
 	var call int
-	c.set(func() { down, stalled = c.down, c.stalled })
+	c.set(func() { down, stalled, refusing = c.down, c.stalled, c.refusing })
+	if refusing {
+		resp := message.NewResponse(200)
+		resp.Header.Add("grpc-status", "16")
+		return resp, nil
+	}
 	if down {
 		return nil, message.ErrNoHealthyUpstream
 	}
@@ -200,6 +205,18 @@ func TestALongOutageLosesEntriesAndWarnsOnce(t *testing.T) {
 		f.wantCounts(0, 2)
 		if text := f.warnings.String(); strings.Count(text, "level="+slog.LevelWarn.String()) != 1 {
 			t.Errorf("log = %q, want one warning", text)
+		}
+	})
+}
+
+func TestARefusalIsAWarningAndNoLockOut(t *testing.T) {
+	inBubble(t, func(t *testing.T, f *fixture, c *collector) {
+		c.refusing = true
+		loggers, _ := f.start(toService("a", atOnce))
+		loggers.Log(entry("/"))
+		time.Sleep(5 * time.Minute)
+		if text := f.warnings.String(); strings.Count(text, "level=") != 1 || !strings.Contains(text, "refuses the call") {
+			t.Errorf("log = %q, want only a warning of the refusal", text)
 		}
 	})
 }

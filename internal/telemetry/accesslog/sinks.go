@@ -16,7 +16,7 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
-	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -35,9 +35,9 @@ type Sinks struct {
 	log      *slog.Logger
 	counters counters
 	root     stats.Scope
-	clusters Clusters
-	files    *filewatch.Watcher
-	node     *corev3.Node
+	// dialer is nil before UseGRPC.
+	dialer *controlplane.Dialer
+	node   *corev3.Node
 	// sending counts the goroutines of gRPC streams, released ones too.
 	sending sync.WaitGroup
 	// tokens is replaced under mu.
@@ -106,6 +106,9 @@ func (ss *Sinks) Close() {
 		}
 	}
 	ss.sending.Wait()
+	if ss.dialer != nil {
+		ss.dialer.Close()
+	}
 }
 
 func (ss *Sinks) acquire(path string) (*sink, error) {

@@ -9,8 +9,10 @@ import (
 	"time"
 
 	servicev3 "github.com/envoyproxy/go-control-plane/envoy/service/accesslog/v3"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -21,7 +23,7 @@ const maxAttempts = 8
 // only when there is something to send.
 type stream struct {
 	key              streamKey
-	server           *server
+	server           *controlplane.Service
 	identifier       *servicev3.StreamAccessLogsMessage_Identifier
 	log              *slog.Logger
 	written, dropped *stats.Counter
@@ -39,7 +41,7 @@ type stream struct {
 	warned   time.Time
 }
 
-func newStream(key streamKey, srv *server, log *slog.Logger, scope stats.Scope) *stream {
+func newStream(key streamKey, srv *controlplane.Service, log *slog.Logger, scope stats.Scope) *stream {
 	st := &stream{
 		key: key, server: srv, log: log.With("log", key.logName, "server", srv.String()),
 		written: scope.Counter("logs_written"), dropped: scope.Counter("logs_dropped"),
@@ -58,14 +60,12 @@ func (st *stream) stop() {
 func (st *stream) run() {
 	ctx, release := outlast(st.inUse, closeTimeout)
 	defer release()
-	defer st.server.dialer.Close()
 	session := st.server.Session()
 	defer session.Close()
 
 	for last := false; !last && st.prepare(nil); {
 		last = st.inUse.Err() != nil
-		session.Begin()
-		err := st.call(ctx)
+		err := st.call(ctx, session.Begin())
 		if err == nil {
 			session.Answered()
 		}
@@ -105,14 +105,10 @@ func (st *stream) prepare(cancel <-chan struct{}) bool {
 	return st.unsent.count > 0
 }
 
-// call sends entries until either side ends the call.
-func (st *stream) call(ctx context.Context) error {
+// call sends entries until either side ends the call. opened is closed when that has a connection.
+func (st *stream) call(ctx context.Context, opened <-chan struct{}) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	select {
-	case <-st.server.opened: // Left by a call that ended as it opened.
-	default:
-	}
 	client, err := servicev3.NewAccessLogServiceClient(st.server.Conn()).StreamAccessLogs(ctx)
 	if err != nil {
 		return err
@@ -123,7 +119,7 @@ func (st *stream) call(ctx context.Context) error {
 		defer close(ended)
 		outcome = client.RecvMsg(&servicev3.StreamAccessLogsResponse{})
 	}()
-	if err = st.sendAll(client, ended); err != nil && !errors.Is(err, io.EOF) {
+	if err = st.sendAll(client, opened, ended); err != nil && !errors.Is(err, io.EOF) {
 		cancel()
 		<-ended
 		return err
@@ -134,8 +130,11 @@ func (st *stream) call(ctx context.Context) error {
 	return outcome
 }
 
-func (st *stream) sendAll(client servicev3.AccessLogService_StreamAccessLogsClient, ended <-chan struct{}) error {
-	if !st.server.awaitOpen(ended) {
+func (st *stream) sendAll(client servicev3.AccessLogService_StreamAccessLogsClient, opened, ended <-chan struct{}) error {
+	// Without a connection, a call would take a message that it may never send.
+	select {
+	case <-opened:
+	case <-ended:
 		return io.EOF
 	}
 	for identifier := st.identifier; st.prepare(ended); identifier = nil {
@@ -165,15 +164,22 @@ func (st *stream) message(identifier *servicev3.StreamAccessLogsMessage_Identifi
 
 // noteEnd logs only the status, since a server's words may repeat a credential.
 func (st *stream) noteEnd(err error) {
-	const warnEvery = 10 * time.Minute
-	st.log.Debug("access log stream ended", "status", status.Code(err).String())
-	if st.attempts++; st.attempts < maxAttempts || st.unsent.count == 0 {
-		return
+	code := status.Code(err)
+	st.log.Debug("access log stream ended", "status", code.String())
+	if code == codes.Unauthenticated || code == codes.PermissionDenied {
+		st.warn("the access log server refuses the call, so entries are lost; check the credential of its grpc_service", code)
 	}
-	st.dropped.Add(st.unsent.count)
-	st.unsent = entryList{}
-	if time.Since(st.warned) > warnEvery {
+	if st.attempts++; st.attempts >= maxAttempts && st.unsent.count > 0 {
+		st.dropped.Add(st.unsent.count)
+		st.unsent = entryList{}
+		st.warn("cannot reach the access log server, so entries are lost", code)
+	}
+}
+
+func (st *stream) warn(text string, code codes.Code) {
+	const every = 10 * time.Minute
+	if time.Since(st.warned) > every {
 		st.warned = time.Now()
-		st.log.Warn("cannot reach the access log server, so entries are lost", "status", status.Code(err).String())
+		st.log.Warn(text, "status", code.String())
 	}
 }
