@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"slices"
 
+	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
@@ -38,6 +39,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p.commandLine = opts.commandLine
 	s := &p.services
 	s.Registry, s.RootStats = filters.Registry(), p.stats.Root()
+	s.LocalIPv6 = opts.commandLine.GetLocalAddressIpVersion() == adminv3.CommandLineOptions_v6
 	s.Env = compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv, Runtime: p.runtime}
 	var err error
 	if s.Checker, err = newChecker(s.Registry); err != nil {

@@ -84,10 +84,13 @@ func WithIgnoreUnknownDynamicFields() Option {
 	return func(o *options) { o.unknownFields = support.IgnoreUnknown }
 }
 
-// WithCommandLine says how the process was started, for /server_info to show. The admin port
-// writes its address to admin_address_path and labels every Prometheus series with each
-// stats_tag, and local_address_ip_version chooses the address that stands for this host in
-// x-forwarded-for. The other fields are only shown.
+// WithCommandLine says how the process was started, for /server_info to show. These fields
+// also have an effect, and no others:
+//
+//   - admin_address_path is given the admin port's address.
+//   - stats_tag labels every Prometheus series.
+//   - local_address_ip_version chooses the address that stands for this host in x-forwarded-for.
+//   - allow_unknown_static_fields allows them in the file of a path_config_source.
 func WithCommandLine(commandLine *adminv3.CommandLineOptions) Option {
 	return func(o *options) { o.commandLine = proto.CloneOf(commandLine) }
 }
