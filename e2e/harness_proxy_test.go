@@ -80,7 +80,10 @@ func (p *proxy) inspectAdminPages() {
 	if p.hasExited() || p.t.Failed() {
 		return
 	}
-	for _, page := range []string{"/config_dump", "/stats", "/stats/prometheus", "/ready/waiting", "/config_notes"} {
+	for _, page := range []string{
+		"/config_dump", "/stats", "/stats/prometheus", "/ready/waiting", "/config_notes",
+		"/server_info", "/runtime", "/control_plane", "/certs", "/clusters",
+	} {
 		wantNoSecret(p.t, page, p.admin(page).body)
 	}
 }

@@ -45,8 +45,8 @@ func TestHeaders(t *testing.T) {
 	}
 }
 
-func TestARegexCannotEscapeItsAnchors(t *testing.T) {
+func TestARegexCannotEscapeItsAnchorsAndIsNotQuoted(t *testing.T) {
 	resource := compiletest.NewResource(t)
 	CompileRegex(resource.Scope(), &matcherv3.RegexMatcher{Regex: "a)|(b"})
-	compiletest.WantProblem(t, resource, "RE2")
+	compiletest.WantProblem(t, resource, "regex: it is not a valid regular expression: unexpected ); use RE2")
 }

@@ -2,7 +2,9 @@
 package matcher
 
 import (
+	"errors"
 	"regexp"
+	"regexp/syntax"
 	"strings"
 
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
@@ -70,7 +72,12 @@ func CompileRegex(s compile.Scope, cfg *matcherv3.RegexMatcher) String {
 func CompileSearch(s compile.Scope, cfg *matcherv3.RegexMatcher) *regexp.Regexp {
 	re, err := regexp.Compile(cfg.GetRegex())
 	if err != nil {
-		s.Field("regex").Fail(err.Error(), "use RE2 syntax, which has no look-around or back-references")
+		// The error itself quotes the expression, which may be there to match a credential.
+		cause := "it is not a valid regular expression"
+		if invalid, ok := errors.AsType[*syntax.Error](err); ok {
+			cause += ": " + invalid.Code.String()
+		}
+		s.Field("regex").Fail(cause, "use RE2 syntax, which has no look-around or back-references")
 	}
 	return re
 }
