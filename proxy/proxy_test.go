@@ -97,7 +97,7 @@ func TestValidateRefuses(t *testing.T) {
 	replace := func(old, replacement string) string { return strings.Replace(greeter, old, replacement, 1) }
 	for want, yaml := range map[string]string{
 		"another listener has this name":     greeter + "  - *listener",
-		"has the address 127.0.0.1:1":        strings.ReplaceAll(greeter, "port_value: 0", "port_value: 1") + "  - *listener",
+		"has the address 127.0.0.1:1":        strings.ReplaceAll(greeter, "port_value: 0", "port_value: 1") + "  - {<<: *listener, name: other}",
 		"another cluster has this name":      greeter + "  clusters: [{name: a}, {name: a}]",
 		"is not an IP address":               replace("127.0.0.1", "localhost"),
 		"stale as soon as":                   greeter + "bootstrap_extensions: [" + credentials + "]",
