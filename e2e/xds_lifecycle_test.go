@@ -125,7 +125,7 @@ func TestWaitForVersionWaitsForAFilterToWarm(t *testing.T) {
 		slot := mapping("name: inject", "config_discovery: "+mapping("config_source: "+modeADS.source(), "type_urls: "+list(injectorType)))
 		filter := injector(fromSDS(secret, "initial_fetch_timeout: 0s"))
 		plane.set(version, listener{filters: []string{slot}}.resource(),
-			xdsResource(ecdsType, "{name: inject, "+filter[strings.Index(filter, "typed_config"):]))
+			xdsResource(ecdsType, filter))
 	}
 	sds.pushToken("first", newSecret())
 	push("1", "first")

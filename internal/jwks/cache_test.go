@@ -43,7 +43,7 @@ type issuer struct {
 	fetches []time.Time
 }
 
-func (*issuer) Expect(compile.Scope, string)    {}
+func (*issuer) Expect(compile.Scope, string)     {}
 func (i *issuer) Handler(string) message.Handler { return i }
 
 func (i *issuer) RoundTrip(req *message.Request) (*message.Response, error) {
