@@ -150,7 +150,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 
 	p.cds = p.subscribe(dynamicAt.Field("cds_config"), dynamic.GetCdsConfig(), xds.ClusterType(), p.clusterSet, ctx.RootStats.Sub("cluster_manager.cds"))
 	controlplane.FindCycles(clusters, ads, p.cds)
-	if slices.ContainsFunc(p.cds.Gates(), func(g *warmup.Gate) bool { return !g.IsSettled() }) {
+	if !warmup.AllSettled(p.cds.Gates()) {
 		// A file of listeners is read now, where Envoy would have had an answer from CDS first.
 		ctx.Clusters = clustersToCome{p.clusters}
 		defer func() { ctx.Clusters = p.clusters }()

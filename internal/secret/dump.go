@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -49,7 +50,7 @@ func (st *Store) Dump() *adminv3.SecretsConfigDump {
 		switch {
 		case id.origin == static:
 			dump.StaticSecrets = append(dump.StaticSecrets, &adminv3.SecretsConfigDump_StaticSecret{
-				Name: id.name, LastUpdated: timestamppb.New(state.updated), Secret: state.packed(),
+				Name: id.name, LastUpdated: timestamppb.New(state.updated), Secret: compile.Pack(state.secret),
 			})
 		case state.updated.IsZero():
 			dump.DynamicWarmingSecrets = append(dump.DynamicWarmingSecrets, state.dynamic(id.name))
@@ -64,15 +65,9 @@ func compareIdentities(a, b identity) int {
 	return cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.kind, b.kind), cmp.Compare(a.detail, b.detail))
 }
 
-func (s status) packed() *anypb.Any {
-	// Only a name that is not UTF-8 can fail, and the entry is then listed without its definition.
-	packed, _ := anypb.New(s.secret)
-	return packed
-}
-
 func (s status) dynamic(name string) *adminv3.SecretsConfigDump_DynamicSecret {
 	secret := &adminv3.SecretsConfigDump_DynamicSecret{
-		Name: name, VersionInfo: "uninitialized", Secret: s.packed(), ClientStatus: adminv3.ClientResourceStatus_REQUESTED,
+		Name: name, VersionInfo: "uninitialized", Secret: compile.Pack(s.secret), ClientStatus: adminv3.ClientResourceStatus_REQUESTED,
 	}
 	if !s.updated.IsZero() {
 		secret.VersionInfo, secret.LastUpdated = s.version, timestamppb.New(s.updated)

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
 const (
@@ -42,7 +43,7 @@ type TokenSink struct {
 	// entry's mutex guards the other fields.
 	entry    *entry[Token]
 	expiry   *time.Timer
-	warnedAt time.Time
+	warnings logging.Throttle
 }
 
 // Set replaces the token. One that is nil or empty withdraws it. One that has expired,
@@ -64,7 +65,7 @@ func (k *TokenSink) Set(token *Token) {
 	if e.ctx.Err() != nil {
 		return
 	}
-	k.warnedAt = time.Time{}
+	k.warnings.Reset()
 	k.stopExpiry()
 	if token != nil && !token.expires.IsZero() {
 		k.expiry = time.AfterFunc(time.Until(token.expires), k.dropExpired)
@@ -83,8 +84,8 @@ func (k *TokenSink) Fail(err error) {
 	}
 	e.ready.stall(err.Error())
 	log := e.log.Debug
-	if k.warnedAt.IsZero() || time.Since(k.warnedAt) >= failureLogInterval {
-		log, k.warnedAt = e.log.Warn, time.Now()
+	if k.warnings.Allow(failureLogInterval) {
+		log = e.log.Warn
 	}
 	_, held := e.handle.Load()
 	log("cannot fetch a token", "error", err.Error(), "last_token_usable", held)

@@ -154,7 +154,7 @@ func (s *Set[Config, Compiled]) update(name, info string, cfg Config) error {
 	}
 	s.stats.Accepted.Inc()
 	s.kind.Accepted(name, v)
-	if slices.ContainsFunc(v.Resource.Gates(), func(g *warmup.Gate) bool { return !g.IsSettled() }) {
+	if !warmup.AllSettled(v.Resource.Gates()) {
 		s.setWarming(e, v)
 	} else {
 		s.activate(e, v)

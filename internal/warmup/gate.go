@@ -63,6 +63,16 @@ func (g *Gate) String() string {
 	return g.subject
 }
 
+// AllSettled reports whether none of the gates is still waited for.
+func AllSettled(gates []*Gate) bool {
+	for _, g := range gates {
+		if !g.IsSettled() {
+			return false
+		}
+	}
+	return true
+}
+
 // Wait blocks until every gate is settled or, with requireCredentials, until those for
 // credentials are open too.
 func Wait(ctx context.Context, gates []*Gate, requireCredentials bool) error {
