@@ -27,6 +27,8 @@ type Services struct {
 	LogSinks  *accesslog.Sinks
 	// Discovered holds the routes and filters that come from Discovery.
 	Discovered Discovered
+	// Internal is where an endpoint with an envoy_internal_address leads.
+	Internal InternalListeners
 	// RootStats has no prefix.
 	RootStats stats.Scope
 	Notes     Notes
@@ -36,6 +38,8 @@ type Services struct {
 	// started is false until the proxy starts, and for good if it is only validated.
 	started   bool
 	unstarted []admitted
+
+	facilities []Facility
 
 	// httpFilterNames holds the name of every HTTP filter compiled so far.
 	httpFilterNames map[string]bool

@@ -26,6 +26,8 @@ type Extension struct {
 	UpstreamHTTPFilter *Factory[message.Filter]
 	// RouteConfig compiles the filter's typed_per_filter_config.
 	RouteConfig *Factory[message.FilterConfig]
+	// Bootstrap compiles one of bootstrap_extensions.
+	Bootstrap *Factory[Facility]
 }
 
 // Factory compiles one type of message.
@@ -56,6 +58,7 @@ type Registry struct {
 	httpFilters     place[message.Filter]
 	upstreamFilters place[message.Filter]
 	routeConfigs    place[message.FilterConfig]
+	facilities      place[Facility]
 }
 
 // NewRegistry panics if two extensions claim one type in one place.
@@ -65,12 +68,14 @@ func NewRegistry(extensions ...Extension) *Registry {
 	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
 	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
 	r.routeConfigs.noun = "a route's filter configuration"
+	r.facilities.noun = "a bootstrap extension"
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
 		r.networkFilters.add(e.NetworkFilter, e.Terminal)
 		r.httpFilters.add(e.HTTPFilter, e.Terminal)
 		r.upstreamFilters.add(e.UpstreamHTTPFilter, e.Terminal)
 		r.routeConfigs.add(e.RouteConfig, false)
+		r.facilities.add(e.Bootstrap, false)
 	}
 	return r
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto/tls"
 	"net"
+
+	"google.golang.org/protobuf/types/known/structpb"
 )
 
 // Conn is a client's connection, after any TLS handshake. The listener closes it when
@@ -26,6 +28,29 @@ type Conn struct {
 	Draining context.Context
 	// Closing ends when it must stop at once. The listener then closes the socket too.
 	Closing context.Context
+
+	// Local and Remote, where set, take the place of the socket's addresses. Local is then
+	// the destination that the client asked for before it was redirected.
+	Local, Remote net.Addr
+	// Metadata and State are set before the terminal network filter runs, and then only read.
+	Metadata map[string]*structpb.Struct
+	State    State
+}
+
+// LocalAddr returns the address that the client connected to.
+func (c *Conn) LocalAddr() net.Addr {
+	if c.Local != nil {
+		return c.Local
+	}
+	return c.Conn.LocalAddr()
+}
+
+// RemoteAddr returns the client's address.
+func (c *Conn) RemoteAddr() net.Addr {
+	if c.Remote != nil {
+		return c.Remote
+	}
+	return c.Conn.RemoteAddr()
 }
 
 // ConnHandler serves a connection until it ends.

@@ -42,6 +42,8 @@ type Info struct {
 	// Metadata is Envoy's dynamic metadata, by namespace. Its values may be shared
 	// between requests, and so are replaced rather than changed.
 	Metadata map[string]*structpb.Struct
+	// State starts out as the connection's.
+	State State
 }
 
 // SetMetadata sets one key of a namespace of dynamic metadata.

@@ -1,0 +1,22 @@
+package extension
+
+import (
+	"net"
+
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+// InternalListeners are the listeners that have a name in place of an address.
+type InternalListeners interface {
+	// Connect hands the named listener a new connection, and returns our end of it, which
+	// has CloseWrite. It takes no lock for configuration and does not block.
+	Connect(name string, with Handover) (net.Conn, error)
+}
+
+// Handover is what a connection to an internal listener starts out knowing.
+type Handover struct {
+	Metadata map[string]*structpb.Struct
+	State    message.State
+}
