@@ -8,6 +8,7 @@ import (
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/filters/network/httpmanager"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
+	"github.com/sendling/sendling/filters/setfilterstate"
 	"github.com/sendling/sendling/internal/extension"
 )
 
@@ -21,5 +22,7 @@ func Registry() *extension.Registry {
 		jwtauthn.Extension(),
 		router.Extension(),
 		upstreamcodec.Extension(),
+
+		setfilterstate.Extension(),
 	)
 }

@@ -75,7 +75,7 @@ func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
 	for i, extension := range cfg.GetBootstrapExtensions() {
 		at := s.Field("bootstrap_extensions").Index(i).Field("typed_config")
 		credentials := &sendlingv1.Credentials{}
-		if !compile.Unpack(at, extension.GetTypedConfig(), credentials) {
+		if !extension.GetTypedConfig().MessageIs(credentials) || !compile.Unpack(at, extension.GetTypedConfig(), credentials) {
 			continue
 		}
 		if p.credentials != nil {
@@ -143,6 +143,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
 		p.resources = append(p.resources, clusters[c.GetName()])
 	}
+	p.install(ctx.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
 		p.resources = append(p.resources, p.listeners.Set().AddStatic(staticPath("listeners", i), name, l))
@@ -156,6 +157,18 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		defer func() { ctx.Clusters = p.clusters }()
 	}
 	p.lds = p.subscribe(dynamicAt.Field("lds_config"), dynamic.GetLdsConfig(), xds.ListenerType(), p.listeners.Set(), ctx.RootStats.Sub("listener_manager.lds"))
+}
+
+// install sets up the bootstrap extensions that are not the proxy's own settings.
+func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConfig) {
+	p.facilities = ctx.NewPart()
+	p.resources = append(p.resources, p.facilities)
+	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
+	for i, cfg := range list {
+		if !cfg.GetTypedConfig().MessageIs(&sendlingv1.Credentials{}) {
+			ctx.Registry.Install(ctx.Index(i), cfg)
+		}
+	}
 }
 
 func staticPath(list string, i int) compile.Path {

@@ -42,6 +42,8 @@ type Proxy struct {
 	// resources are the bootstrap's. cds and lds are its two subscriptions, which start later.
 	resources []*compile.Resource
 	cds, lds  *compile.Resource
+	// facilities is the resource of the bootstrap extensions.
+	facilities *compile.Resource
 
 	adminAddress      *listener.Address
 	admin             *adminServer

@@ -103,7 +103,7 @@ func (p *Proxy) awaitGates(ctx context.Context, list func() []*warmup.Gate, requ
 
 // gates returns what the resources in use wait or waited for. It needs the lock.
 func (p *Proxy) gates() []*warmup.Gate {
-	return slices.Concat(p.runtime.Gates(), p.cds.Gates(), p.clusterSet.Gates(), p.lds.Gates(), p.listeners.Set().Gates())
+	return slices.Concat(p.runtime.Gates(), p.facilities.Gates(), p.cds.Gates(), p.clusterSet.Gates(), p.lds.Gates(), p.listeners.Set().Gates())
 }
 
 // missing describes what the proxy has asked for and not yet received.
