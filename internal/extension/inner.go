@@ -19,4 +19,7 @@ type InternalListeners interface {
 type Handover struct {
 	Metadata map[string]*structpb.Struct
 	State    message.State
+	// Hops is the Hops of the client's connection on whose behalf this one is made. Callers
+	// must fill it in, and pool by it: it is what ends a ring of internal listeners.
+	Hops int
 }

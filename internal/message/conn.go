@@ -16,6 +16,9 @@ type Conn struct {
 	ID uint64
 	// TLS is nil for plaintext.
 	TLS *tls.ConnectionState
+	// ServerName is the name that the client asked for by SNI, whether TLS ends here or was
+	// only inspected. It is the client's own text.
+	ServerName string
 	// LocalCertificate is what we presented in the handshake.
 	LocalCertificate *tls.Certificate
 	// BufferLimit is the listener's per_connection_buffer_limit_bytes.
@@ -35,6 +38,8 @@ type Conn struct {
 	// Metadata and State are set before the terminal network filter runs, and then only read.
 	Metadata map[string]*structpb.Struct
 	State    State
+	// Hops counts the internal listeners on the way here, this connection's own included.
+	Hops int
 }
 
 // LocalAddr returns the address that the client connected to.

@@ -13,3 +13,12 @@ func AddrPort(addr net.Addr) netip.AddrPort {
 	}
 	return netip.AddrPort{}
 }
+
+// InternalAddr is the name of an internal listener, as an address.
+type InternalAddr string
+
+// Network implements net.Addr.
+func (InternalAddr) Network() string { return "envoy_internal" }
+
+// String has Envoy's form, whose last part is an endpoint's ID and here always empty.
+func (a InternalAddr) String() string { return "envoy://" + string(a) + "/" }

@@ -92,13 +92,22 @@ func CloseWrite(conn net.Conn) error {
 
 // Reset closes conn without waiting, and so that the peer cannot take it for an orderly
 // end: TCP sends a reset, and TLS no close_notify. A Unix socket has no such signal.
+// The outermost layer that has a Reset method is left to do it.
 func Reset(conn net.Conn) {
-	socket := bottom(conn)
-	if tcp, ok := socket.(lingerer); ok {
-		_ = tcp.SetLinger(0) // fails only if it is closed already
+	switch conn := conn.(type) {
+	case resetter:
+		conn.Reset()
+	case layered:
+		Reset(conn.NetConn())
+	default:
+		if tcp, ok := conn.(lingerer); ok {
+			_ = tcp.SetLinger(0) // fails only if it is closed already
+		}
+		_ = conn.Close()
 	}
-	_ = socket.Close()
 }
+
+type resetter interface{ Reset() }
 
 type layered interface{ NetConn() net.Conn }
 
