@@ -9,6 +9,7 @@ import (
 
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/relay"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -58,9 +59,7 @@ func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 
 	if upstream, ok := f.connect(life.Context(), info); ok {
 		life.Touch()
-		relay(life,
-			&flow{from: conn.Conn, to: upstream, own: &info.BytesReceived, total: f.stats.received},
-			&flow{from: upstream, to: conn.Conn, own: &info.BytesSent, total: f.stats.sent})
+		relay.Conns(life, conn.Conn, upstream, f.meters(info))
 		_ = upstream.Close()
 	}
 
@@ -78,6 +77,19 @@ func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 		}
 	}
 	f.loggers.Log(format.Input{Info: info, End: time.Now()})
+}
+
+func (f *filter) meters(info *message.Info) relay.Meters {
+	return relay.Meters{
+		Received: func(n int) {
+			info.BytesReceived.Add(int64(n))
+			f.stats.received.Add(uint64(n))
+		},
+		Sent: func(n int) {
+			info.BytesSent.Add(int64(n))
+			f.stats.sent.Add(uint64(n))
+		},
+	}
 }
 
 // connect records in info why it failed, unless that was because ctx ended.

@@ -1,0 +1,119 @@
+package relay
+
+import (
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+)
+
+// Conns relays between two connections until both directions have ended. A failure of
+// either cancels life, cancelling life ends the relay, and traffic puts off its idle
+// timeout. The caller closes both connections afterwards.
+//
+// For a [message.Conn], pass the connection that it embeds.
+func Conns(life *message.Lifetime, client, upstream net.Conn, meters Meters) {
+	up := &flow{from: client, to: upstream, meter: meters.Received, life: life}
+	down := &flow{from: upstream, to: client, meter: meters.Sent, life: life, opposite: up}
+	up.opposite = down
+	ends := &endpoints{client, upstream}
+	if cause := life.Watch(ends); cause != nil {
+		ends.Abort(cause)
+		return
+	}
+	var other sync.WaitGroup
+	other.Go(down.run)
+	up.run()
+	other.Wait()
+	_ = life.Unwatch(ends)
+}
+
+// endpoints are the connections of a relay.
+type endpoints []net.Conn
+
+// Abort resets the connections, so that no peer takes what it has for all there was.
+// A connection that was merely idle is closed in the ordinary way, by its owner.
+func (e *endpoints) Abort(cause error) {
+	for _, conn := range *e {
+		if errors.Is(cause, message.IdleTimeout) {
+			_ = conn.SetReadDeadline(socket.LongAgo())
+			_ = conn.SetWriteDeadline(socket.LongAgo())
+		} else {
+			socket.Reset(conn)
+		}
+	}
+}
+
+// flow is one direction of a relay.
+type flow struct {
+	from, to net.Conn
+	meter    Meter
+	life     *message.Lifetime
+	opposite *flow
+	// lingerVotes reaches 2 when to has closed, and all that it sent has been passed on.
+	lingerVotes atomic.Int32
+}
+
+func (f *flow) run() {
+	in := reader{conn: f.from, life: f.life}
+	defer in.release()
+	for {
+		chunk, err := in.next()
+		if len(chunk) > 0 && !f.write(chunk) {
+			_ = in.setLease(false) // discard looks for cancellation itself.
+			f.discard(chunk[:cap(chunk)])
+			return
+		}
+		if err != nil {
+			f.end(err)
+			return
+		}
+	}
+}
+
+func (f *flow) write(data []byte) bool {
+	f.life.Touch()
+	n, err := f.to.Write(data)
+	f.meter.count(n)
+	if err != nil && !peerLeft(err) {
+		f.life.Cancel(err)
+		socket.Reset(f.to) // Even if the cause was idleness, bytes were lost.
+	}
+	return err == nil
+}
+
+// discard drops what can no longer be delivered. Closing with input unread would send a
+// reset, and with it lose the end of the opposite flow.
+func (f *flow) discard(scratch []byte) {
+	f.voteToLinger()
+	for f.life.Err() == nil {
+		if _, err := f.from.Read(scratch); errors.Is(err, io.EOF) {
+			return
+		} else if err != nil {
+			f.life.Cancel(err)
+		}
+	}
+}
+
+func (f *flow) voteToLinger() {
+	if f.lingerVotes.Add(1) == 2 {
+		_ = f.from.SetReadDeadline(time.Now().Add(lingerTime))
+	}
+}
+
+// end passes on the end of input, whether orderly or not.
+func (f *flow) end(err error) {
+	if !errors.Is(err, io.EOF) {
+		f.life.Cancel(err)
+		return
+	}
+	if f.life.Err() == nil {
+		_ = socket.CloseWrite(f.to) // If the peer is gone, the opposite flow will find that out.
+	}
+	f.opposite.voteToLinger()
+}

@@ -1,0 +1,70 @@
+package relay
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"net"
+
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+)
+
+// ErrPeerLeft means that a connection's peer closed in good order before it had taken
+// everything. What it sent can still be read.
+var ErrPeerLeft = errors.New("the peer has closed the connection")
+
+// Pump writes body, which may be nil, to conn, and then ends conn's output. It returns
+// nil if all of it was written, and does not close the body.
+//
+// After any error but [ErrPeerLeft], conn has been reset. Cancelling life ends a write,
+// but only cancelling the body's own request ends a wait for the body.
+func Pump(life *message.Lifetime, conn net.Conn, body message.Body, meter Meter) error {
+	bodyErr, writeErr := copyBody(life, conn, body, meter)
+	switch {
+	case peerLeft(writeErr):
+		return ErrPeerLeft
+	case bodyErr == nil && writeErr == nil:
+		return nil
+	}
+	socket.Reset(conn)
+	return cmp.Or(bodyErr, writeErr)
+}
+
+func copyBody(life *message.Lifetime, conn net.Conn, body message.Body, meter Meter) (bodyErr, writeErr error) {
+	out := &interrupter{conn}
+	if cause := life.Watch(out); cause != nil {
+		return cause, nil
+	}
+	defer func() {
+		if cause := life.Unwatch(out); cause != nil && writeErr != nil {
+			bodyErr, writeErr = cause, nil
+		}
+	}()
+	for body != nil {
+		chunk, end := body.Next()
+		if len(chunk) > 0 {
+			life.Touch()
+			n, err := conn.Write(chunk)
+			if meter.count(n); err != nil {
+				return nil, err
+			}
+		}
+		if isEnd(end) {
+			break
+		} else if end != nil {
+			return end, nil
+		}
+	}
+	_ = socket.CloseWrite(conn) // If the peer is gone, a read will find that out.
+	return nil, nil
+}
+
+func isEnd(err error) bool {
+	return err == io.EOF //nolint:errorlint // An error that only wraps io.EOF is a body cut short.
+}
+
+// interrupter ends a blocked write.
+type interrupter struct{ conn net.Conn }
+
+func (i *interrupter) Abort(error) { _ = i.conn.SetWriteDeadline(socket.LongAgo()) }

@@ -1,0 +1,87 @@
+package relay
+
+import (
+	"errors"
+	"net"
+	"os"
+	"time"
+
+	"github.com/sendling/sendling/internal/buffer"
+	"github.com/sendling/sendling/internal/message"
+)
+
+const (
+	// A reader's buffer is small while its input trickles, and grows while reads fill it.
+	minBuffer = 2 << 10
+	maxBuffer = 128 << 10
+	// growthLease is how long a grown buffer is kept. Input that is still flowing wins it
+	// back in three reads, which costs less than a deadline for each.
+	growthLease = time.Second
+)
+
+// reader lends what it reads from a connection, whose read deadline it owns. Its user
+// must see that cancelling life interrupts a read.
+type reader struct {
+	conn net.Conn
+	life *message.Lifetime
+	buf  *buffer.Buffer
+	// size is that of the next read, and leased is true while the deadline is set.
+	size   int
+	leased bool
+}
+
+// next returns a chunk that is valid until the next call, or until release.
+func (r *reader) next() ([]byte, error) {
+	for {
+		if err := r.prepare(); err != nil {
+			return nil, err
+		}
+		room := r.buf.B[:cap(r.buf.B)]
+		n, err := r.conn.Read(room)
+		r.size = nextSize(len(room), n)
+		if r.leased && errors.Is(err, os.ErrDeadlineExceeded) {
+			r.size, err = minBuffer, nil
+		}
+		if n > 0 || err != nil {
+			return room[:n], err
+		}
+	}
+}
+
+func (r *reader) prepare() error {
+	r.size = max(r.size, minBuffer)
+	if r.buf == nil || cap(r.buf.B) != r.size {
+		r.release()
+		r.buf = buffer.Get(r.size)
+	}
+	return r.setLease(r.size > minBuffer)
+}
+
+func (r *reader) setLease(leased bool) error {
+	if leased == r.leased {
+		return nil
+	}
+	var until time.Time
+	if r.leased = leased; leased {
+		until = time.Now().Add(growthLease)
+	}
+	_ = r.conn.SetReadDeadline(until) // A closed connection fails the read too.
+	return r.life.Err()               // The deadline may have replaced one that was to interrupt.
+}
+
+func (r *reader) release() {
+	if r.buf != nil {
+		r.buf.Release()
+		r.buf = nil
+	}
+}
+
+func nextSize(size, filled int) int {
+	switch {
+	case filled == size:
+		return min(size*4, maxBuffer)
+	case filled < size/16:
+		return max(size/16, minBuffer)
+	}
+	return size
+}
