@@ -60,6 +60,10 @@ func Address(s Scope, address *corev3.Address) (addr net.Addr, ok bool) {
 	if pipe := address.GetPipe(); pipe != nil {
 		return &net.UnixAddr{Net: "unix", Name: pipe.GetPath()}, true
 	}
+	if address.GetEnvoyInternalAddress() != nil {
+		s.Field("envoy_internal_address").Fail("only a cluster's endpoint can be an internal listener", "set socket_address or pipe")
+		return nil, false
+	}
 	socket := address.GetSocketAddress()
 	if socket == nil {
 		s.Fail("no address is given", "set socket_address or pipe")

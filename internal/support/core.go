@@ -2,15 +2,21 @@ package support
 
 import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 )
 
 // CoreTables covers the small messages that many compilers share.
 func CoreTables() []Table {
 	return []Table{
-		Honour(&corev3.Address{}, "socket_address", "pipe"),
+		Honour(&corev3.Address{}, "socket_address", "pipe", "envoy_internal_address"),
+		Honour(&corev3.EnvoyInternalAddress{}, "server_listener_name", "endpoint_id"),
 		Honour(&corev3.SocketAddress{}, "address", "port_value", "ipv4_compat").Only("protocol", "TCP"),
 		Honour(&corev3.Pipe{}, "path", "mode"),
+		Honour(&corev3.SocketOption{}, "description", "level", "name", "int_value", "buf_value", "state"),
+		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("nothing that is supported reads it", "typed_filter_metadata"),
+		Honour(&metadatav3.MetadataKey{}, "key", "path"),
+		Honour(&metadatav3.MetadataKey_PathSegment{}, "key"),
 		Honour(&corev3.CidrRange{}, "address_prefix", "prefix_len"),
 		Honour(&corev3.DataSource{}, "filename", "inline_bytes", "inline_string", "environment_variable").
 			Harmless("a secret's files are always watched; other files are read once", "watched_directory"),
