@@ -28,13 +28,41 @@ type prober interface {
 	pendingError() error
 }
 
+// Stream is a connection within another, such as a tunnel, that knows what has reached it.
+type Stream interface {
+	// SetProbing says whether a Read that would wait is to time out instead.
+	SetProbing(probing bool)
+	// PendingError is what the function of that name returns.
+	PendingError() error
+}
+
+type streamProber struct{ Stream }
+
+func (s streamProber) checkIdle(top net.Conn) error {
+	s.SetProbing(true)
+	defer s.SetProbing(false)
+	return AwaitActivity(top, make([]byte, 1))
+}
+
+func (s streamProber) pendingError() error { return s.PendingError() }
+
+func proberOf(conn net.Conn) (prober, bool) {
+	switch socket := bottom(conn).(type) {
+	case prober:
+		return socket, true
+	case Stream:
+		return streamProber{socket}, true
+	}
+	return nil, false
+}
+
 // LongAgo is a deadline that interrupts at once.
 func LongAgo() time.Time { return time.Unix(1, 0) }
 
 // CanProbe reports whether [CheckIdle] and [PendingError] see all that has reached conn.
 // If not, only a blocked Read notices what the peer does.
 func CanProbe(conn net.Conn) bool {
-	_, ok := bottom(conn).(prober)
+	_, ok := proberOf(conn)
 	return ok
 }
 
@@ -45,7 +73,7 @@ func CanProbe(conn net.Conn) bool {
 // It reads through TLS rather than peeking beneath it, so that a session ticket is not
 // taken for data, and an alert or a record that TLS had buffered is not missed.
 func CheckIdle(conn net.Conn) error {
-	if socket, ok := bottom(conn).(prober); ok {
+	if socket, ok := proberOf(conn); ok {
 		return socket.checkIdle(conn)
 	}
 	// Whatever makes a deadline fail makes the read fail too, with a better error.
@@ -70,7 +98,7 @@ func AwaitActivity(conn net.Conn, scratch []byte) error {
 
 // PendingError reports, without reading, that conn was closed here or reset by the peer.
 func PendingError(conn net.Conn) error {
-	if socket, ok := bottom(conn).(prober); ok {
+	if socket, ok := proberOf(conn); ok {
 		return socket.pendingError()
 	}
 	return nil
