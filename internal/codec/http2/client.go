@@ -50,6 +50,10 @@ type client struct {
 // NewClient returns the client's side of sock, which it owns. It does not block, and
 // the connection can be used at once.
 func NewClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) codec.ClientConn {
+	return newClient(sock, opts, owner)
+}
+
+func newClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) *client {
 	c := &client{owner: owner, scheme: "http", requestsLeft: clientStreamIDs}
 	if _, secure := sock.(*tls.Conn); secure {
 		c.scheme = "https"

@@ -28,13 +28,20 @@ type call struct {
 	bodyTouched bool
 	// reusedConn is set if the connection had answered another request before this one.
 	reusedConn bool
+	// staysOpen is set if a Tunnel will send, in place of the request's body.
+	staysOpen bool
+}
+
+func (c *client) newCall(req *message.Request) *call {
+	k := &call{client: c, req: req, method: req.Method, upgrade: req.Upgrade}
+	k.init(&c.conn, k)
+	k.tunnel, k.awaitingHeaders, k.replies = req.IsTunnel(), true, k.firstReply[:0]
+	return k
 }
 
 // RoundTrip implements codec.ClientConn.
 func (c *client) RoundTrip(req *message.Request) (*message.Response, error) {
-	k := &call{client: c, req: req, method: req.Method, upgrade: req.Upgrade}
-	k.init(&c.conn, k)
-	k.tunnel, k.awaitingHeaders, k.replies = req.IsTunnel(), true, k.firstReply[:0]
+	k := c.newCall(req)
 	if cause := req.Watch(k); cause != nil {
 		k.Abort(cause)
 	}
@@ -88,8 +95,9 @@ func (k *call) start() error {
 	k.open(c.lastID)
 	k.reusedConn, k.bodyTouched = c.proven, req.Body != nil && !k.tunnel
 	k.encodeRequest()
-	c.queueHeaders(k.id, req.Body == nil)
-	if req.Body == nil {
+	ended := req.Body == nil && !k.staysOpen
+	c.queueHeaders(k.id, ended)
+	if ended {
 		k.endSending()
 	}
 	return nil

@@ -43,7 +43,9 @@ type exchangeState struct {
 	// replied is set once the response's headers are queued, and over once nothing is
 	// left but for the client to end its request.
 	replied, over bool
-	graceTimer    *time.Timer
+	// takenOver is set once the stream belongs to a Tunnel.
+	takenOver  bool
+	graceTimer *time.Timer
 }
 
 func newServerExchange(s *server) *serverExchange {
@@ -83,6 +85,10 @@ func (e *serverExchange) serve() (answered, reusable bool) {
 		resp = service.Reject(req, e.rejection)
 	} else {
 		resp, err = service.RoundTrip(req)
+	}
+	if e.takenOver {
+		service.Finish(req, nil, nil)
+		return true, false
 	}
 	if err == nil {
 		err = e.respond(asked, resp)
