@@ -6,6 +6,10 @@ import (
 	"github.com/sendling/sendling/filters/http/jwtauthn"
 	"github.com/sendling/sendling/filters/http/router"
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
+	"github.com/sendling/sendling/filters/listener/httpinspector"
+	"github.com/sendling/sendling/filters/listener/internallistener"
+	"github.com/sendling/sendling/filters/listener/originaldst"
+	"github.com/sendling/sendling/filters/listener/tlsinspector"
 	"github.com/sendling/sendling/filters/network/httpmanager"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
 	"github.com/sendling/sendling/filters/setfilterstate"
@@ -15,6 +19,12 @@ import (
 // Registry returns the extensions that a proxy knows. To add one, add a line here.
 func Registry() *extension.Registry {
 	return extension.NewRegistry(
+		internallistener.Extension(),
+
+		httpinspector.Extension(),
+		originaldst.Extension(),
+		tlsinspector.Extension(),
+
 		httpmanager.Extension(),
 		tcpproxy.Extension(),
 

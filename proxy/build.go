@@ -109,6 +109,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	s.Discovered = p.discovered
 	p.clusterSet = newClusterSet(s, p.clusters)
 	p.listeners = listener.NewManager(s, opts.listeners)
+	s.Internal = p.listeners
 	if opts.listeners.FreePorts && p.adminAddress != nil {
 		p.adminAddress = new(p.adminAddress.OnFreePort())
 	}

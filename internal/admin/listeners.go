@@ -6,6 +6,8 @@ import (
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // Listener is a listener and the addresses that it is bound to, of which it has at least one.
@@ -38,6 +40,11 @@ func (h *handler) serveListeners(w http.ResponseWriter, q query) *refusal {
 }
 
 func addressProto(addr net.Addr) *corev3.Address {
+	if name, ok := addr.(socket.InternalAddr); ok {
+		return &corev3.Address{Address: &corev3.Address_EnvoyInternalAddress{EnvoyInternalAddress: &corev3.EnvoyInternalAddress{
+			AddressNameSpecifier: &corev3.EnvoyInternalAddress_ServerListenerName{ServerListenerName: string(name)},
+		}}}
+	}
 	tcp, ok := addr.(*net.TCPAddr)
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: addr.String()}}}

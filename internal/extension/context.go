@@ -57,6 +57,8 @@ type Context struct {
 	Stats stats.Scope
 	// FilterName is the name that the configuration gives the filter being compiled.
 	FilterName string
+	// InInternalListener is true for what an internal listener holds.
+	InInternalListener bool
 }
 
 // HoldStats returns scope, whose statistics are now dropped once no resource holds them.

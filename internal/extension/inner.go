@@ -15,6 +15,13 @@ type InternalListeners interface {
 	Connect(name string, with Handover) (net.Conn, error)
 }
 
+// InternalBuffer is how many unread bytes each direction of a connection to an internal
+// listener may hold. Zero is the default.
+type InternalBuffer int
+
+// IsFacility implements [Facility].
+func (InternalBuffer) IsFacility() {}
+
 // Handover is what a connection to an internal listener starts out knowing.
 type Handover struct {
 	Metadata map[string]*structpb.Struct

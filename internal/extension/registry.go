@@ -21,6 +21,7 @@ type Extension struct {
 	Terminal bool
 
 	// Each factory that is set lets the extension stand in that place.
+	ListenerFilter     *Factory[message.ListenerFilter]
 	NetworkFilter      *Factory[message.NetworkFilter]
 	HTTPFilter         *Factory[message.Filter]
 	UpstreamHTTPFilter *Factory[message.Filter]
@@ -54,6 +55,7 @@ func NewFactory[Config proto.Message, Product any](build func(Context, Config) P
 // Registry is the set of extensions that a proxy knows.
 type Registry struct {
 	tables          []support.Table
+	listenerFilters place[message.ListenerFilter]
 	networkFilters  place[message.NetworkFilter]
 	httpFilters     place[message.Filter]
 	upstreamFilters place[message.Filter]
@@ -64,6 +66,7 @@ type Registry struct {
 // NewRegistry panics if two extensions claim one type in one place.
 func NewRegistry(extensions ...Extension) *Registry {
 	r := &Registry{}
+	r.listenerFilters.noun = "a listener filter"
 	r.networkFilters.noun, r.networkFilters.kind = "a network filter", "network_filter"
 	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
 	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
@@ -71,6 +74,7 @@ func NewRegistry(extensions ...Extension) *Registry {
 	r.facilities.noun = "a bootstrap extension"
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
+		r.listenerFilters.add(e.ListenerFilter, false)
 		r.networkFilters.add(e.NetworkFilter, e.Terminal)
 		r.httpFilters.add(e.HTTPFilter, e.Terminal)
 		r.upstreamFilters.add(e.UpstreamHTTPFilter, e.Terminal)
@@ -87,6 +91,11 @@ func (r *Registry) Tables() []support.Table { return append(chainTables(), r.tab
 // nil for a type that is unknown and optional.
 func (r *Registry) CompileRouteConfig(ctx Context, packed *anypb.Any, optional bool) message.FilterConfig {
 	return r.routeConfigs.compile(ctx, packed, optional)
+}
+
+// CompileListenerFilter compiles a listener filter's typed_config, at ctx.
+func (r *Registry) CompileListenerFilter(ctx Context, packed *anypb.Any) message.ListenerFilter {
+	return r.listenerFilters.compile(ctx, packed, false)
 }
 
 // place holds the extensions that can stand in one kind of position.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -13,7 +14,10 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/backoff"
-	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
 // boundSocket is an address that is listened on. It passes from one version of a listener
@@ -23,9 +27,13 @@ type boundSocket struct {
 	manager *Manager
 	// claimants are the versions that have the address, under the configuration's lock.
 	claimants []*listener
-	// socket is nil until the first of them starts.
-	socket  net.Listener
-	network string
+	// address is that of the first of them.
+	address Address
+	// socket is nil until the first of them starts, and for good if the address is unbound.
+	socket net.Listener
+	// backlog is nil unless the listener is internal.
+	backlog      *backlog
+	ringWarnings logging.Throttle
 	// mode is what a Unix socket's permissions were last set to, or zero if they are defaultMode.
 	mode, defaultMode fs.FileMode
 
@@ -34,6 +42,9 @@ type boundSocket struct {
 	retargeted chan struct{}
 	open       context.Context
 	markClosed context.CancelFunc
+	// held ends when no listener has the address any more, or the proxy shuts down.
+	held         context.Context
+	markReleased context.CancelFunc
 }
 
 // socketKey is equal for addresses that share a socket.
@@ -44,17 +55,23 @@ type socketKey struct {
 	index int
 }
 
-// claim returns the socket for one of l's addresses, and holds it until s is released.
-func (m *Manager) claim(s compile.Scope, l *listener, address Address) *boundSocket {
-	key := socketKey{address: address.String()}
+// claim returns the socket for one of l's addresses, and holds it until ctx is released.
+func (m *Manager) claim(ctx extension.Context, l *listener, address Address) *boundSocket {
+	s, key := ctx.Scope, socketKey{address: address.String()}
 	if !address.isExclusive() {
 		key.owner, key.index = l.name, len(l.sockets)
 	}
 	b := m.sockets[key]
 	if b == nil {
-		b = &boundSocket{manager: m, network: address.network, retargeted: make(chan struct{}, 1)}
+		b = &boundSocket{manager: m, address: address, retargeted: make(chan struct{}, 1)}
 		b.open, b.markClosed = context.WithCancel(context.Background())
+		b.held, b.markReleased = context.WithCancel(m.tierOf(l.settings).draining)
+		if address.isInternal() {
+			b.backlog = newBacklog(ctx.Services, l.name)
+		}
+		m.socketsMu.Lock()
 		m.sockets[key] = b
+		m.socketsMu.Unlock()
 	}
 	for _, other := range b.claimants {
 		// A listener that this update removes can be taken over from.
@@ -63,27 +80,61 @@ func (m *Manager) claim(s compile.Scope, l *listener, address Address) *boundSoc
 			break
 		}
 	}
-	if b.network != address.network {
+	if b.address.network != address.network {
 		s.Field("address").Failf("keep ipv4_compat as it is, or remove the listener in one update and add it in the next",
 			"the socket for %s is open with the other value of ipv4_compat", address)
+	}
+	if b.address.unbound != address.unbound || !slices.Equal(b.address.options, address.options) {
+		s.Field("address").Failf("keep them as they are, or remove the listener in one update and add it in the next",
+			"%s is in use with other values of bind_to_port, transparent, freebind or socket_options", address)
 	}
 	b.claimants = append(b.claimants, l)
 	if m.options.FreePorts {
 		address = address.OnFreePort()
 	}
-	s.OnStart(func() error { return b.bind(address, l.settings) })
+	if !b.address.unbound {
+		s.OnStart(func() error { return b.bind(address, l.settings) })
+	}
 	s.OnRelease(func() {
 		b.target.CompareAndSwap(l, nil)
 		if b.claimants = slices.DeleteFunc(b.claimants, func(other *listener) bool { return other == l }); len(b.claimants) == 0 {
 			b.close()
+			b.markReleased()
+			m.socketsMu.Lock()
 			delete(m.sockets, key)
+			m.socketsMu.Unlock()
 		}
 	})
 	return b
 }
 
+// find returns the socket with an address, or nil. It does not need the configuration's lock.
+func (m *Manager) find(address string) *boundSocket {
+	m.socketsMu.RLock()
+	defer m.socketsMu.RUnlock()
+	return m.sockets[socketKey{address: address}]
+}
+
+// addr returns the address of a socket whose listener has started.
+func (b *boundSocket) addr() net.Addr {
+	if b.socket != nil {
+		return b.socket.Addr()
+	}
+	if b.backlog != nil {
+		return b.backlog.Addr()
+	}
+	configured, _ := netip.ParseAddrPort(b.address.String())
+	return net.TCPAddrFromAddrPort(configured)
+}
+
 func (b *boundSocket) bind(address Address, s *settings) (err error) {
 	if b.socket != nil {
+		return nil
+	}
+	if b.backlog != nil {
+		// It does not wait for Serve, since what the proxy needs to get ready may come through it.
+		b.socket = b.backlog
+		b.manager.internal.running.Go(func() { b.acceptLoop(s) })
 		return nil
 	}
 	mode := address.mode
@@ -98,7 +149,7 @@ func (b *boundSocket) bind(address Address, s *settings) (err error) {
 		b.close()
 		return nil
 	}
-	b.manager.running.Go(func() {
+	b.manager.external.running.Go(func() {
 		select {
 		case <-b.manager.serving:
 			s.log.Info("listening", "address", b.socket.Addr().String())
@@ -148,7 +199,9 @@ func (b *boundSocket) setMode(mode fs.FileMode) error {
 
 func (b *boundSocket) close() {
 	b.markClosed()
-	if b.socket != nil {
+	if b.backlog != nil {
+		_ = b.backlog.Close()
+	} else if b.socket != nil {
 		_ = b.socket.Close()
 	}
 }
@@ -168,7 +221,7 @@ func (b *boundSocket) acceptLoop(s *settings) {
 		switch {
 		case err == nil:
 			failures = 0
-			b.dispatch(conn)
+			b.dispatch(newConn(conn))
 		case errors.Is(err, net.ErrClosed):
 			return
 		default:
@@ -183,7 +236,14 @@ func (b *boundSocket) acceptLoop(s *settings) {
 	}
 }
 
-func (b *boundSocket) dispatch(conn net.Conn) {
+func newConn(accepted net.Conn) *message.Conn {
+	if handed, ok := accepted.(*handedConn); ok {
+		return &message.Conn{Conn: handed.Conn, Metadata: handed.Metadata, State: handed.State, Hops: handed.Hops + 1}
+	}
+	return &message.Conn{Conn: socket.Wrap(accepted)}
+}
+
+func (b *boundSocket) dispatch(conn *message.Conn) {
 	for {
 		l := b.target.Load()
 		if l == nil {
@@ -195,16 +255,19 @@ func (b *boundSocket) dispatch(conn net.Conn) {
 				return
 			}
 		}
-		c := l.chainFor(conn)
+		running := &b.manager.tierOf(l.settings).running
+		if l.settings.inspection != nil {
+			running.Go(func() { b.inspectAndServe(conn) })
+			return
+		}
+		c := l.chainFor(&message.Arrival{Conn: conn, Transport: message.TransportRaw})
 		if c == nil {
-			l.settings.unmatched.Inc()
-			l.settings.log.Debug("no filter chain matches the connection", "peer", conn.RemoteAddr())
 			_ = conn.Close()
 			return
 		}
 		// A chain retires only after the target has changed.
 		if c.enter() {
-			b.manager.running.Go(func() { c.serve(conn) })
+			running.Go(func() { c.serve(conn) })
 			return
 		}
 	}

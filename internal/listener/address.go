@@ -21,11 +21,18 @@ import (
 type Address struct {
 	network, address string
 	// mode is a Unix socket's permissions, or zero for the default.
-	mode fs.FileMode
+	mode    fs.FileMode
+	options []socketOption
+	// unbound is true for an address that only takes connections from other listeners.
+	unbound bool
 }
 
 // CompileAddress compiles the address of a listener or of the admin port.
 func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
+	if cfg.GetEnvoyInternalAddress() != nil {
+		s.Field("envoy_internal_address").Fail("this address cannot be listened on", "use socket_address or pipe; an internal listener has internal_listener: {} and no address")
+		return Address{}
+	}
 	addr, _ := compile.Address(s, cfg)
 	switch addr := addr.(type) {
 	case *net.UnixAddr:
@@ -51,7 +58,7 @@ func (a Address) String() string { return a.address }
 
 // OnFreePort returns a free loopback port in place of a TCP address.
 func (a Address) OnFreePort() Address {
-	if a.network == "unix" {
+	if a.network == "unix" || a.isInternal() {
 		return a
 	}
 	return Address{network: "tcp4", address: "127.0.0.1:0"}
@@ -59,13 +66,15 @@ func (a Address) OnFreePort() Address {
 
 // isExclusive reports whether a second listener on a would collide with the first.
 func (a Address) isExclusive() bool {
-	return a.network == "unix" || a.network != "" && !strings.HasSuffix(a.address, ":0")
+	return a.network == "unix" || a.isInternal() || a.network != "" && !strings.HasSuffix(a.address, ":0")
 }
+
+func (a Address) isInternal() bool { return a.network == internalNetwork }
 
 func (a Address) isAbstract() bool { return strings.HasPrefix(a.address, "@") }
 
 // Listen binds the address.
-func (a Address) Listen() (net.Listener, error) { return a.listen(net.ListenConfig{}) }
+func (a Address) Listen() (net.Listener, error) { return a.listen(false) }
 
 // listenBeside binds the address although sockets of ours have its port on an address that
 // overlaps it, as 0.0.0.0 does 127.0.0.1. Other processes still find the port taken.
@@ -79,7 +88,7 @@ func (a Address) listenBeside(ours []*net.TCPListener) (net.Listener, error) {
 			return nil, explainBindFailure(a, err)
 		}
 	}
-	return a.listen(net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error { return allowOverlap(raw) }})
+	return a.listen(true)
 }
 
 // sharesPortWith reports whether other is a different address with the same port.
@@ -88,14 +97,26 @@ func (a Address) sharesPortWith(other net.Addr) bool {
 	return err == nil && own.Port() == socket.AddrPort(other).Port() && a.address != other.String()
 }
 
-func (a Address) listen(config net.ListenConfig) (net.Listener, error) {
+func (a Address) listen(overlaps bool) (net.Listener, error) {
 	if a.network == "unix" && !a.isAbstract() {
 		removeStaleSocket(a.address)
 	}
-	config.KeepAlive = -1
+	config := net.ListenConfig{KeepAlive: -1, Control: func(_, _ string, raw syscall.RawConn) error {
+		if overlaps {
+			if err := allowOverlap(raw); err != nil {
+				return err
+			}
+		}
+		return a.setOptions(raw, true)
+	}}
+	// Go's default is Multipath TCP, whose sockets lack many options.
+	config.SetMultipathTCP(false)
 	bound, err := config.Listen(context.Background(), a.network, a.address)
 	if err != nil {
 		return nil, explainBindFailure(a, err)
+	}
+	if err := a.setLateOptions(bound.(syscall.Conn)); err != nil {
+		return nil, errors.Join(explainBindFailure(a, err), bound.Close())
 	}
 	if a.mode != 0 {
 		if err := os.Chmod(a.address, a.mode); err != nil {
@@ -120,7 +141,11 @@ func removeStaleSocket(path string) {
 
 func explainBindFailure(a Address, err error) error {
 	fix := "choose another address"
-	switch {
+	switch option, isOption := errors.AsType[*optionError](err); {
+	case isOption && errors.Is(option.cause, fs.ErrPermission):
+		fix = "grant CAP_NET_ADMIN, or remove the option"
+	case isOption:
+		fix = "correct the option for this system, or remove it"
 	case errors.Is(err, syscall.EADDRINUSE):
 		fix = "stop what is using it, or choose another address"
 	case errors.Is(err, fs.ErrPermission):

@@ -2,7 +2,6 @@ package listener
 
 import (
 	"context"
-	"net"
 	"runtime/debug"
 	"sync"
 	"sync/atomic"
@@ -13,7 +12,6 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -55,7 +53,7 @@ func (m *Manager) compileChain(ctx extension.Context, s *settings, cfg *listener
 	c.handshakeTimeout = compile.Duration(cfg.GetTransportSocketConnectTimeout(), time.Hour)
 	c.filters = ctx.Registry.CompileNetworkChain(ctx.Field("filters"), cfg.GetFilters())
 
-	c.draining, c.startDraining = context.WithCancel(m.draining)
+	c.draining, c.startDraining = context.WithCancel(m.tierOf(s).draining)
 	c.closing, c.startClosing = context.WithCancel(m.closing)
 	ctx.OnRelease(c.startDraining)
 	ctx.OnRelease(c.startClosing)
@@ -90,15 +88,13 @@ func (c *chain) retire() (busy bool) {
 }
 
 // serve runs a connection that has entered.
-func (c *chain) serve(accepted net.Conn) {
-	raw := socket.Wrap(accepted)
+func (c *chain) serve(conn *message.Conn) {
+	raw := conn.Conn
 	c.total.Inc()
 	c.active.Add(1)
 	c.manager.connections.Add(1)
-	conn := &message.Conn{
-		Conn: raw, ID: c.manager.lastID.Add(1), BufferLimit: c.bufferLimit,
-		ShouldDrain: c.shouldDrain, Draining: c.draining, Closing: c.closing,
-	}
+	conn.ID, conn.BufferLimit = c.manager.lastID.Add(1), c.bufferLimit
+	conn.ShouldDrain, conn.Draining, conn.Closing = c.shouldDrain, c.draining, c.closing
 	stopWatching := context.AfterFunc(c.closing, func() { _ = raw.Close() })
 	defer func() {
 		if recovered := recover(); recovered != nil {
@@ -130,5 +126,6 @@ func (c *chain) handshake(conn *message.Conn) bool {
 		return false
 	}
 	conn.Conn, conn.TLS, conn.LocalCertificate = secured, new(secured.ConnectionState()), presented
+	conn.ServerName = conn.TLS.ServerName
 	return true
 }

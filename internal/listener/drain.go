@@ -9,6 +9,9 @@ import (
 	"github.com/sendling/sendling/internal/backoff"
 )
 
+// internalGrace is how long internal listeners get to pass on what they hold, once no client is left.
+const internalGrace = 250 * time.Millisecond
+
 // DrainOptions are the parameters of the admin port's /drain_listeners.
 type DrainOptions struct {
 	// Graceful goes on accepting for the drain time, while asking clients to close.
@@ -32,12 +35,13 @@ func (m *Manager) directionOf(s *settings) *direction {
 	return &m.others
 }
 
-func (m *Manager) isStopped(s *settings) bool { return m.directionOf(s).stopped }
+func (m *Manager) isStopped(s *settings) bool { return !s.internal && m.directionOf(s).stopped }
 
 // SetHealthCheckFailed has connections close after each response, or stop doing so.
 func (m *Manager) SetHealthCheckFailed(failed bool) { m.unhealthy.Store(failed) }
 
-// Drain takes listeners out of service, and leaves the connections that they have.
+// Drain takes listeners out of service, and leaves the connections that they have. Internal
+// listeners stay, since those connections may need them.
 func (m *Manager) Drain(opts DrainOptions) {
 	directions := []*direction{&m.inbound, &m.others}
 	if opts.InboundOnly {
@@ -51,11 +55,11 @@ func (m *Manager) Drain(opts DrainOptions) {
 		d.drainingSince.CompareAndSwap(nil, new(time.Now()))
 	}
 	m.update(func() {
-		if opts.SkipExit || m.draining.Err() != nil {
+		if opts.SkipExit || m.external.draining.Err() != nil {
 			return
 		}
 		m.timers.Go(func() {
-			if backoff.Sleep(m.draining, m.options.DrainTime) == nil {
+			if backoff.Sleep(m.external.draining, m.options.DrainTime) == nil {
 				m.stopAccepting(directions...)
 			}
 		})
@@ -80,9 +84,19 @@ func (m *Manager) stopAccepting(directions ...*direction) {
 // once there are no connections. No update may follow.
 func (m *Manager) Shutdown(ctx context.Context) {
 	m.stopAccepting(&m.inbound, &m.others)
-	m.update(m.startDraining)
+	m.update(m.external.startDraining)
 	defer context.AfterFunc(ctx, m.startClosing)()
-	m.running.Wait()
+	m.external.running.Wait()
+
+	m.update(func() {
+		for _, b := range m.sockets {
+			b.close()
+		}
+		m.internal.startDraining()
+	})
+	// An idle connection in a cluster's pool would keep a TCP proxy's open for good.
+	defer time.AfterFunc(internalGrace, m.startClosing).Stop()
+	m.internal.running.Wait()
 	m.timers.Wait()
 }
 

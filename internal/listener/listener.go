@@ -3,7 +3,6 @@ package listener
 import (
 	"cmp"
 	"log/slog"
-	"net"
 	"slices"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -37,6 +37,9 @@ type settings struct {
 	config      *listenerv3.Listener
 	bufferLimit int
 	inbound     bool
+	internal    bool
+	// inspection is nil if there are no listener filters.
+	inspection *inspection
 	// drainsWhenUnhealthy is false for drain_type MODIFY_ONLY.
 	drainsWhenUnhealthy bool
 
@@ -46,11 +49,12 @@ type settings struct {
 }
 
 func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Listener) *listener {
-	addresses := []Address{CompileAddress(ctx.Scope.Field("address"), cfg.GetAddress())}
-	for i, extra := range cfg.GetAdditionalAddresses() {
-		addresses = append(addresses, CompileAddress(ctx.Scope.Field("additional_addresses").Index(i).Field("address"), extra.GetAddress()))
+	addresses := compileAddresses(ctx.Scope, name, cfg)
+	label := addresses[0].String()
+	if ctx.InInternalListener = addresses[0].isInternal(); ctx.InInternalListener {
+		label = "envoy_internal_" + name
 	}
-	ctx.Stats = ctx.HoldStats(ctx.RootStats.Sub("listener").Labelled("envoy_listener_address", cmp.Or(cfg.GetStatPrefix(), addresses[0].String())))
+	ctx.Stats = ctx.HoldStats(ctx.RootStats.Sub("listener").Labelled("envoy_listener_address", cmp.Or(cfg.GetStatPrefix(), label)))
 	l := &listener{name: name, addresses: addresses, settings: compileSettings(ctx, name, cfg)}
 
 	// As in Envoy, connections stay only if nothing but filter chains has changed.
@@ -64,18 +68,21 @@ func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Li
 	ctx.OnRelease(func() { m.retire(l) })
 	// Registered last, so that the sockets let go of the listener before its chains retire.
 	for _, address := range addresses {
-		l.sockets = append(l.sockets, m.claim(ctx.Scope, l, address))
+		l.sockets = append(l.sockets, m.claim(ctx, l, address))
 	}
 	return l
 }
 
 func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listener) *settings {
+	log := ctx.Log().With("component", "listener", "listener", name)
 	return &settings{
+		internal:            ctx.InInternalListener,
+		inspection:          compileInspection(ctx, cfg, log),
 		config:              compile.Without(cfg, "filter_chains", "default_filter_chain"),
 		bufferLimit:         int(compile.Uint32(cfg.GetPerConnectionBufferLimitBytes(), defaultBufferLimit)),
 		inbound:             cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND,
 		drainsWhenUnhealthy: cfg.GetDrainType() == listenerv3.Listener_DEFAULT,
-		log:                 ctx.Log().With("component", "listener", "listener", name),
+		log:                 log,
 		total:               ctx.Stats.Counter("downstream_cx_total"),
 		destroyed:           ctx.Stats.Counter("downstream_cx_destroy"),
 		unmatched:           ctx.Stats.Counter("no_filter_chain_match"),
@@ -107,6 +114,10 @@ func (m *Manager) compileChains(ctx extension.Context, l *listener, cfg *listene
 		if rival := slices.IndexFunc(l.chains, func(other *chain) bool { return other.match.ties(&c.match) }); rival >= 0 {
 			at.Field("filter_chain_match").Failf("give each chain a filter_chain_match of its own", "filter_chains[%d] matches the same connections", rival)
 		}
+		// An unbound listener is told what the one that hands off to it has found.
+		if c.match.needsInspector() && len(cfg.GetListenerFilters()) == 0 && !l.addresses[0].unbound {
+			at.Field("filter_chain_match").Warn("no listener filter finds what this chain matches on; add tls_inspector or http_inspector to listener_filters")
+		}
 		l.chains = append(l.chains, c)
 	}
 }
@@ -118,7 +129,12 @@ func (l *listener) allChains() []*chain {
 	return append(slices.Clip(l.chains), l.fallback)
 }
 
-// chainFor returns nil if no chain takes the connection.
-func (l *listener) chainFor(conn net.Conn) *chain {
-	return cmp.Or(bestMatch(l.chains, conn), l.fallback)
+// chainFor returns nil, and counts that, if no chain takes the connection.
+func (l *listener) chainFor(a *message.Arrival) *chain {
+	c := cmp.Or(bestMatch(l.chains, a), l.fallback)
+	if c == nil {
+		l.settings.unmatched.Inc()
+		l.settings.log.Debug("no filter chain matches the connection", "peer", a.Conn.RemoteAddr(), "destination", a.Conn.LocalAddr())
+	}
+	return c
 }

@@ -1,9 +1,11 @@
-// Package listener accepts connections and runs each through TLS and its network filters.
+// Package listener accepts connections and runs each through its listener filters, TLS and its
+// network filters.
 // It keeps sockets and connections across updates wherever it can, and drains the rest.
 package listener
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -32,24 +34,43 @@ type version = staging.Version[*listenerv3.Listener, *listener]
 // Manager holds one proxy's listeners. Its methods take the configuration's lock themselves.
 type Manager struct {
 	options Options
+	log     *slog.Logger
 	update  func(func())
 	set     *staging.Set[*listenerv3.Listener, *listener]
 	// These two are under the configuration's lock.
 	sockets  map[socketKey]*boundSocket
 	retiring map[*listener]bool
+	// socketsMu is held too to change sockets, so that connections can read it under this alone.
+	socketsMu sync.RWMutex
 
-	serving                     chan struct{}
-	draining, closing           context.Context
-	startDraining, startClosing context.CancelFunc
-	inbound, others             direction
-	unhealthy                   atomic.Bool
-	lastID                      atomic.Uint64
-	// running holds the accept loops and the connections, and timers what waits out a drain.
-	running, timers sync.WaitGroup
+	serving            chan struct{}
+	external, internal tier
+	closing            context.Context
+	startClosing       context.CancelFunc
+	inbound, others    direction
+	unhealthy          atomic.Bool
+	lastID             atomic.Uint64
+	// timers holds what waits out a drain.
+	timers sync.WaitGroup
 
 	workersStarted, connections       *stats.Gauge
 	drainingListeners, drainingChains *stats.Gauge
 	stoppedCount, updatedInPlace      *stats.Counter
+}
+
+// tier is the listeners with sockets, or the internal ones, which serve those and so stop after them.
+type tier struct {
+	draining      context.Context
+	startDraining context.CancelFunc
+	// running holds the accept loops and the connections.
+	running sync.WaitGroup
+}
+
+func (m *Manager) tierOf(s *settings) *tier {
+	if s.internal {
+		return &m.internal
+	}
+	return &m.external
 }
 
 // NewManager returns a manager whose listeners bind when they start, so that a taken port
@@ -58,6 +79,7 @@ func NewManager(services *extension.Services, options Options) *Manager {
 	scope := services.RootStats.Sub("listener_manager")
 	m := &Manager{
 		options:  options,
+		log:      services.Env.Log.With("component", "listener"),
 		update:   services.Discovery.Update,
 		sockets:  make(map[socketKey]*boundSocket),
 		retiring: make(map[*listener]bool),
@@ -70,7 +92,8 @@ func NewManager(services *extension.Services, options Options) *Manager {
 		stoppedCount:      scope.Counter("listener_stopped"),
 		updatedInPlace:    scope.Counter("listener_in_place_updated"),
 	}
-	m.draining, m.startDraining = context.WithCancel(context.Background())
+	m.external.draining, m.external.startDraining = context.WithCancel(context.Background())
+	m.internal.draining, m.internal.startDraining = context.WithCancel(context.Background())
 	m.closing, m.startClosing = context.WithCancel(context.Background())
 	m.set = staging.NewSet[*listenerv3.Listener, *listener]("listener", kind{m}, services, staging.Stats{
 		Added:    scope.Counter("listener_added"),
@@ -108,7 +131,7 @@ func (m *Manager) Bound() (list []Bound) {
 			}
 			bound := Bound{Name: e.Name}
 			for _, b := range e.Active.Compiled.sockets {
-				bound.Bound = append(bound.Bound, b.socket.Addr())
+				bound.Bound = append(bound.Bound, b.addr())
 			}
 			list = append(list, bound)
 		}

@@ -9,6 +9,7 @@ import (
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/message"
 )
 
 // addressed is a connection that has nothing but its addresses.
@@ -54,7 +55,7 @@ func TestTheMostSpecificChainWins(t *testing.T) {
 		// The port has ruled out every other chain by the time that the source port counts.
 		{"192.0.2.1:443", "127.0.0.1:9", -1},
 	} {
-		if got := slices.Index(chains, bestMatch(chains, addressed{local: tt.local, remote: tt.remote})); got != tt.want {
+		if got := slices.Index(chains, bestMatch(chains, &message.Arrival{Conn: &message.Conn{Conn: addressed{local: tt.local, remote: tt.remote}}})); got != tt.want {
 			t.Errorf("%s from %s got chain %d, want %d", tt.local, tt.remote, got, tt.want)
 		}
 	}

@@ -1,7 +1,9 @@
 package listener
 
 import (
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 
 	"github.com/sendling/sendling/internal/support"
 )
@@ -11,22 +13,30 @@ func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&listenerv3.Listener{},
 			"name", "address", "additional_addresses", "stat_prefix", "filter_chains", "default_filter_chain",
-			"per_connection_buffer_limit_bytes", "drain_type", "traffic_direction").
+			"per_connection_buffer_limit_bytes", "drain_type", "traffic_direction", "internal_listener",
+			"listener_filters", "listener_filters_timeout", "continue_on_listener_filters_timeout",
+			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options").
+			Refused("give each chain a filter_chain_match instead", "filter_chain_matcher").
 			Harmless("one socket feeds every core, with the system's largest backlog",
 				"reuse_port", "enable_reuse_port", "connection_balance_config", "tcp_backlog_size",
 				"max_connections_to_accept_per_socket_event", "tcp_fast_open_queue_length").
 			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit", "bypass_overload_manager").
 			Harmless("nothing reads it", "metadata").
-			Harmless("there are no listener filters to wait for", "listener_filters_timeout", "continue_on_listener_filters_timeout").
 			Harmless("only a connection manager's or a TCP proxy's access log is written", "access_log").
 			Harmless("every statistic is kept", "stats_matcher"),
-		support.Honour(&listenerv3.AdditionalAddress{}, "address"),
+		support.Honour(&listenerv3.AdditionalAddress{}, "address", "socket_options"),
+		support.Honour(&listenerv3.Listener_InternalListenerConfig{}),
+		support.Honour(&corev3.SocketOptionsOverride{}, "socket_options"),
+		support.Honour(&listenerv3.ListenerFilter{}, "name", "typed_config", "filter_disabled").
+			Refused("write the filter in typed_config: listener filters are not discovered", "config_discovery"),
+		support.Honour(&listenerv3.ListenerFilterChainMatchPredicate{}, "or_match", "and_match", "not_match", "any_match", "destination_port_range"),
+		support.Honour(&listenerv3.ListenerFilterChainMatchPredicate_MatchSet{}, "rules"),
+		support.Honour(&typev3.Int32Range{}, "start", "end"),
 		support.Honour(&listenerv3.FilterChain{},
 			"name", "filters", "filter_chain_match", "transport_socket", "transport_socket_connect_timeout").
 			Harmless("nothing reads it", "metadata"),
 		support.Honour(&listenerv3.FilterChainMatch{},
-			"destination_port", "prefix_ranges", "direct_source_prefix_ranges", "source_type", "source_prefix_ranges", "source_ports").
-			Refused("tell the chains apart by address or port, since there is no TLS inspector",
-				"server_names", "transport_protocol", "application_protocols"),
+			"destination_port", "prefix_ranges", "direct_source_prefix_ranges", "source_type", "source_prefix_ranges", "source_ports",
+			"server_names", "transport_protocol", "application_protocols"),
 	}
 }

@@ -33,7 +33,8 @@ type Conn struct {
 	Closing context.Context
 
 	// Local and Remote, where set, take the place of the socket's addresses. Local is then
-	// the destination that the client asked for before it was redirected.
+	// the destination that the client asked for before it was redirected. It is nil for
+	// a connection that was not.
 	Local, Remote net.Addr
 	// Metadata and State are set before the terminal network filter runs, and then only read.
 	Metadata map[string]*structpb.Struct
