@@ -10,6 +10,10 @@ type State []StateEntry
 type StateEntry struct {
 	Key, Value string
 	Sharing    Sharing
+	// ReadOnly keeps later filters from replacing the entry.
+	ReadOnly bool
+	// Secret marks a value that was made from a credential, and so is never logged.
+	Secret bool
 }
 
 // Sharing says how far an entry follows its request into internal listeners.
