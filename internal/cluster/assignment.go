@@ -39,6 +39,8 @@ type target struct {
 	standing
 	hostname string
 	check    health.Override
+	// metadata is the endpoint's, and localityMetadata that of its group.
+	metadata, localityMetadata metadata
 
 	// name is empty if the address is given.
 	name string
@@ -50,7 +52,7 @@ type target struct {
 func emptyAssignment() *assignment { return &assignment{failover: balancer.CompileFailover(nil)} }
 
 // compileAssignment takes host names only if usesDNS. cfg may be nil.
-func compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, usesDNS bool) *assignment {
+func (c *Cluster) compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, usesDNS bool) *assignment {
 	a := &assignment{localityWeights: make(map[place]uint32), failover: balancer.CompileFailover(cfg.GetPolicy())}
 	for i, group := range cfg.GetEndpoints() {
 		locality, entries := group.GetLocality(), s.Field("endpoints").Index(i).Field("lb_endpoints")
@@ -61,6 +63,10 @@ func compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, u
 		for j, entry := range group.GetLbEndpoints() {
 			t := compileTarget(entries.Index(j).Field("endpoint"), entry.GetEndpoint(), usesDNS)
 			t.standing = standing{place: where, weight: max(entry.GetLoadBalancingWeight().GetValue(), 1), status: entry.GetHealthStatus()}
+			t.metadata, t.localityMetadata = entry.GetMetadata().GetFilterMetadata(), group.GetMetadata().GetFilterMetadata()
+			if c.sockets.choose(t).tunnel != nil && len(t.addresses) > 0 && t.addresses[0].Network() != "tcp" {
+				entries.Index(j).Field("endpoint").Field("address").Fail("an endpoint behind an HBONE peer needs an IP address and a port", "write a socket_address")
+			}
 			a.targets = append(a.targets, t)
 		}
 	}
@@ -79,6 +85,8 @@ func compileTarget(s compile.Scope, cfg *endpointv3.Endpoint, usesDNS bool) *tar
 	}
 	if usesDNS {
 		t.locateByName(s.Field("address"), cfg.GetAddress().GetSocketAddress())
+	} else if inner := cfg.GetAddress().GetEnvoyInternalAddress(); inner != nil {
+		t.addresses = []net.Addr{internalAddress{listener: inner.GetServerListenerName(), id: inner.GetEndpointId()}}
 	} else if fixed, ok := compile.Address(s.Field("address"), cfg.GetAddress()); ok {
 		t.addresses = []net.Addr{fixed}
 	}
@@ -87,7 +95,7 @@ func compileTarget(s compile.Scope, cfg *endpointv3.Endpoint, usesDNS bool) *tar
 
 func (t *target) locateByName(s compile.Scope, cfg *corev3.SocketAddress) {
 	if cfg == nil {
-		s.Fail("a DNS cluster's endpoint needs a socket_address", "write one, or use a STATIC cluster for a pipe")
+		s.Fail("a DNS cluster's endpoint needs a socket_address", "write one, or use a STATIC cluster for a pipe or an internal listener")
 		return
 	}
 	name := cfg.GetAddress()

@@ -4,8 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
-	"sync"
-	"sync/atomic"
+	"slices"
 
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/health"
@@ -14,7 +13,6 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/transport"
 	"github.com/sendling/sendling/internal/warmup"
 )
 
@@ -27,24 +25,24 @@ type Cluster struct {
 
 	http      httpOptions
 	connector *connector
+	sockets   transportSockets
 	limits    breaker.Limits
-	// pools lacks its Breakers until the cluster is in service.
-	pools   *pool.Config
-	members *membership
-	stats   *clusterStats
+	// breakers is empty until the cluster is in service.
+	breakers breaker.Set
+	members  *membership
+	stats    *clusterStats
 
 	// Each of these is nil in a cluster that has no use for it.
 	eds           *edsFeed
-	stopResolving func()
+	onDemand      onDemand
+	stopDiscovery func()
 	checker       *health.Checker
-	outliers      *outlier.Detector
+	// checkSocket takes the place of each endpoint's own in health checks.
+	checkSocket *transportSocket
+	outliers    *outlier.Detector
 
 	gates       []*warmup.Gate
 	credentials []compile.Credential
-
-	// generation is that of the certificate and CA bundle behind the pooled connections.
-	generation atomic.Pointer[transport.Generation]
-	renewing   sync.Mutex
 }
 
 var _ extension.Cluster = (*Cluster)(nil)
@@ -57,12 +55,15 @@ func (c *Cluster) MarkDiscovered() { c.discovered = true }
 
 // enterService takes over the gauges, and what is under way, from previous, which may be nil.
 func (c *Cluster) enterService(previous *Cluster) {
-	c.pools.Breakers = breaker.NewSet()
+	c.breakers = breaker.NewSet()
 	if previous != nil {
 		previous.leaveService()
-		c.pools.Breakers = previous.pools.Breakers
+		c.breakers = previous.breakers
 	}
-	c.pools.Breakers.Apply(c.limits, c.stats.scope)
+	c.breakers.Apply(c.limits, c.stats.scope)
+	for _, s := range c.sockets {
+		s.pools.Breakers = c.breakers
+	}
 	c.checker.SetInService(true)
 	c.members.enterService(previous)
 }
@@ -72,17 +73,29 @@ func (c *Cluster) leaveService() {
 	c.members.leaveService()
 }
 
-// unverifiedTLS reports whether the cluster speaks TLS and accepts any certificate.
+// unverifiedTLS reports whether the cluster speaks TLS to some endpoints and accepts any certificate.
 func (c *Cluster) unverifiedTLS() bool {
-	return c.connector.tls != nil && !c.connector.tls.VerifiesPeer()
+	return slices.ContainsFunc(c.sockets, (*transportSocket).unverified)
+}
+
+// forEach visits the endpoints, whether they are listed or were made on demand.
+func (c *Cluster) forEach(do func(*endpoint)) {
+	c.members.forEach(do)
+	if c.onDemand != nil {
+		c.onDemand.forEach(do)
+	}
 }
 
 // Send implements [extension.Cluster].
 func (c *Cluster) Send(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
-	e, err := c.pick(req.Info)
+	e, err := c.pick(req.Info, req)
 	if err != nil {
 		return nil, err
 	}
+	return c.sendTo(e, req, opts)
+}
+
+func (c *Cluster) sendTo(e *endpoint, req *message.Request, opts extension.SendOptions) (*message.Response, error) {
 	if opts.AutoHostRewrite && e.hostname != "" {
 		req.Authority = e.hostname
 	}
@@ -101,11 +114,24 @@ func (c *Cluster) Send(req *message.Request, opts extension.SendOptions) (*messa
 
 // Dial implements [extension.Cluster].
 func (c *Cluster) Dial(ctx context.Context, info *message.Info) (net.Conn, error) {
-	e, err := c.pick(info)
+	return c.dial(ctx, info, nil)
+}
+
+// DialFor implements [extension.Cluster].
+func (c *Cluster) DialFor(req *message.Request) (net.Conn, error) {
+	return c.dial(req.Context(), req.Info, req)
+}
+
+func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Request) (net.Conn, error) {
+	e, err := c.pick(info, req)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := e.pool.Open(ctx)
+	key := pool.Key{Protocol: pool.Opaque}
+	if e.internal {
+		e.describeCaller(&key, info)
+	}
+	conn, err := e.pool.Open(ctx, key)
 	if err != nil {
 		recordFailure(info, err)
 		e.record.Observe(outlier.Failed(err))
@@ -118,7 +144,7 @@ func (c *Cluster) Dial(ctx context.Context, info *message.Info) (net.Conn, error
 
 // ReserveRetry implements [extension.Cluster].
 func (c *Cluster) ReserveRetry(highPriority bool) (release func(), ok bool) {
-	breakers := c.pools.Breakers.For(highPriority)
+	breakers := c.breakers.For(highPriority)
 	if !breakers.TakeRetry() {
 		c.stats.retryOverflow.Inc()
 		return nil, false
@@ -132,9 +158,22 @@ func (c *Cluster) Count(event extension.RouterEvent) { c.stats.event(event).Inc(
 // CountFailure implements [extension.Cluster].
 func (c *Cluster) CountFailure(status int) { c.stats.countStatus(status) }
 
-// pick starts the record of a new attempt.
-func (c *Cluster) pick(info *message.Info) (*endpoint, error) {
+// pick starts the record of a new attempt. req is nil for a proxied TCP connection.
+func (c *Cluster) pick(info *message.Info, req *message.Request) (e *endpoint, err error) {
 	info.Upstream = message.UpstreamInfo{Cluster: c.name, Attempts: info.Upstream.Attempts + 1}
+	if c.onDemand != nil {
+		e, err = c.onDemand.pick(info, req)
+	} else {
+		e, err = c.balance()
+	}
+	if err != nil {
+		return nil, err
+	}
+	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
+	return e, nil
+}
+
+func (c *Cluster) balance() (*endpoint, error) {
 	e, panicking, ok := c.members.balancer.Load().Pick()
 	if panicking {
 		c.stats.panics.Inc()
@@ -143,7 +182,6 @@ func (c *Cluster) pick(info *message.Info) (*endpoint, error) {
 		c.stats.noneHealthy.Inc()
 		return nil, message.ErrNoHealthyUpstream
 	}
-	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
 	return e, nil
 }
 
@@ -151,23 +189,4 @@ func recordFailure(info *message.Info, err error) {
 	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {
 		info.Upstream.TransportFailure = failure.Transport
 	}
-}
-
-// renewIfRotated retires the connections that were made with an earlier certificate or
-// CA bundle. Requests that notice the change together all wait until that is done.
-func (c *Cluster) renewIfRotated() {
-	if c.isCurrent(c.connector.tls.Generation()) {
-		return
-	}
-	c.renewing.Lock()
-	defer c.renewing.Unlock()
-	if latest := c.connector.tls.Generation(); !c.isCurrent(latest) {
-		c.members.forEach(func(e *endpoint) { e.pool.Renew() })
-		c.generation.Store(&latest)
-	}
-}
-
-func (c *Cluster) isCurrent(generation transport.Generation) bool {
-	pooled := c.generation.Load()
-	return pooled != nil && *pooled == generation
 }

@@ -340,7 +340,7 @@ func TestWarmPathDoesNotAllocate(t *testing.T) {
 
 func wantNoAllocations(t *testing.T, r *rig) {
 	check(t, warmup.Wait(t.Context(), r.resource.Gates(), false))
-	r.cluster.pools.NewClient = func(conn net.Conn, _ bool, owner codec.ConnOwner) codec.ClientConn {
+	r.cluster.sockets[0].pools.NewClient = func(conn net.Conn, _ bool, owner codec.ConnOwner) codec.ClientConn {
 		return &instantConn{conn, owner, message.Response{Status: 404}}
 	}
 	req, name := r.request("/"), strings.Clone("up")

@@ -26,33 +26,48 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 		name:      cfg.GetName(),
 		statName:  statName,
 		stats:     newClusterStats(ctx.Stats),
-		connector: compileConnector(ctx.Scope, cfg, deps, m.source),
+		connector: compileConnector(ctx, cfg, deps.Log, m.binding),
 		limits:    breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()),
 	}
-	c.http.compile(ctx, cfg, c.connector.tls != nil)
-	if ctx.CarriesCredential() && c.unverifiedTLS() {
-		ctx.Field("transport_socket").Warn("the cluster sends a credential but accepts any certificate, so " +
-			"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
-	}
-	c.pools = &pool.Config{
+	c.sockets = c.compileSockets(ctx.Scope, cfg, deps)
+	c.http.compile(ctx, cfg, c.sockets.haveTLS())
+	c.warnOfExposedCredential(ctx.Scope, cfg)
+	c.sockets.sharePools(pool.Config{
 		Group:          m.group,
 		Stats:          pool.NewStats(ctx.Stats),
 		NewClient:      c.http.newClient,
 		StreamsPerConn: c.http.streamsPerConn(),
 		Severable:      cfg.GetCloseConnectionsOnHostHealthFailure(),
-	}
-	if c.connector.tls != nil {
-		c.pools.Refusal = c.connector.tls.Refusal
-	}
+	})
 
 	c.compileMembership(ctx.Scope, cfg)
 	c.joinZones(compileLocality(ctx.Node.GetLocality()))
-	if cfg.GetType() == clusterv3.Cluster_EDS {
+	checkOriginalDstFields(ctx.Scope, cfg)
+	switch cfg.GetType() {
+	case clusterv3.Cluster_EDS:
 		c.compileEDS(ctx, cfg)
-	} else {
+	case clusterv3.Cluster_ORIGINAL_DST:
+		c.compileOriginalDst(ctx.Scope, cfg)
+	default:
 		c.compileInline(ctx.Scope, cfg)
 	}
 	return c
+}
+
+func (c *Cluster) warnOfExposedCredential(s compile.Scope, cfg *clusterv3.Cluster) {
+	if !s.CarriesCredential() {
+		return
+	}
+	for _, socket := range c.sockets {
+		if socket.unverified() {
+			socket.scope.Warn("the cluster sends a credential but accepts any certificate, so " +
+				"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
+		}
+	}
+	if cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST && !c.sockets.match(nil, nil).secured() {
+		s.Field("type").Warn("the cluster sends a credential to whichever address a client asks for; " +
+			"add a TLS transport_socket with trusted_ca and a SAN matcher")
+	}
 }
 
 // compileMembership comes before the source of the endpoints, and so is released after it.
@@ -68,9 +83,12 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		c.members.forEach(func(e *endpoint) { e.pool.Drain() })
 	})
 	c.outliers = outlier.Compile(s.Field("outlier_detection"), cfg.GetOutlierDetection(), c.stats.scope, c.connector.log)
+	if checks := cfg.GetHealthChecks(); len(checks) > 0 && checks[0].GetTransportSocketMatchCriteria() != nil {
+		c.checkSocket = c.sockets.match(checks[0].GetTransportSocketMatchCriteria(), nil)
+	}
 	c.checker = health.Compile(s.Field("health_checks"), cfg.GetHealthChecks(), health.Cluster{
 		Name:      c.name,
-		Scheme:    c.connector.scheme(),
+		Scheme:    c.sockets.scheme(),
 		HTTP2:     c.http.protocol != pool.HTTP1 || c.http.followClient,
 		Stats:     c.stats.scope,
 		Log:       c.connector.log,

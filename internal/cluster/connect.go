@@ -16,6 +16,7 @@ import (
 
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/transport"
@@ -26,26 +27,22 @@ const defaultConnectTimeout = 5 * time.Second
 // connector opens a cluster's connections.
 type connector struct {
 	log *slog.Logger
-	// timeout covers the TLS handshake too.
+	// timeout covers any tunnel and TLS handshake too.
 	timeout   time.Duration
 	keepalive net.KeepAliveConfig
-	// source is nil to let the system choose.
-	source net.Addr
-	// tls is nil for plaintext.
-	tls *transport.Client
+	binding   binding
+	// services has the internal listeners.
+	services *extension.Services
 }
 
-// compileConnector binds to source, which may be nil, unless the cluster says otherwise.
-func compileConnector(s compile.Scope, cfg *clusterv3.Cluster, deps transport.Deps, source net.Addr) *connector {
-	if own := cfg.GetUpstreamBindConfig(); own != nil {
-		source = compileSource(s.Field("upstream_bind_config"), own)
-	}
+// compileConnector binds as the cluster manager does, unless the cluster says otherwise.
+func compileConnector(ctx extension.Context, cfg *clusterv3.Cluster, log *slog.Logger, inherited binding) *connector {
 	return &connector{
-		log:       deps.Log,
+		log:       log,
 		timeout:   compile.Duration(cfg.GetConnectTimeout(), defaultConnectTimeout),
 		keepalive: compileKeepalive(cfg.GetUpstreamConnectionOptions().GetTcpKeepalive()),
-		source:    source,
-		tls:       transport.CompileClient(s.Field("transport_socket"), deps, cfg.GetTransportSocket()),
+		binding:   compileBinding(ctx.Scope.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig(), inherited),
+		services:  ctx.Services,
 	}
 }
 
@@ -66,34 +63,25 @@ func compileKeepalive(cfg *corev3.TcpKeepalive) net.KeepAliveConfig {
 	}
 }
 
-func compileSource(s compile.Scope, cfg *corev3.BindConfig) net.Addr {
-	source := cfg.GetSourceAddress()
-	if source == nil {
-		return nil
-	}
-	address, ok := ipAddress(source)
-	if !ok {
-		s.Field("source_address").Field("address").Failf("write one of this machine's IP addresses", "%q is not an IP address", source.GetAddress())
-	}
-	return address
+// course is where one connection goes, and by what means.
+type course struct {
+	socket *transportSocket
+	// addresses are tried in turn.
+	addresses []net.Addr
+	// names matter only with TLS or a tunnel, and handover only to an internal listener.
+	names    transport.Target
+	handover extension.Handover
 }
 
-func (c *connector) scheme() string {
-	if c.tls != nil {
-		return "https"
-	}
-	return "http"
-}
-
-// connect returns a *tls.Conn if the cluster has TLS, for which alone names matter.
-func (c *connector) connect(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
+// connect returns a *tls.Conn if the transport socket has TLS.
+func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
 	deadline := time.Now().Add(c.timeout)
 	bounded, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 
-	conn, err := c.dialAny(bounded, deadline, addresses)
-	if err == nil && c.tls != nil {
-		conn, err = c.tls.Handshake(bounded, conn, names)
+	conn, err := c.dialAny(bounded, deadline, to)
+	if err == nil && to.socket.tls != nil {
+		conn, err = to.socket.tls.Handshake(bounded, conn, to.names)
 	}
 	switch {
 	case err == nil:
@@ -103,27 +91,60 @@ func (c *connector) connect(ctx context.Context, addresses []net.Addr, names tra
 	case !time.Now().Before(deadline):
 		err = &message.UpstreamError{Reason: message.ConnectTimeout}
 	}
-	c.log.Debug("upstream connection failed", "upstream", addresses[0].String(), "error", err)
+	c.log.Debug("upstream connection failed", "upstream", to.addresses[0].String(), "error", err)
 	return nil, err
 }
 
 // dialAny gives each address an equal part of the time that is left.
-func (c *connector) dialAny(ctx context.Context, deadline time.Time, addresses []net.Addr) (conn net.Conn, err error) {
-	for i, address := range addresses {
-		// Go turns keepalive on unless it is told not to.
-		dialer := net.Dialer{KeepAlive: -1, KeepAliveConfig: c.keepalive}
-		if left := len(addresses) - i; left > 1 {
-			dialer.Timeout = time.Until(deadline) / time.Duration(left)
-		}
-		if address.Network() == "tcp" {
-			dialer.LocalAddr = c.source
-		}
-		if conn, err = dialer.DialContext(ctx, address.Network(), address.String()); err == nil {
-			return socket.Wrap(conn), nil
+func (c *connector) dialAny(ctx context.Context, deadline time.Time, to course) (conn net.Conn, err error) {
+	for i, address := range to.addresses {
+		share, cancel := context.WithTimeout(ctx, time.Until(deadline)/time.Duration(len(to.addresses)-i))
+		conn, err = c.open(share, address, to)
+		cancel()
+		if err == nil {
+			break
 		}
 	}
-	return nil, connectFailure(err, addresses[len(addresses)-1].Network())
+	return conn, err
 }
+
+func (c *connector) open(ctx context.Context, address net.Addr, to course) (net.Conn, error) {
+	if to.socket.tunnel != nil {
+		return to.socket.tunnel.open(ctx, address, to.names.Hostname)
+	}
+	if inner, ok := address.(internalAddress); ok {
+		return inner.connect(c.services.Internal, to.handover)
+	}
+	return c.dial(ctx, address.Network(), address.String())
+}
+
+// dial opens a socket of the system's.
+func (c *connector) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	// Go turns keepalive on unless it is told not to.
+	dialer := net.Dialer{KeepAlive: -1, KeepAliveConfig: c.keepalive}
+	if network == "tcp" {
+		c.binding.configure(&dialer)
+	}
+	conn, err := dialer.DialContext(ctx, network, address)
+	if err != nil {
+		return nil, connectFailure(err, network)
+	}
+	return socket.Wrap(conn), nil
+}
+
+// renamedConn is no socket of its own, and goes by its endpoint's address in logs.
+type renamedConn struct {
+	net.Conn
+	remote net.Addr
+}
+
+func (c *renamedConn) RemoteAddr() net.Addr { return c.remote }
+
+// CloseWrite ends our half of the connection.
+func (c *renamedConn) CloseWrite() error { return socket.CloseWrite(c.Conn) }
+
+// NetConn returns the connection below, as that of a tls.Conn does.
+func (c *renamedConn) NetConn() net.Conn { return c.Conn }
 
 func alpnFor(protocol pool.Protocol) []string {
 	switch protocol {
@@ -149,7 +170,7 @@ func connectFailure(err error, network string) *message.UpstreamError {
 	text = strings.ToUpper(text[:1]) + text[1:]
 	call, ok := errors.AsType[*os.SyscallError](err)
 	switch {
-	case ok && (call.Syscall == "bind" || call.Syscall == "socket"):
+	case ok && (call.Syscall == "bind" || call.Syscall == "socket" || call.Syscall == "setsockopt"):
 		failure.Reason, failure.Transport = message.LocalConnectFailure, call.Syscall+" error: "+text
 	case network == "unix" || errno == syscall.ENETUNREACH || errno == syscall.EADDRNOTAVAIL:
 		failure.Transport = "immediate connect error: " + text

@@ -19,10 +19,14 @@ func (m *Manager) Handler(name string) message.Handler {
 		if err := c.awaitWarm(req); err != nil {
 			return nil, err
 		}
-		if req.Scheme == "" {
-			req.Scheme = c.connector.scheme()
+		e, err := c.pick(req.Info, req)
+		if err != nil {
+			return nil, err
 		}
-		return c.Send(req, extension.SendOptions{})
+		if req.Scheme == "" {
+			req.Scheme = e.socket.scheme()
+		}
+		return c.sendTo(e, req, extension.SendOptions{})
 	})
 }
 

@@ -95,7 +95,7 @@ func (f *edsFeed) Apply(update xds.Update) error {
 func (f *edsFeed) admit(cfg *endpointv3.ClusterLoadAssignment) error {
 	var a *assignment
 	resource, err := f.services.Admit("endpoints", f.cluster.assignmentName(), cfg, func(ctx extension.Context) {
-		a = compileAssignment(ctx.Scope, cfg, false)
+		a = f.cluster.compileAssignment(ctx.Scope, cfg, false)
 	})
 	if err != nil {
 		return err

@@ -20,6 +20,10 @@ type endpoint struct {
 	key      endpointKey
 	hostname string
 	check    health.Override
+	socket   *transportSocket
+	// internal is true for an internal listener, whose connections start with the metadata in passed.
+	internal bool
+	passed   metadata
 	// location changes only in a LOGICAL_DNS cluster.
 	location     atomic.Pointer[location]
 	pool         *pool.Pool
@@ -45,12 +49,22 @@ type location struct {
 }
 
 func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
-	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check}
+	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, socket: c.sockets.choose(t)}
+	e.socket.matched.Inc()
+	if _, e.internal = addresses[0].(internalAddress); e.internal {
+		e.passed = e.socket.passthrough.collect(t.metadata)
+	}
 	e.moveTo(addresses)
-	e.pool = pool.New(c.pools, e.dial)
+	e.pool = pool.New(&e.socket.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
 	e.watchHealth()
 	return e
+}
+
+// suits reports whether e's connections and checks are those that t asks for.
+func (e *endpoint) suits(t *target) bool {
+	return e.hostname == t.hostname && e.check == t.check && e.socket == e.cluster.sockets.choose(t) &&
+		(!e.internal || e.passed.equal(e.socket.passthrough.collect(t.metadata)))
 }
 
 // retire lets the requests under way finish, and serves those that have just picked e.
@@ -69,11 +83,11 @@ func (e *endpoint) moveTo(addresses []net.Addr) {
 func (e *endpoint) Load() int64 { return e.pool.Load() }
 
 func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2 bool, err error) {
-	conn, err = e.cluster.connector.connect(ctx, e.location.Load().addresses, transport.Target{
-		ServerName: key.ServerName,
-		VerifyName: key.VerifyName,
-		Hostname:   e.hostname,
-		ALPN:       alpnFor(key.Protocol),
+	conn, err = e.cluster.connector.connect(ctx, course{
+		socket:    e.socket,
+		addresses: e.location.Load().addresses,
+		names:     transport.Target{ServerName: key.ServerName, VerifyName: key.VerifyName, Hostname: e.hostname, ALPN: alpnFor(key.Protocol)},
+		handover:  e.handover(key),
 	})
 	if secured, ok := conn.(*tls.Conn); ok && key.Protocol == pool.Negotiated {
 		return conn, secured.ConnectionState().NegotiatedProtocol == "h2", nil
@@ -98,12 +112,17 @@ func (s *sender) RoundTrip(req *message.Request) (*message.Response, error) {
 func (s *sender) send(req *message.Request) (*message.Response, error) {
 	c := s.cluster
 	key := pool.Key{Protocol: c.http.protocolFor(req), HighPriority: s.highPriority}
-	if c.connector.tls != nil {
+	if s.socket.tls != nil {
 		if err := c.http.names.fill(&key, req); err != nil {
 			recordFailure(req.Info, err)
 			return nil, err
 		}
-		c.renewIfRotated()
+	}
+	if s.socket.secured() {
+		s.socket.renewIfRotated(c)
+	}
+	if s.internal {
+		s.describeCaller(&key, req.Info)
 	}
 	start := time.Now()
 	resp, err := s.pool.RoundTrip(req, key)

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -11,6 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
 	"github.com/sendling/sendling/internal/cluster/outlier"
+	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/transport"
 )
@@ -27,12 +29,14 @@ func (e *endpoint) watchHealth() {
 	if c.checker == nil {
 		return
 	}
+	socket := cmp.Or(c.checkSocket, e.socket)
 	e.monitor = c.checker.Watch(health.Target{
+		Scheme:    socket.scheme(),
 		Override:  e.check,
 		Addresses: func() []net.Addr { return e.location.Load().addresses },
 		Dial: func(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
 			names.Hostname = e.hostname
-			return c.connector.connect(ctx, addresses, names)
+			return c.connector.connect(ctx, course{socket: socket, addresses: addresses, names: names, handover: e.handover(pool.Key{})})
 		},
 		Changed: c.members.healthChanged,
 		Passed:  e.record.CheckPassed,

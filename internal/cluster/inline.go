@@ -25,7 +25,7 @@ func (c *Cluster) compileInline(s compile.Scope, cfg *clusterv3.Cluster) {
 		at.Field("policy").Field("endpoint_stale_after").Warn("only endpoints that come by EDS go stale")
 	}
 	watcher := dns.Compile(s, cfg, c.connector.log, c.stats.scope)
-	a := compileAssignment(at, cfg.GetLoadAssignment(), watcher != nil)
+	a := c.compileAssignment(at, cfg.GetLoadAssignment(), watcher != nil)
 	if watcher != nil {
 		if c.members.logical = watcher.Logical; watcher.Logical && len(a.targets) != 1 {
 			at.Field("endpoints").Failf("list one, or use STRICT_DNS", "a LOGICAL_DNS cluster takes one endpoint, not %d", len(a.targets))
@@ -40,11 +40,11 @@ func (c *Cluster) compileInline(s compile.Scope, cfg *clusterv3.Cluster) {
 func (c *Cluster) followNames(s compile.Scope, watcher *dns.Watcher, targets []*target, await bool) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var watching sync.WaitGroup
-	c.stopResolving = func() {
+	c.stopDiscovery = func() {
 		cancel()
 		watching.Wait()
 	}
-	s.OnRelease(c.stopResolving)
+	s.OnRelease(c.stopDiscovery)
 
 	unchanged := c.stats.scope.Counter("update_no_rebuild")
 	for _, t := range targets {

@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -25,15 +24,16 @@ import (
 // Manager holds one proxy's clusters, and owns their connections. Whatever changes it
 // runs under the configuration lock; whatever reads it may run at any time.
 type Manager struct {
-	log   *slog.Logger
-	root  stats.Scope
-	group *pool.Group
-	slots sync.Map // name → *slot
+	log     *slog.Logger
+	root    stats.Scope
+	group   *pool.Group
+	tunnels tunnelPools
+	slots   sync.Map // name → *slot
 
 	// These are set while the bootstrap compiles.
 	allowLate    bool
 	localCluster string
-	source       net.Addr
+	binding      binding
 
 	// fleet is the local cluster's latest membership.
 	fleet atomic.Pointer[balancer.Fleet]
@@ -59,7 +59,7 @@ func NewManager(log *slog.Logger, root stats.Scope) *Manager {
 // Configure takes the bootstrap's cluster_manager, which may be nil, at s. Call it once
 // the static clusters are declared, and before any is compiled.
 func (m *Manager) Configure(s compile.Scope, cfg *bootstrapv3.ClusterManager) {
-	m.source = compileSource(s.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig())
+	m.binding = compileBinding(s.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig(), binding{})
 	if m.localCluster = cfg.GetLocalClusterName(); m.localCluster != "" && !m.isDeclared(m.localCluster) {
 		s.Field("local_cluster_name").Failf("define it under static_resources.clusters, since CDS cannot send the local cluster",
 			"there is no cluster named %q", m.localCluster)
@@ -191,13 +191,14 @@ func (m *Manager) fixForUnknown() string {
 	return fix
 }
 
-// Close stops resolving names, ends every connection and waits for them. The responses
+// Close stops finding endpoints, ends every connection and waits for them. The responses
 // that they carry must be closed for it to return.
 func (m *Manager) Close() {
 	for _, c := range m.all() {
-		if c.stopResolving != nil {
-			c.stopResolving()
+		if c.stopDiscovery != nil {
+			c.stopDiscovery()
 		}
 	}
 	m.group.Close()
+	m.tunnels.close()
 }

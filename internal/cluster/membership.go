@@ -43,6 +43,8 @@ type membership struct {
 	// endpoints are in the order of the assignment, and then those that linger.
 	endpoints []*endpoint
 	byKey     map[endpointKey]*endpoint
+	// hosts counts the endpoints that were made on demand, which are not among those above.
+	hosts int
 }
 
 // endpointKey is what an endpoint is known by from one assignment, or one version of its
@@ -131,7 +133,7 @@ func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses [
 		key.repeat++
 	}
 	e := m.byKey[key]
-	if e == nil || e.hostname != t.hostname || e.check != t.check {
+	if e == nil || !e.suits(t) {
 		e, next.grew = m.newEndpoint(key, t, addresses), true
 	} else if m.logical {
 		e.moveTo(addresses)
@@ -141,8 +143,8 @@ func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses [
 	next.add(e)
 }
 
-// newEndpoint starts from the health that the same address has now, in this version of
-// the cluster or in the one that it is to replace.
+// newEndpoint starts from the health that the same address has now behind the same transport
+// socket, in this version of the cluster or in the one that it is to replace.
 func (m *membership) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
 	c := m.cluster
 	e := c.newEndpoint(key, t, addresses)
@@ -153,7 +155,7 @@ func (m *membership) newEndpoint(key endpointKey, t *target, addresses []net.Add
 	if earlier == nil && m.phase == warming {
 		earlier = c.manager.inService(c.name).find(key)
 	}
-	if earlier != nil {
+	if earlier != nil && earlier.socket.name == e.socket.name {
 		e.monitor.Inherit(earlier.monitor)
 	}
 	return e
@@ -215,6 +217,9 @@ func (m *membership) publish() {
 		return
 	}
 	m.cluster.stats.showMembers(members)
+	if m.cluster.onDemand != nil {
+		m.cluster.stats.showHosts(m.hosts)
+	}
 	if m.home != nil {
 		m.cluster.manager.fleet.Store(balancer.NewFleet(*m.home, members))
 	}
@@ -244,6 +249,17 @@ func (m *membership) leaveService() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.phase = retired
+}
+
+// countHosts records that the number of endpoints made on demand has changed.
+func (m *membership) countHosts(hosts int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.hosts = hosts
+	if m.phase == serving {
+		m.cluster.stats.membershipChanges.Inc()
+		m.cluster.stats.showHosts(hosts)
+	}
 }
 
 func (m *membership) size() int {

@@ -82,3 +82,9 @@ func (s *clusterStats) showMembers(members []balancer.Member[*endpoint]) {
 	s.excludedMembers.Set(byHealth[balancer.Excluded])
 	s.maxWeight.Set(int64(maxWeight))
 }
+
+// showHosts shows endpoints that were made on demand, which are always healthy.
+func (s *clusterStats) showHosts(hosts int) {
+	s.members.Set(int64(hosts))
+	s.healthyMembers.Set(int64(hosts))
+}

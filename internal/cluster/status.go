@@ -29,7 +29,7 @@ func (m *Manager) Status() *adminv3.Clusters {
 			SuccessRateEjectionThreshold:            percentOf(external),
 			LocalOriginSuccessRateEjectionThreshold: percentOf(localOrigin),
 		}
-		c.members.forEach(func(e *endpoint) { status.HostStatuses = append(status.HostStatuses, e.hostStatus()) })
+		c.forEach(func(e *endpoint) { status.HostStatuses = append(status.HostStatuses, e.hostStatus()) })
 		all.ClusterStatuses = append(all.ClusterStatuses, status)
 	}
 	return all
@@ -145,6 +145,12 @@ func (e *endpoint) describe() *endpointv3.LbEndpoint {
 }
 
 func addressOf(address net.Addr) *corev3.Address {
+	if inner, ok := address.(internalAddress); ok {
+		return &corev3.Address{Address: &corev3.Address_EnvoyInternalAddress{EnvoyInternalAddress: &corev3.EnvoyInternalAddress{
+			AddressNameSpecifier: &corev3.EnvoyInternalAddress_ServerListenerName{ServerListenerName: inner.listener},
+			EndpointId:           inner.id,
+		}}}
+	}
 	tcp, ok := address.(*net.TCPAddr)
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: address.String()}}}

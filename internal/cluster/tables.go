@@ -7,8 +7,11 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
+	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 
+	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/dns"
@@ -17,11 +20,9 @@ import (
 	"github.com/sendling/sendling/internal/support"
 )
 
-const unreadMetadata = "nothing that is supported reads it"
-
 // Tables lists the fields that this package and those below it handle.
 func Tables() []support.Table {
-	return slices.Concat(clusterTables(), endpointTables(), httpTables(),
+	return slices.Concat(clusterTables(), endpointTables(), httpTables(), socketTables(),
 		balancer.Tables(), breaker.Tables(), dns.Tables(), health.Tables(), outlier.Tables())
 }
 
@@ -34,23 +35,25 @@ func clusterTables() []support.Table {
 		support.Honour(&clusterv3.Cluster{},
 			"name", "alt_stat_name", "cluster_type", "load_assignment", "eds_cluster_config", "circuit_breakers",
 			"health_checks", "outlier_detection", "ignore_health_on_host_removal", "close_connections_on_host_health_failure",
-			"connect_timeout", "transport_socket", "upstream_connection_options", "upstream_bind_config",
+			"connect_timeout", "transport_socket", "transport_socket_matches", "upstream_connection_options", "upstream_bind_config",
+			"metadata", "cleanup_interval", "original_dst_lb_config",
 			"load_balancing_policy", "common_lb_config", "round_robin_lb_config", "least_request_lb_config",
 			"typed_extension_protocol_options", "common_http_protocol_options", "upstream_http_protocol_options",
 			"http_protocol_options", "http2_protocol_options", "protocol_selection", "max_requests_per_connection",
 			"dns_lookup_family", "dns_refresh_rate", "dns_failure_refresh_rate", "dns_jitter", "respect_dns_ttl",
 			"typed_dns_resolver_config", "dns_resolution_config", "dns_resolvers", "use_tcp_for_dns_lookups", "wait_for_warm_on_init").
-			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS").
-			Only("lb_policy", "ROUND_ROBIN", "LEAST_REQUEST", "RANDOM", "LOAD_BALANCING_POLICY_CONFIG").
+			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS", "ORIGINAL_DST").
+			Only("lb_policy", "ROUND_ROBIN", "LEAST_REQUEST", "RANDOM", "CLUSTER_PROVIDED", "LOAD_BALANCING_POLICY_CONFIG").
 			Harmless("bodies are pulled, so a connection holds only a small buffer", "per_connection_buffer_limit_bytes").
 			Harmless("connections are opened when a request needs one", "preconnect_policy").
 			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets").
-			Harmless(unreadMetadata, "metadata"),
+			Refused("use transport_socket_matches", "transport_socket_matcher"),
+		support.Honour(&clusterv3.Cluster_OriginalDstLbConfig{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
 		support.Honour(&clusterv3.Cluster_EdsClusterConfig{}, "eds_config", "service_name"),
 		support.Honour(&clusterv3.UpstreamConnectionOptions{}, "tcp_keepalive").
 			Harmless("logs do not show interface names", "set_local_interface_name_on_upstream_connections"),
 		support.Honour(&corev3.TcpKeepalive{}, "keepalive_probes", "keepalive_time", "keepalive_interval"),
-		support.Honour(&corev3.BindConfig{}, "source_address"),
+		support.Honour(&corev3.BindConfig{}, "source_address", "socket_options"),
 	}
 }
 
@@ -59,12 +62,25 @@ func endpointTables() []support.Table {
 		support.Honour(&endpointv3.ClusterLoadAssignment{}, "cluster_name", "endpoints", "policy"),
 		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor", "weighted_priority_health", "endpoint_stale_after").
 			Refused("remove it, and shed load with circuit_breakers", "drop_overloads"),
-		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight").
-			Harmless(unreadMetadata, "metadata"),
-		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight").
-			Harmless(unreadMetadata, "metadata"),
+		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight", "metadata"),
+		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight", "metadata"),
 		support.Honour(&endpointv3.Endpoint{}, "address", "hostname", "health_check_config").
 			Harmless("endpoints are shown by their addresses", "observability_name"),
+	}
+}
+
+func socketTables() []support.Table {
+	return []support.Table{
+		support.Honour(&clusterv3.Cluster_TransportSocketMatch{}, "name", "match", "transport_socket"),
+		support.Honour(&hbonev1.Upstream{}, "certificate", "ca_bundle", "peer_identities", "bearer_token",
+			"peer_address", "peer_port", "sni", "authority", "use_hostname", "transport_socket", "pool"),
+		support.Honour(&hbonev1.Pool{}, "max_tunnels_per_connection", "idle_timeout", "stream_window", "connection_window",
+			"ping_interval", "ping_timeout"),
+		support.Honour(&internalv3.InternalUpstreamTransport{}, "passthrough_metadata", "transport_socket"),
+		support.Honour(&internalv3.InternalUpstreamTransport_MetadataValueSource{}, "kind", "name"),
+		support.Honour(&metadatav3.MetadataKind{}, "host", "cluster"),
+		support.Honour(&metadatav3.MetadataKind_Host{}),
+		support.Honour(&metadatav3.MetadataKind_Cluster{}),
 	}
 }
 

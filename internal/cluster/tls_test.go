@@ -131,9 +131,9 @@ func TestRotationFailsNoRequest(t *testing.T) {
 		}
 		for _, name := range []string{"second", "third"} {
 			r.get("/peer")
-			before := r.cluster.connector.tls.Generation()
+			before := r.cluster.sockets[0].tls.Generation()
 			rotate(name)
-			r.eventually("the certificate is reloaded", func() bool { return r.cluster.connector.tls.Generation() != before })
+			r.eventually("the certificate is reloaded", func() bool { return r.cluster.sockets[0].tls.Generation() != before })
 			for range 10 {
 				if got := r.get("/peer"); got != name {
 					t.Fatalf("the upstream saw %q after the rotation to %q", got, name)

@@ -31,8 +31,11 @@ type Cluster interface {
 	// response. Besides a codec's errors, it fails with message.ErrNoHealthyUpstream.
 	Send(req *message.Request, opts SendOptions) (*message.Response, error)
 	// Dial opens a connection, which has CloseWrite, and records the endpoint in
-	// info.Upstream. It fails as Send does.
+	// info.Upstream. It fails as Send does. The destination may depend on the metadata and
+	// filter state of info or of info.Conn, and on that connection's Local and Hops.
 	Dial(ctx context.Context, info *message.Info) (net.Conn, error)
+	// DialFor is Dial within a request's lifetime, where a header may name the destination.
+	DialFor(req *message.Request) (net.Conn, error)
 	// ReserveRetry asks the circuit breaker for room. Call release when the retry has ended.
 	ReserveRetry(highPriority bool) (release func(), ok bool)
 	// Count records an event that only the router can see.

@@ -7,6 +7,7 @@ import (
 	"net"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -25,9 +26,11 @@ type Client struct {
 	sni          string
 	hostSNI      bool
 	verifySNI    bool
-	sessionKeys  int
-	reporter     *reporter
-	state        atomic.Pointer[clientState]
+	// pinned is true if each handshake's Target lists the identities that it accepts.
+	pinned      bool
+	sessionKeys int
+	reporter    *reporter
+	state       atomic.Pointer[clientState]
 }
 
 // Target is what one connection adds to its cluster's settings.
@@ -42,6 +45,8 @@ type Target struct {
 	ALPN []string
 	// OverrideALPN offers ALPN even then.
 	OverrideALPN bool
+	// Identities are the SPIFFE IDs of which an HBONE peer must have one.
+	Identities []string
 }
 
 // Generation stands for the values of a client's secrets. Compare two with ==.
@@ -75,7 +80,7 @@ func CompileClient(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 		hostSNI:      cfg.GetAutoHostSni(),
 		verifySNI:    cfg.GetAutoSniSanValidation(),
 		sessionKeys:  int(compile.Uint32(cfg.GetMaxSessionKeys(), 1)),
-		reporter:     newReporter(deps, "client_ssl_socket_factory.upstream_context_secrets_not_ready", "cipher_suite"),
+		reporter:     newClientReporter(deps),
 	}
 	c.bundle.check(c.verifySNI)
 	if c.verifySNI && !c.bundle.configured() {
@@ -90,18 +95,28 @@ func CompileClient(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 	return c
 }
 
+func newClientReporter(deps Deps) *reporter {
+	return newReporter(deps, "client_ssl_socket_factory.upstream_context_secrets_not_ready", "cipher_suite")
+}
+
 // Generation changes whenever the client certificate or the CA bundle does.
 func (c *Client) Generation() Generation {
 	generation, _, _ := c.load()
 	return generation
 }
 
-// load returns the name of a secret that has no value, if there is one.
+// load returns the name of a needed secret that has no value, if there is one. An optional
+// certificate that has expired has none.
 func (c *Client) load() (g Generation, missing string, ok bool) {
 	g.trust, missing, ok = c.bundle.load()
 	for _, handle := range c.certificates {
-		var loaded bool
-		if g.certificate, loaded = handle.Load(); !loaded {
+		certificate, loaded := handle.Load()
+		if loaded && handle.Optional() && time.Now().After(certificate.TLS().Leaf.NotAfter) {
+			// An upstream that would let us in without it may refuse the handshake for it.
+			certificate, loaded = nil, false
+		}
+		// HBONE is always mutual.
+		if g.certificate = certificate; !loaded && (c.pinned || !handle.Optional()) {
 			missing, ok = handle.Name(), false
 		}
 	}
@@ -195,9 +210,16 @@ func (c *Client) handshake(ctx context.Context, raw net.Conn, target Target) (*t
 	conn := tls.Client(raw, cfg)
 	if err := conn.HandshakeContext(ctx); err != nil {
 		if f = diagnose(ctx, err, upstream); askedInVain && f.refusedBy == upstream {
-			f.reason = "the upstream asked for a client certificate, and none is configured: " + f.reason
+			lack := "none is configured"
+			if len(c.certificates) > 0 {
+				lack = "ours is missing or expired"
+			}
+			f.reason = "the upstream asked for a client certificate, and " + lack + ": " + f.reason
 		}
 		return nil, f
+	}
+	if c.pinned && conn.ConnectionState().NegotiatedProtocol != "h2" {
+		return nil, &failure{refusedBy: us, reason: "the upstream did not choose h2 by ALPN, so it is no HBONE peer"}
 	}
 	return conn, nil
 }
@@ -210,6 +232,9 @@ func (c *Client) currentState() (*clientState, *failure) {
 	state := c.state.Load()
 	if state == nil || state.generation != generation {
 		state = &clientState{generation: generation, verifier: newVerifier(generation.trust.merged(), upstream, c.verifySNI)}
+		if c.pinned {
+			state.verifier.defect = hboneDefect(state.verifier.trust)
+		}
 		if c.sessionKeys > 0 {
 			state.sessions = tls.NewLRUClientSessionCache(c.sessionKeys)
 		}
@@ -224,6 +249,10 @@ func (c *Client) currentState() (*clientState, *failure) {
 func (c *Client) expectedName(target Target, v *verifier) (expectedName, *failure) {
 	sni := c.ServerName(target)
 	switch {
+	case c.pinned && len(target.Identities) == 0:
+		return expectedName{}, &failure{kind: wrongName, refusedBy: us, reason: "no identity is expected of the peer, so none can be accepted"}
+	case c.pinned:
+		return expectedName{identities: target.Identities}, nil
 	case target.VerifyName != "" || !c.verifySNI:
 		return expectedName{host: target.VerifyName}, nil
 	case sni != "":

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"fmt"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -22,11 +23,13 @@ type verifier struct {
 	defect string
 }
 
-// expectedName is a host that the peer's certificate must cover. The zero value asks nothing.
+// expectedName is what the peer's certificate must cover. The zero value asks nothing.
 type expectedName struct {
 	host string
 	// replacesMatchers is true if the SAN matchers then do not apply.
 	replacesMatchers bool
+	// identities are URI names, of which the certificate must have one.
+	identities []string
 }
 
 // newVerifier takes a nil trust for a context with no validation context.
@@ -82,6 +85,9 @@ func (v *verifier) verify(chain []*x509.Certificate, name expectedName) error {
 	}
 	if name.host != "" && leaf.VerifyHostname(name.host) != nil {
 		return v.refuse(wrongName, leaf, fmt.Sprintf("is not for %q: %s", name.host, describeNames(leaf)))
+	}
+	if name.identities != nil && !slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return slices.Contains(name.identities, uri.String()) }) {
+		return v.refuse(wrongName, leaf, fmt.Sprintf("is not for %s: %s", clip(strings.Join(name.identities, " or ")), describeNames(leaf)))
 	}
 	if !name.replacesMatchers && !v.matchesSANs(leaf) {
 		return v.refuse(wrongName, leaf, "matches none of the SAN matchers: "+describeNames(leaf))

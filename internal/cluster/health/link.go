@@ -134,7 +134,7 @@ func (l *link) ask(ctx context.Context) (result, error) {
 
 func (l *link) newRequest(ctx context.Context) *message.Request {
 	req := message.NewRequest(ctx, l.method, cmp.Or(l.target.Override.hostname, l.authority, l.target.host()), l.path)
-	req.Scheme = l.cluster.Scheme
+	req.Scheme = cmp.Or(l.target.Scheme, l.cluster.Scheme)
 	req.Info.Protocol = l.protocol
 	req.Info.Upstream = message.UpstreamInfo{Cluster: l.cluster.Name, Host: l.target.name(), Protocol: l.protocol}
 	req.Header = l.header.Clone()

@@ -13,7 +13,7 @@ func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&corev3.HealthCheck{},
 			"name", "http_health_check", "tcp_health_check", "grpc_health_check",
-			"timeout", "healthy_threshold", "unhealthy_threshold", "reuse_connection", "tls_options",
+			"timeout", "healthy_threshold", "unhealthy_threshold", "reuse_connection", "tls_options", "transport_socket_match_criteria",
 			"interval", "initial_jitter", "interval_jitter", "interval_jitter_percent",
 			"unhealthy_interval", "unhealthy_edge_interval", "healthy_edge_interval",
 			"no_traffic_interval", "no_traffic_healthy_interval",

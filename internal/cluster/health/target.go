@@ -16,6 +16,8 @@ import (
 // and must not take the configuration lock.
 type Target struct {
 	Override Override
+	// Scheme, if not empty, takes the place of the cluster's.
+	Scheme string
 	// Addresses returns where the endpoint now is: at least one address.
 	Addresses func() []net.Addr
 	// Dial connects to one of the addresses, with the cluster's transport but outside its

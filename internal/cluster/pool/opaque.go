@@ -10,7 +10,7 @@ import (
 
 // Open dials a connection that the caller has to itself. It counts against the limits
 // on connections until it is closed, and has CloseWrite and NetConn.
-func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
+func (p *Pool) Open(ctx context.Context, key Key) (net.Conn, error) {
 	if err := p.admitOpaque(); err != nil {
 		return nil, err
 	}
@@ -19,7 +19,7 @@ func (p *Pool) Open(ctx context.Context) (net.Conn, error) {
 	defer cancel(nil)
 	defer context.AfterFunc(group.ctx, func() { cancel(errClosed()) })()
 
-	conn, _, err := p.countedDial(ctx, Key{Protocol: Opaque})
+	conn, _, err := p.countedDial(ctx, key)
 	if err != nil {
 		p.releaseOpaque(nil)
 		return nil, err

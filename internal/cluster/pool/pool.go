@@ -49,6 +49,9 @@ type Key struct {
 	// ServerName is the SNI, and VerifyName what the peer's certificate must cover,
 	// where the request decides them.
 	ServerName, VerifyName string
+	// Hops and State are what an internal listener is told of the caller. The pool only compares them.
+	Hops  int
+	State string
 }
 
 // DialFunc opens a connection, through any handshake, and says whether it is to speak

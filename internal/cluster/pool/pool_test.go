@@ -293,7 +293,7 @@ func TestBreakers(t *testing.T) {
 				other := r.send(Key{ServerName: "other"})
 				r.settle()
 				r.want("another key's one connection", other.conn(), 1)
-				if _, err := r.Open(r.t.Context()); err == nil {
+				if _, err := r.Open(r.t.Context(), Key{Protocol: Opaque}); err == nil {
 					t.Error("an opaque connection passed the limit")
 				}
 			})
@@ -324,7 +324,7 @@ func TestBreakers(t *testing.T) {
 func TestCloseEndsEverything(t *testing.T) {
 	run(t, "", func(r *rig) {
 		busy := r.send(plain)
-		opaque, err := r.Open(r.t.Context())
+		opaque, err := r.Open(r.t.Context(), Key{Protocol: Opaque})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -1,0 +1,2 @@
+// Package hbonev1 holds the transport socket that puts a cluster behind an HBONE peer.
+package hbonev1

@@ -1,0 +1,168 @@
+package cluster
+
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"time"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
+	"google.golang.org/protobuf/types/known/structpb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+const (
+	originalDstState  = "envoy.network.transport_socket.original_dst_address"
+	originalDstHeader = "x-envoy-original-dst-host"
+
+	defaultCleanupInterval = 5 * time.Second
+	// maxDestinations bounds what clients can make an ORIGINAL_DST cluster remember.
+	maxDestinations = 16384
+)
+
+// originalDst sends each connection or request where its client meant it to go.
+type originalDst struct {
+	*hostTable[netip.AddrPort]
+	// Each of these is empty if it is not configured.
+	metadataKey *metadatav3.MetadataKey
+	header      string
+	port        *wrapperspb.UInt32Value
+
+	invalid *stats.Counter
+}
+
+// checkOriginalDstFields reports the settings that go with type ORIGINAL_DST, where they are apart from it.
+func checkOriginalDstFields(s compile.Scope, cfg *clusterv3.Cluster) {
+	original := cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST
+	switch provided := cfg.GetLbPolicy() == clusterv3.Cluster_CLUSTER_PROVIDED; {
+	case original && (!provided || cfg.GetLoadBalancingPolicy() != nil):
+		s.Field("lb_policy").Fail("an ORIGINAL_DST cluster has nothing to balance", "write CLUSTER_PROVIDED, and no load_balancing_policy")
+	case provided && !original:
+		s.Field("lb_policy").Fail("only an ORIGINAL_DST cluster chooses its own endpoint", "use ROUND_ROBIN, LEAST_REQUEST or RANDOM")
+	}
+	if !original && cfg.GetOriginalDstLbConfig() != nil {
+		s.Field("original_dst_lb_config").Fail("it applies only to an ORIGINAL_DST cluster", "set type: ORIGINAL_DST, or remove it")
+	}
+	if !original && cfg.GetCleanupInterval() != nil {
+		s.Field("cleanup_interval").Warn("it applies only to an ORIGINAL_DST cluster")
+	}
+}
+
+func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
+	const unlisted = "an ORIGINAL_DST cluster has only the endpoints that its clients ask for"
+	if cfg.GetLoadAssignment() != nil {
+		s.Field("load_assignment").Fail(unlisted, "remove it")
+	}
+	if cfg.GetEdsClusterConfig() != nil {
+		s.Field("eds_cluster_config").Fail(unlisted, "remove it")
+	}
+	if len(cfg.GetHealthChecks()) > 0 {
+		s.Field("health_checks").Fail(unlisted, "remove them")
+	}
+	if c.outliers != nil {
+		s.Field("outlier_detection").Harmless("an ORIGINAL_DST cluster has no other endpoint to turn to")
+		c.outliers = nil
+	}
+
+	at, lb := s.Field("original_dst_lb_config"), cfg.GetOriginalDstLbConfig()
+	o := &originalDst{
+		metadataKey: lb.GetMetadataKey(),
+		port:        lb.GetUpstreamPortOverride(),
+		invalid:     c.stats.scope.Counter("original_dst_host_invalid"),
+	}
+	if lb.GetUseHttpHeader() {
+		o.header = compile.HeaderName(at.Field("http_header_name"), cmp.Or(lb.GetHttpHeaderName(), originalDstHeader))
+	} else if lb.GetHttpHeaderName() != "" {
+		at.Field("http_header_name").Warn("it applies only with use_http_header")
+	}
+	interval := compile.Duration(cfg.GetCleanupInterval(), defaultCleanupInterval)
+	o.hostTable = newHostTable(s, c, maxDestinations, interval, func(address netip.AddrPort) *endpoint {
+		e := c.newEndpoint(endpointKey{address: address.String()}, new(target), []net.Addr{net.TCPAddrFromAddrPort(address)})
+		e.weight = 1
+		return e
+	})
+	c.onDemand = o
+	c.members.assign(emptyAssignment())
+}
+
+func (o *originalDst) pick(info *message.Info, req *message.Request) (*endpoint, error) {
+	address := o.destination(info, req)
+	if !address.IsValid() {
+		o.cluster.stats.noneHealthy.Inc()
+		o.cluster.connector.log.Debug("there is no original destination: the connection was not redirected, and nothing else names one")
+		return nil, message.ErrNoHealthyUpstream
+	}
+	if o.port != nil {
+		address = netip.AddrPortFrom(address.Addr(), uint16(o.port.GetValue()))
+	}
+	return o.get(address)
+}
+
+// destination tries Envoy's sources in Envoy's order. The address that a client connected to
+// counts only if it was restored, since otherwise it is our own.
+func (o *originalDst) destination(info *message.Info, req *message.Request) netip.AddrPort {
+	if address := o.parse(stateOf(info).Lookup(originalDstState)); address.IsValid() {
+		return address
+	}
+	if address := o.parse(o.fromMetadata(info)); address.IsValid() {
+		return address
+	}
+	if address := o.parse(o.fromHeader(req)); address.IsValid() {
+		return address
+	}
+	if info.Conn == nil {
+		return netip.AddrPort{}
+	}
+	return socket.AddrPort(info.Conn.Local)
+}
+
+// parse returns the invalid address if nothing was found, or nothing of use.
+func (o *originalDst) parse(text string, found bool) netip.AddrPort {
+	if !found {
+		return netip.AddrPort{}
+	}
+	address, err := netip.ParseAddrPort(text)
+	if err != nil || address.Addr().Zone() != "" {
+		o.invalid.Inc()
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(address.Addr().Unmap(), address.Port())
+}
+
+func (o *originalDst) fromHeader(req *message.Request) (string, bool) {
+	if o.header == "" || req == nil {
+		return "", false
+	}
+	return req.Header.Lookup(o.header)
+}
+
+func (o *originalDst) fromMetadata(info *message.Info) (text string, found bool) {
+	if o.metadataKey == nil {
+		return "", false
+	}
+	if text, found = textAt(info.Metadata, o.metadataKey); !found && info.Conn != nil {
+		return textAt(info.Conn.Metadata, o.metadataKey)
+	}
+	return text, found
+}
+
+// textAt takes the first of a list.
+func textAt(m metadata, key *metadatav3.MetadataKey) (string, bool) {
+	var value *structpb.Value
+	within := m[key.GetKey()]
+	for _, segment := range key.GetPath() {
+		value = within.GetFields()[segment.GetKey()]
+		within = value.GetStructValue()
+	}
+	if list := value.GetListValue().GetValues(); len(list) > 0 {
+		value = list[0]
+	}
+	_, found := value.GetKind().(*structpb.Value_StringValue)
+	return value.GetStringValue(), found
+}
