@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/filters"
 	"github.com/sendling/sendling/internal/cluster"
@@ -25,6 +26,8 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/source/kinds"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -100,6 +103,9 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,
 	})
 	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files})
+	p.sources = source.NewPool(source.Options{
+		Log: log.With("component", "secret"), Stats: root, Files: p.files, Clusters: p.clusters, Drivers: kinds.Drivers(),
+	})
 	s.KeySets = jwks.NewCache(jwks.Options{
 		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
 	})
@@ -139,6 +145,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		p.resources = append(p.resources, resource)
 		ctx.Secrets.Define(ctx.Scope, s)
 	}
+	p.defineSources(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	clusters := make(map[string]*compile.Resource)
 	for i, c := range static.GetClusters() {
 		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
@@ -166,7 +173,7 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	p.resources = append(p.resources, p.facilities)
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
-		if !cfg.GetTypedConfig().MessageIs(&sendlingv1.Credentials{}) {
+		if packed := cfg.GetTypedConfig(); !packed.MessageIs(&sendlingv1.Credentials{}) && !packed.MessageIs(&secretsv1.Sources{}) {
 			ctx.Registry.Install(ctx.Index(i), cfg)
 		}
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/runtimekeys"
+	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -34,6 +35,7 @@ type Proxy struct {
 
 	services   extension.Services
 	files      *filewatch.Watcher
+	sources    *source.Pool
 	runtime    *runtimekeys.Store
 	clusters   *cluster.Manager
 	clusterSet *clusterSet
@@ -152,6 +154,7 @@ func (p *Proxy) release() {
 	p.listeners.Set().Close()
 	// The last log entries may still need a cluster.
 	s.LogSinks.Close()
+	p.sources.Close()
 	p.clusterSet.Close()
 	s.Discovery.Update(func() {
 		for _, resource := range slices.Backward(p.resources) {

@@ -16,6 +16,7 @@ import (
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/transport"
@@ -26,7 +27,7 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
 		listener.Tables(), cluster.Tables(), route.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
-		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(),
+		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 	)
 }
 

@@ -109,6 +109,9 @@ func (d *Document) decodeValue(path compile.Path, node *yaml.Node, field protore
 	case isNull(node) && !holdsNull(field):
 		return blank, true
 	case field.Message() != nil:
+		if decodeOwnDuration(node, field, blank.Message()) {
+			return blank, true
+		}
 		return blank, d.decodeMessage(path, node, blank.Message())
 	}
 	if value, ok = d.decodeScalar(path, node, field); !ok {

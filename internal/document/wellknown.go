@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/anypb"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -76,6 +77,19 @@ func (d *Document) decodeFormatted(path compile.Path, node *yaml.Node, msg proto
 		d.fail(path, "the value is not a field mask", "write camelCase paths with commas between them")
 	}
 	return false
+}
+
+// decodeOwnDuration reads 5m and its like, in our own messages alone: Envoy would refuse them in its.
+func decodeOwnDuration(node *yaml.Node, field protoreflect.FieldDescriptor, msg protoreflect.Message) bool {
+	into, ok := msg.Interface().(*durationpb.Duration)
+	if !ok || !strings.HasPrefix(string(field.FullName()), "sendling.") {
+		return false
+	}
+	duration, err := time.ParseDuration(resolve(node).Value)
+	if err == nil {
+		proto.Merge(into, durationpb.New(duration))
+	}
+	return err == nil
 }
 
 func durationFix(text string) string {

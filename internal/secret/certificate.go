@@ -38,13 +38,20 @@ func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) 
 	cfg := secret.GetTlsCertificate()
 	in.watch(cfg.GetWatchedDirectory())
 	chainAt, keyAt := s.Field("certificate_chain"), s.Field("private_key")
-	chainBlocks, keyBlocks := in.readPEM(chainAt, cfg.GetCertificateChain()), in.readPEM(keyAt, cfg.GetPrivateKey())
+	pair := buildKeyPair(s, chainAt, keyAt, in.readPEM(chainAt, cfg.GetCertificateChain()), in.readPEM(keyAt, cfg.GetPrivateKey()))
+	if pair == nil {
+		return nil
+	}
+	return &Certificate{pair: func() *tls.Certificate { return pair }}
+}
+
+func buildKeyPair(s, chainAt, keyAt compile.Scope, chainBlocks, keyBlocks []*pem.Block) *tls.Certificate {
 	if chainBlocks == nil || keyBlocks == nil {
 		return nil
 	}
 	if !slices.ContainsFunc(chainBlocks, isCertificate) && slices.ContainsFunc(chainBlocks, isKey) &&
 		!slices.ContainsFunc(keyBlocks, isKey) && slices.ContainsFunc(keyBlocks, isCertificate) {
-		s.Fail("certificate_chain holds a private key, and private_key a certificate", "swap the two")
+		s.Fail("the certificate's place holds a private key, and the key's a certificate", "swap the two")
 		return nil
 	}
 	chain, key := chainPEM(chainAt, chainBlocks), keyPEM(keyAt, keyBlocks)
@@ -57,7 +64,7 @@ func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) 
 			"give the RSA, ECDSA or Ed25519 key of the chain's first certificate, which must be the leaf")
 		return nil
 	}
-	return &Certificate{pair: func() *tls.Certificate { return &pair }}
+	return &pair
 }
 
 func (in *inputs) readPEM(s compile.Scope, source *corev3.DataSource) []*pem.Block {

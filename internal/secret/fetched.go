@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/secret/renewal"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
@@ -30,7 +31,13 @@ type TokenSource interface {
 func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSource) *Handle[Token] {
 	id := identity{origin: fetched, kind: tokenKind{}.Field(), name: name, detail: key}
 	e := acquire[Token](st, s, tokenKind{}, id, func(e *entry[Token]) bool {
-		sink := &TokenSink{entry: e}
+		sink := &TokenSink{entry: e, Demand: renewal.NewDemand()}
+		e.handle.refresh = func(refused *Token) <-chan struct{} {
+			if e.handle.value.Load() != refused {
+				return nil
+			}
+			return sink.Demand.Ask()
+		}
 		st.tasks.Spawn(e.ctx, func(ctx context.Context) { sink.run(ctx, source) })
 		return true
 	})
@@ -40,6 +47,9 @@ func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSou
 
 // TokenSink takes what a [TokenSource] fetches. It is safe for concurrent use.
 type TokenSink struct {
+	// Demand says when a peer has refused the token.
+	Demand *renewal.Demand
+
 	// entry's mutex guards the other fields.
 	entry    *entry[Token]
 	expiry   *time.Timer

@@ -22,6 +22,9 @@ type Value interface {
 type Handle[T Value] struct {
 	name  string
 	value atomic.Pointer[T]
+	// optional and refresh are set before the handle is shared.
+	optional bool
+	refresh  func(refused *Token) <-chan struct{}
 
 	mu      sync.Mutex
 	changed chan struct{}
@@ -47,6 +50,19 @@ func (h *Handle[T]) Load() (*T, bool) {
 		return nil, false
 	}
 	return value, true
+}
+
+// Optional reports whether users should go on without the secret while it is missing.
+func (h *Handle[T]) Optional() bool { return h.optional }
+
+// Refresh asks for a new token, since a peer refused this one. It returns a channel that is
+// closed when the fetch has ended, well or not. It returns nil if there will be none: the
+// token is pushed rather than fetched, is already replaced, or was asked for too recently.
+func (h *Handle[T]) Refresh(refused *Token) <-chan struct{} {
+	if h.refresh == nil {
+		return nil
+	}
+	return h.refresh(refused)
 }
 
 // Changed returns a channel that is closed when the value next changes, or is lost.

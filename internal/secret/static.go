@@ -47,6 +47,9 @@ func define[T Value](st *Store, s compile.Scope, k kind[T], secret *tlsv3.Secret
 }
 
 func lookUp[T Value](st *Store, s compile.Scope, k kind[T], name string) *Handle[T] {
+	if from, ok := st.offered(name); ok {
+		return takeOffer(st, s, k, name, from)
+	}
 	e := acquire(st, s, k, identity{origin: static, kind: k.Field(), name: name}, func(*entry[T]) bool {
 		st.failUnknown(s.Field("name"), k.Field(), name)
 		return false
@@ -58,6 +61,9 @@ func lookUp[T Value](st *Store, s compile.Scope, k kind[T], name string) *Handle
 // failUnknown reports a name that is not a static secret of the wanted kind. The caller holds mu.
 func (st *Store) failUnknown(s compile.Scope, kind, name string) {
 	cause := fmt.Sprintf("no static secret is named %q", name)
+	if len(st.offers) > 0 {
+		cause = fmt.Sprintf("no static secret or source is named %q", name)
+	}
 	var choices []string
 	for id := range st.entries {
 		switch {
@@ -66,6 +72,11 @@ func (st *Store) failUnknown(s compile.Scope, kind, name string) {
 			choices = append(choices, fmt.Sprintf("%q", id.name))
 		case id.name == name:
 			cause = fmt.Sprintf("static secret %q is a %s, and a %s is needed here", name, id.kind, kind)
+		}
+	}
+	for offered, from := range st.offers {
+		if from.supply.Field() == kind {
+			choices = append(choices, fmt.Sprintf("%q", offered))
 		}
 	}
 	fix := fmt.Sprintf("define it as a %s in static_resources.secrets, or add sds_config", kind)

@@ -46,6 +46,7 @@ type Store struct {
 
 	mu      sync.Mutex
 	entries map[identity]*holding
+	offers  map[string]offer
 }
 
 // origin is where a secret is defined.
@@ -56,6 +57,7 @@ const (
 	static
 	discovered
 	fetched
+	supplied
 )
 
 // identity is what defines a secret. Users that agree on it share one.
@@ -94,6 +96,7 @@ func NewStore(opts Options) *Store {
 			return support.NewChecker(support.CoreTables(), matcher.Tables(), Tables())
 		}),
 		entries: make(map[identity]*holding),
+		offers:  make(map[string]offer),
 	}
 	store.ctx, store.cancel = context.WithCancel(context.Background())
 	return store

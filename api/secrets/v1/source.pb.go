@@ -111,8 +111,8 @@ type Source struct {
 	// The longest time between two fetches, for the kinds that fetch. Whatever states its expiry is
 	// fetched at half its life at the latest. The default for the rest is 5 minutes.
 	Refresh *durationpb.Duration `protobuf:"bytes,100,opt,name=refresh,proto3" json:"refresh,omitempty"`
-	// In the proxy: nothing waits for this secret, and as a client certificate it is left out of
-	// the handshake while it is missing or expired.
+	// Readiness does not wait for this secret, and as a client certificate it is left out of the
+	// handshake while it is missing or expired.
 	Optional      bool `protobuf:"varint,101,opt,name=optional,proto3" json:"optional,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

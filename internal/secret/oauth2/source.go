@@ -2,7 +2,6 @@ package oauth2
 
 import (
 	"context"
-	"math/rand/v2"
 	"time"
 
 	"golang.org/x/oauth2/clientcredentials"
@@ -10,10 +9,8 @@ import (
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/secret/renewal"
 )
-
-// shortestInterval is the least time between two requests, whatever prompts them.
-const shortestInterval = 100 * time.Millisecond
 
 type source struct {
 	endpoint fetch.Endpoint
@@ -34,35 +31,31 @@ func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
 		if s.clientSecret != nil {
 			secretChanged = s.clientSecret.Changed()
 		}
-		token, err := s.request(ctx)
-		if ctx.Err() != nil {
-			return
-		}
 		var delay time.Duration
-		if err == nil {
-			failures, expires, delay = 0, token.expires, token.refreshDelay()
-			sink.Set(secret.NewToken(token.value, token.expires))
-		} else {
-			failures++
-			delay = s.retryDelay(failures, expires)
-			sink.Fail(err)
-		}
-		if backoff.Sleep(ctx, shortestInterval) != nil {
+		sink.Demand.Serve(func() (notBefore time.Time) {
+			switch token, err := s.request(ctx); {
+			case ctx.Err() != nil:
+			case err == nil:
+				failures, expires, delay = 0, token.expires, time.Until(renewal.Due(token.requested, token.expires))
+				sink.Set(secret.NewToken(token.value, token.expires))
+			default:
+				failures++
+				delay = s.retryDelay(failures, expires)
+				sink.Fail(err)
+			}
+			return notBefore
+		})
+		if backoff.Sleep(ctx, renewal.ShortestInterval) != nil {
 			return
 		}
 		select {
-		case <-time.After(delay - shortestInterval):
+		case <-time.After(delay - renewal.ShortestInterval):
 		case <-secretChanged:
+		case <-sink.Demand.Asked():
 		case <-ctx.Done():
 			return
 		}
 	}
-}
-
-// refreshDelay ends at 45% to 55% of the token's life, so that replicas do not ask in step.
-func (t issued) refreshDelay() time.Duration {
-	twentieth := t.expires.Sub(t.requested) / 20
-	return time.Until(t.requested.Add(9*twentieth + rand.N(2*twentieth+1)))
 }
 
 // retryDelay is shorter than the configured interval while readiness waits for the first
@@ -70,7 +63,7 @@ func (t issued) refreshDelay() time.Duration {
 func (s *source) retryDelay(failures int, expires time.Time) time.Duration {
 	if expires.IsZero() {
 		const mostDoublings = 16
-		return min(s.retryInterval, shortestInterval<<min(failures-1, mostDoublings))
+		return min(s.retryInterval, renewal.ShortestInterval<<min(failures-1, mostDoublings))
 	}
 	if left := time.Until(expires); left > 0 {
 		return min(s.retryInterval, left/2)

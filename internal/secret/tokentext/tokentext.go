@@ -14,7 +14,7 @@ import (
 func Trim(data []byte) string { return strings.TrimSpace(string(textfile.Decode(data))) }
 
 // Expiry returns a JWT's exp claim, or the zero time if there is none. A scheme such as
-// "Bearer " may come first. Nothing is verified, so the result is only fit for a message.
+// "Bearer " may come first. Nothing is verified, so the result must not let anyone in.
 func Expiry(token string) time.Time {
 	parts := strings.Split(token, ".")
 	if len(parts) != 3 {

@@ -1,0 +1,114 @@
+package secret
+
+import (
+	"sync"
+	"time"
+
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/filewatch"
+)
+
+// Supply keeps a secret fresh outside the store.
+type Supply interface {
+	// Field is the member of a Secret that it gives. It is empty if its definition was refused.
+	Field() string
+	// Secret returns the value and its expiry, which may be zero, or why there is none.
+	Secret() (*tlsv3.Secret, time.Time, error)
+	// Watch calls changed, which must not block, after each change of what Secret returns.
+	Watch(changed func()) (stop func())
+	// Refresh is [Handle.Refresh] for a token's text.
+	Refresh(refused string) <-chan struct{}
+}
+
+// offer is a name that a [Supply] stands behind.
+type offer struct {
+	supply   Supply
+	optional bool
+}
+
+// Offer lets an SdsSecretConfig without sds_config find supply by name. It must follow the
+// static secrets, and precede any use of the name.
+func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional bool) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	for id := range st.entries {
+		if id.origin == static && id.name == name {
+			s.Failf("give each its own name", "a static secret is also named %q", name)
+		}
+	}
+	st.offers[name] = offer{supply: supply, optional: optional}
+}
+
+func (st *Store) offered(name string) (offer, bool) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	found, ok := st.offers[name]
+	return found, ok
+}
+
+func takeOffer[T Value](st *Store, s compile.Scope, k kind[T], name string, from offer) *Handle[T] {
+	if field := from.supply.Field(); field != k.Field() {
+		if field != "" {
+			s.Field("name").Failf(wrapping(k.Field()), "source %q gives a %s, and a %s is needed here", name, field, k.Field())
+		}
+		return &Handle[T]{name: name}
+	}
+	e := acquire(st, s, k, identity{origin: supplied, kind: k.Field(), name: name}, func(e *entry[T]) bool {
+		e.handle.optional = from.optional
+		e.handle.refresh = func(refused *Token) <-chan struct{} { return from.supply.Refresh(refused.Value()) }
+		pump := &pump[T]{entry: e, supply: from.supply}
+		e.own.Scope().OnRelease(from.supply.Watch(pump.update))
+		pump.update()
+		return true
+	})
+	if !from.optional {
+		e.await(s, fetchBound)
+	}
+	return &e.handle
+}
+
+func wrapping(field string) string {
+	switch field {
+	case certificateKind{}.Field():
+		return "name a source of certificates, such as {certificate: {cert: {file: tls.crt}, key: {file: tls.key}}}"
+	case trustKind{}.Field():
+		return "name a source of CA bundles, such as {ca_bundle: {file: roots.pem}}"
+	}
+	return "name a source of text, such as {file: token}"
+}
+
+// pump copies a supply's value to an entry.
+type pump[T Value] struct {
+	*entry[T]
+	supply Supply
+	// order keeps an older value from overtaking a newer one.
+	order sync.Mutex
+}
+
+func (p *pump[T]) update() {
+	p.order.Lock()
+	defer p.order.Unlock()
+	secret, expires, err := p.supply.Secret()
+	var a *attempt[T]
+	if err == nil {
+		a = p.try(secret, new(filewatch.Snapshot))
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case err != nil:
+		p.drop(err.Error())
+		p.ready.stall(err.Error())
+	case a.failed():
+		err = p.explain(a)
+		p.ready.giveUp(err.Error())
+		p.log.Warn("cannot use what a source gave; the last good value stays in use", "error", err.Error())
+	default:
+		if token, ok := any(a.value).(*Token); ok && token != nil {
+			token.expires = expires
+		}
+		p.set(a.value)
+	}
+}
