@@ -62,8 +62,10 @@ func addressOf(end string) func(Input) address {
 		return clientAddress
 	case "DOWNSTREAM_DIRECT_REMOTE":
 		return peerAddress
-	case "DOWNSTREAM_LOCAL", "DOWNSTREAM_DIRECT_LOCAL":
+	case "DOWNSTREAM_LOCAL":
 		return listenerAddress
+	case "DOWNSTREAM_DIRECT_LOCAL":
+		return socketAddress
 	case "UPSTREAM_REMOTE":
 		return upstreamAddress
 	case "UPSTREAM_LOCAL":
@@ -92,6 +94,14 @@ func listenerAddress(in Input) address {
 		return address{}
 	}
 	return fromNet(in.Info.Conn.LocalAddr())
+}
+
+// socketAddress is where the connection arrived, whatever its original destination.
+func socketAddress(in Input) address {
+	if in.Info.Conn == nil {
+		return address{}
+	}
+	return fromNet(in.Info.Conn.Conn.LocalAddr())
 }
 
 // peerAddress falls back on the listener's path, since a Unix socket's client has no name.

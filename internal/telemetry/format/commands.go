@@ -63,6 +63,8 @@ func commandWithArgument(name string) func(call) reader {
 		return compileDetails
 	case "DYNAMIC_METADATA":
 		return compileDynamicMetadata
+	case "FILTER_STATE":
+		return compileFilterState
 	case "METADATA":
 		return compileMetadata
 	case "ENVIRONMENT":

@@ -29,20 +29,24 @@ func compileDynamicMetadata(c call) reader {
 		return nil
 	}
 	return func(in Input) value {
-		object := in.Info.Metadata[path[0]]
-		if object == nil {
-			return value{}
-		}
-		if len(path) == 1 {
-			return fromProto(structpb.NewStructValue(object))
-		}
-		var found *structpb.Value
-		for _, key := range path[1:] {
-			found = object.GetFields()[key]
-			object = found.GetStructValue()
+		found := findMetadata(in.Info.Metadata, path)
+		if found == nil && in.Info.Conn != nil {
+			found = findMetadata(in.Info.Conn.Metadata, path)
 		}
 		return fromProto(found)
 	}
+}
+
+func findMetadata(namespaces map[string]*structpb.Struct, path []string) (found *structpb.Value) {
+	object := namespaces[path[0]]
+	if object != nil && len(path) == 1 {
+		return structpb.NewStructValue(object)
+	}
+	for _, key := range path[1:] {
+		found = object.GetFields()[key]
+		object = found.GetStructValue()
+	}
+	return found
 }
 
 func fromProto(v *structpb.Value) value {
@@ -52,6 +56,10 @@ func fromProto(v *structpb.Value) value {
 	case *structpb.Value_StringValue:
 		return text(kind.StringValue)
 	}
+	return asJSON(v)
+}
+
+func asJSON(v *structpb.Value) value {
 	// Unlike protojson, encoding/json gives the same bytes every time.
 	var encoded bytes.Buffer
 	encoder := json.NewEncoder(&encoded)

@@ -140,6 +140,34 @@ func (t *Template) Header(in Input) (text string, credential bool) {
 	return headerSafe(string(joined)), credential
 }
 
+// Evaluation is the text of a template, for the proxy's own use.
+type Evaluation struct {
+	// Text is neither escaped nor redacted.
+	Text string
+	// Incomplete is true if a value was missing, and Secret if one was a credential,
+	// ours or the client's, or an environment variable.
+	Incomplete, Secret bool
+}
+
+// Evaluate writes missing values as a log does.
+func (t *Template) Evaluate(in Input) (result Evaluation) {
+	var room [128]byte
+	joined := room[:0]
+	for i := range t.parts {
+		p := &t.parts[i]
+		if p.read == nil {
+			joined = append(joined, p.literal...)
+		} else if v := p.read(in); v.kind == missingKind {
+			joined, result.Incomplete = append(joined, t.absent...), true
+		} else {
+			result.Secret = result.Secret || v.secrecy == confidential || v.secrecy == injected || v.secrecy == environmental
+			joined = v.cut(p.limit).appendRaw(joined)
+		}
+	}
+	result.Text = string(joined)
+	return result
+}
+
 // Append appends the text for a log. Missing values are "-", secrets are redacted, and
 // control characters in values are escaped.
 func (t *Template) Append(dst []byte, in Input) []byte {
@@ -174,7 +202,9 @@ func (in Input) redact(v value) value {
 	case injected, confidential:
 		v.kind, v.text = textKind, message.Redacted
 	case mayHoldQuery:
-		v.text = in.Tokens.redactQuery(v.text)
+		if redacted := in.Tokens.redactQuery(v.text); redacted != v.text {
+			v.kind, v.text = textKind, redacted // What was JSON may have lost its end.
+		}
 	}
 	return v
 }

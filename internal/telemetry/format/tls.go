@@ -15,7 +15,12 @@ import (
 func tlsCommand(name string) reader {
 	switch name {
 	case "REQUESTED_SERVER_NAME":
-		return ofTLS(func(state *tls.ConnectionState) string { return state.ServerName })
+		return ofConn(func(conn *message.Conn) value {
+			if conn.TLS != nil {
+				return nonEmpty(conn.TLS.ServerName)
+			}
+			return nonEmpty(conn.ServerName)
+		})
 	case "DOWNSTREAM_TLS_VERSION":
 		return ofTLS(func(state *tls.ConnectionState) string { return VersionName(state.Version) })
 	case "DOWNSTREAM_TLS_CIPHER":
