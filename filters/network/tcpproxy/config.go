@@ -1,5 +1,5 @@
 // Package tcpproxy is the tcp_proxy network filter: it relays a connection's bytes to
-// and from one endpoint of a cluster.
+// and from one endpoint of a cluster, directly or inside an HTTP tunnel.
 package tcpproxy
 
 import (
@@ -22,9 +22,10 @@ func Extension() extension.Extension {
 		NetworkFilter: extension.NewFactory(build),
 		Tables: []support.Table{
 			support.Honour(&tcpproxyv3.TcpProxy{}, "stat_prefix", "cluster", "weighted_clusters", "idle_timeout",
-				"max_downstream_connection_duration", "max_connect_attempts", "access_log").
+				"max_downstream_connection_duration", "max_connect_attempts", "access_log", "tunneling_config").
 				Harmless("a connection is logged once, when it ends",
 					"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
+			support.Honour(&tcpproxyv3.TcpProxy_TunnelingConfig{}, "hostname", "use_post", "post_path", "headers_to_add"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster{}, "clusters"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight"),
 		},
@@ -39,6 +40,7 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 		maxDuration: compile.Duration(cfg.GetMaxDownstreamConnectionDuration(), 0),
 		maxAttempts: compile.Uint32(cfg.GetMaxConnectAttempts(), 1),
 		loggers:     ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
+		tunneling:   compileTunneling(ctx.Scope.Field("tunneling_config"), cfg.GetTunnelingConfig()),
 		stats: filterStats{
 			connections: scope.Counter("downstream_cx_total"),
 			noRoute:     scope.Counter("downstream_cx_no_route"),

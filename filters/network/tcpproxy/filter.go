@@ -26,6 +26,9 @@ type filter struct {
 	idleTimeout, maxDuration time.Duration
 	maxAttempts              uint32
 
+	// tunneling is nil if the bytes go to the endpoint as they are.
+	tunneling *tunneling
+
 	loggers accesslog.Loggers
 	stats   filterStats
 }
@@ -44,7 +47,7 @@ type filterStats struct {
 // Serve relays conn until both sides have finished, either aborts, or a limit passes.
 func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 	f.stats.connections.Inc()
-	info := &message.Info{Start: time.Now(), Conn: conn}
+	info := &message.Info{Start: time.Now(), Conn: conn, State: conn.State}
 	if peer, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
 		info.ClientIP = peer.AddrPort().Addr().Unmap()
 	}
@@ -57,10 +60,10 @@ func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 		life.SetDeadline(message.MaxDurationTimeout, info.Start.Add(f.maxDuration))
 	}
 
-	if upstream, ok := f.connect(life.Context(), info); ok {
-		life.Touch()
-		relay.Conns(life, conn.Conn, upstream, f.meters(info))
-		_ = upstream.Close()
+	if f.tunneling != nil {
+		f.relayInTunnel(life, info)
+	} else {
+		f.relayDirectly(life, info)
 	}
 
 	switch cause := life.Err(); {
@@ -92,34 +95,48 @@ func (f *filter) meters(info *message.Info) relay.Meters {
 	}
 }
 
-// connect records in info why it failed, unless that was because ctx ended.
-func (f *filter) connect(ctx context.Context, info *message.Info) (net.Conn, bool) {
+func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
+	var upstream net.Conn
+	dial := func(cluster extension.Cluster) (err error) {
+		upstream, err = cluster.Dial(life.Context(), info)
+		return err
+	}
+	if f.connect(info, dial) {
+		life.Touch()
+		relay.Conns(life, info.Conn.Conn, upstream, f.meters(info))
+		_ = upstream.Close()
+	}
+}
+
+// connect makes attempts until one succeeds. It records in info why none did, unless
+// that was because the connection's life ended.
+func (f *filter) connect(info *message.Info, attempt func(extension.Cluster) error) bool {
 	cluster, ok := f.clusters.Get(f.pickCluster())
 	if !ok {
 		f.stats.noRoute.Inc()
 		info.Flags |= message.NoClusterFound
-		return nil, false
+		return false
 	}
 	for range f.maxAttempts {
-		upstream, err := cluster.Dial(ctx, info)
+		err := attempt(cluster)
 		if err == nil {
-			return upstream, true
+			return true
 		}
 		if errors.Is(err, message.ErrNoHealthyUpstream) {
 			info.Flags |= message.NoHealthyUpstream
 		}
 		failure, ok := errors.AsType[*message.UpstreamError](err)
 		if !ok {
-			return nil, false
+			return false
 		}
 		info.Flags |= failure.Reason.Flag()
 		if failure.Reason == message.Overflow {
-			return nil, false
+			return false
 		}
 	}
 	cluster.Count(attemptsExceeded)
 	info.Flags |= message.UpstreamRetryLimitExceeded
-	return nil, false
+	return false
 }
 
 func (f *filter) pickCluster() string {
