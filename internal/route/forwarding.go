@@ -33,6 +33,7 @@ type Forwarding struct {
 	rewriteHost, rewritePath rewrite
 	appendForwardedHost      bool
 	upgrades                 map[string]bool
+	termination              termination
 	limits                   timeLimits
 	bufferLimit              optional[uint64]
 }
@@ -142,6 +143,7 @@ func compileForwarding(s compile.Scope, cfg *routev3.Route, in inherited) *Forwa
 		rewritePath:            compilePathRewrite(s, action, cfg.GetMatch()),
 		appendForwardedHost:    action.GetAppendXForwardedHost(),
 		upgrades:               compileUpgrades(s.Field("upgrade_configs"), action.GetUpgradeConfigs()),
+		termination:            compileTermination(s.Field("upgrade_configs"), action.GetUpgradeConfigs()),
 		limits:                 compileTimeLimits(action, in.retry),
 		bufferLimit:            in.bufferLimit,
 	}

@@ -29,7 +29,7 @@ type attempts struct {
 
 func newAttempts(x exchange) *attempts {
 	a := &attempts{exchange: x, clock: newClock(x.req, x.plan.timeouts)}
-	if x.req.Body == nil {
+	if x.req.Body == nil || x.terminates { // A failed dial leaves the body untouched.
 		return a
 	}
 	if !x.req.IsTunnel() {
@@ -140,7 +140,7 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 		return false
 	case err != nil && !a.plan.retriesFailure(err, a.reachedUpstream):
 		return false
-	case err == nil && !a.plan.retriesResponse(resp):
+	case err == nil && (a.terminates || !a.plan.retriesResponse(resp)):
 		if a.sent > 1 {
 			a.cluster.Count(extension.RetrySucceeded)
 		}

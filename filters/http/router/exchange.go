@@ -19,6 +19,8 @@ type exchange struct {
 	forwarding *route.Forwarding
 	cluster    extension.Cluster
 	plan       plan
+	// terminates is true if the cluster gets the request's body alone, over raw TCP.
+	terminates bool
 	// sent counts the attempts so far.
 	sent int
 }
@@ -53,6 +55,9 @@ func hasEnded(req *message.Request) bool {
 // send makes one attempt, with the request or a fork of it. Elapsed counts from the end of the request.
 func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*message.Response, error) {
 	x.sent++
+	if x.terminates {
+		return x.terminate()
+	}
 	if expected := x.plan.expected(elapsed); expected > 0 {
 		x.forwarding.AnnounceTimeout(attempt, expected, x.router.envoyHeaders)
 	}

@@ -1,5 +1,6 @@
 // Package router is the filter that ends every HTTP chain. It answers redirects and direct
 // responses, and sends other requests to their route's cluster, with timeouts and retries.
+// Where the route says so, it ends a tunnel and sends the cluster only what is inside.
 package router
 
 import (
@@ -98,6 +99,9 @@ func (r *router) forward(req *message.Request, entry *route.Entry) (*message.Res
 
 	// The plan comes after the edits, so that a route can set control headers too.
 	x := exchange{router: r, req: req, entry: entry, forwarding: forwarding, cluster: cluster, plan: r.makePlan(req, forwarding)}
+	if x.terminates = forwarding.Terminates(req); x.terminates {
+		x.plan.timeouts = timeouts{} // The cluster's connect timeout covers all that there is to wait for.
+	}
 	if x.plan.needsForks() {
 		return newAttempts(x).run()
 	}
