@@ -284,12 +284,16 @@ func (p *Pool) Retire(matches func(Key) bool) {
 }
 
 // Shutdown opens no more tunnels, and waits for the open ones to end. When ctx ends first,
-// it cuts them.
-func (p *Pool) Shutdown(ctx context.Context) {
+// it cuts them and returns ctx's error.
+func (p *Pool) Shutdown(ctx context.Context) error {
 	p.refuseMore()
 	p.Retire(func(Key) bool { return true })
-	defer context.AfterFunc(ctx, p.cut)()
+	stop := context.AfterFunc(ctx, p.cut)
 	p.running.Wait()
+	if !stop() {
+		return ctx.Err()
+	}
+	return nil
 }
 
 // Close cuts every tunnel, and waits for the pool's goroutines. It may be called again.
