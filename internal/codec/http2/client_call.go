@@ -193,8 +193,18 @@ func (k *call) pump(body message.Body, first part) {
 	if !k.closed && !k.recvEnded {
 		k.readErr = err
 	}
-	k.reset(http2.ErrCodeCancel, err)
+	k.reset(k.abortCode(), err)
 	k.conn.mu.Unlock()
+}
+
+func (k *call) carriesTCP() bool { return k.opensTunnel && k.upgrade == "" }
+
+// abortCode is not CANCEL for a tunnel, whose peer may take that for an orderly end.
+func (k *call) abortCode() http2.ErrCode {
+	if k.carriesTCP() {
+		return http2.ErrCodeConnect
+	}
+	return http2.ErrCodeCancel
 }
 
 // finish ends the exchange on the caller's goroutine.
@@ -207,9 +217,9 @@ func (k *call) finish() {
 	if k.opensTunnel && complete && !k.closed {
 		// The request's end may be on its way to the pump, and a reset could make the
 		// upstream drop what came before it.
-		c.setAlarm(&k.deadline, codec.FinalReplyGrace, func() { k.giveUp(message.ErrExchangeOver) })
+		c.setAlarm(&k.deadline, codec.FinalReplyGrace, func() { k.giveUp(http2.ErrCodeCancel, message.ErrExchangeOver) })
 	} else {
-		k.reset(http2.ErrCodeCancel, message.ErrExchangeOver)
+		k.reset(k.abortCode(), message.ErrExchangeOver)
 	}
 	c.mu.Unlock()
 	c.settle()
@@ -222,13 +232,13 @@ func (k *call) Close() { k.finish() }
 func (k *call) Abort(cause error) {
 	k.conn.mu.Lock()
 	defer k.conn.mu.Unlock()
-	k.giveUp(cause)
+	k.giveUp(k.abortCode(), cause)
 }
 
 // giveUp is for goroutines that may not call the owner.
-func (k *call) giveUp(cause error) {
+func (k *call) giveUp(code http2.ErrCode, cause error) {
 	if !k.closed {
-		k.reset(http2.ErrCodeCancel, cause)
+		k.reset(code, cause)
 		k.client.tellers.Go(k.client.settle)
 	}
 	k.cancel(cause)

@@ -105,6 +105,9 @@ func (k *call) failed(cause error) error {
 		byPeer := err.Reason == message.ConnectionTerminated && !errors.Is(err, errClosed) && !errors.Is(err, errKeepalive)
 		err.Replayable = byPeer && unanswered && k.reusedConn && !k.tunnel && isIdempotent(k.method)
 	}
+	if k.carriesTCP() && isOrderlyReset(cause) {
+		k.recvEnded = true
+	}
 	if !k.recvEnded && k.readErr == nil {
 		k.readErr = err
 	}

@@ -84,7 +84,11 @@ func (s *stream) put(p *part) {
 	n := max(min(len(p.data), maxFrameSize, int(s.sendWindow), c.dataRoom()), 0)
 	end := p.last && n == len(p.data)
 	if n > 0 || p.trailer == nil {
-		c.out.addData(s.id, p.data[:n], end && p.trailer == nil)
+		if s.tunnel && !end {
+			c.out.addTunnelData(s.id, p.data[:n])
+		} else {
+			c.out.addData(s.id, p.data[:n], end && p.trailer == nil)
+		}
 		c.guard.dataFramesSent++
 		c.flow.sendWindow -= int64(n)
 		s.sendWindow -= int64(n)

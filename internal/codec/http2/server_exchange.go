@@ -46,6 +46,9 @@ type exchangeState struct {
 	// takenOver is set once the stream belongs to a Tunnel.
 	takenOver  bool
 	graceTimer *time.Timer
+	// carriesTCP is set for a plain CONNECT, and lingering once its client has let go of it.
+	carriesTCP bool
+	lingering  *time.Timer
 }
 
 func newServerExchange(s *server) *serverExchange {
@@ -114,6 +117,11 @@ func (e *serverExchange) endStream(err error) (clean bool) {
 	failure := e.err
 	clean = e.closed && failure == nil
 	e.over = true
+	if e.lingering != nil {
+		if e.lingering.Stop(); err == nil {
+			failure = nil
+		}
+	}
 	switch {
 	case e.closed:
 	case err != nil && e.tunnel && e.replied:
@@ -200,6 +208,10 @@ func (e *serverExchange) progressed() { e.req.Touch() }
 func (e *serverExchange) streamClosed() {}
 
 func (e *serverExchange) failed(cause error) error {
+	if e.isLetGo(cause) {
+		e.linger()
+		return message.ErrClientReset
+	}
 	s := e.server
 	s.toCancel, s.unsettled = append(s.toCancel, e), true
 	if _, lost := errors.AsType[*connLost](cause); lost {

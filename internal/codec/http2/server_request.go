@@ -45,6 +45,7 @@ func (e *serverExchange) accept(b *headerBlock) {
 		req.ContentLength, e.toReceive = b.contentLength, b.contentLength
 	}
 	if b.protocol == "" {
+		e.carriesTCP = e.tunnel
 		return
 	}
 	req.Method, req.Upgrade = "GET", b.protocol

@@ -2,9 +2,11 @@ package http2
 
 import (
 	"errors"
+	"time"
 
 	"golang.org/x/net/http2"
 
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -40,4 +42,33 @@ func AcceptTunnel(req *message.Request, header *message.Header) (*Tunnel, error)
 	e.replied, e.takenOver = true, true
 	c.active++
 	return newTunnel(&e.stream, http2.ErrCodeNo, c.exchangeEnded), nil
+}
+
+// isLetGo reports whether cause is a reset by which the client merely closes an open tunnel.
+// CANCEL before the end of its input is also how most clients abort, and counts as that.
+func (e *serverExchange) isLetGo(cause error) bool {
+	return e.carriesTCP && e.replied && !e.over && isOrderlyReset(cause) &&
+		(e.recvEnded || errors.Is(cause, peerReset(http2.ErrCodeNo)))
+}
+
+// linger ends the request's body in good order, and cancels the request only once the
+// consumer has had time to pass that on, or has stopped taking it.
+func (e *serverExchange) linger() {
+	e.recvEnded = true
+	e.received(0)
+	left, wait := e.unread, earlyReplyWait
+	if left > 0 || e.lent != nil {
+		wait = codec.FinalReplyGrace
+	}
+	e.lingering = time.AfterFunc(wait, func() {
+		e.conn.mu.Lock()
+		progressed := e.unread < left && !e.over
+		if progressed {
+			e.linger()
+		}
+		e.conn.mu.Unlock()
+		if !progressed {
+			e.req.Cancel(message.ErrClientReset)
+		}
+	})
 }

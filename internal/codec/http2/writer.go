@@ -30,7 +30,10 @@ type outbox struct {
 	// frames counts those in batch, and replies the control frames that the peer provoked.
 	frames, replies uint32
 	writing         bool
-	err             error
+	// tailStream is set while the last frame in batch, at tailAt, is DATA that may grow.
+	tailStream uint32
+	tailAt     int
+	err        error
 }
 
 // Write takes one frame from the Framer. It cannot fail.
@@ -53,8 +56,28 @@ func (o *outbox) addData(id uint32, data []byte, end bool) {
 	o.batch.B = b
 }
 
+// addTunnelData joins a run of small writes into one frame while the writer is busy. Peers
+// queue frames rather than bytes, and some take very many small ones for a flood.
+func (o *outbox) addTunnelData(id uint32, data []byte) {
+	joined := o.size() - o.tailAt - frameHeaderSize + len(data)
+	if o.batch == nil || o.tailStream != id || joined > maxFrameSize {
+		at := o.size()
+		o.addData(id, data, false)
+		o.tailStream, o.tailAt = id, at
+		return
+	}
+	o.makeRoom(len(data))
+	o.batch.B = append(o.batch.B, data...)
+	binary.BigEndian.PutUint32(o.batch.B[o.tailAt:], uint32(joined)<<8|uint32(http2.FrameData))
+}
+
 func (o *outbox) addFrame(size int) {
 	o.frames++
+	o.tailStream = 0
+	o.makeRoom(size)
+}
+
+func (o *outbox) makeRoom(size int) {
 	switch {
 	case o.batch == nil:
 		o.batch = buffer.Get(max(size, smallBatch))
