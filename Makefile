@@ -18,8 +18,11 @@ lint: ## needs golangci-lint 2
 bench: ## needs haproxy, nginx, wrk and h2load
 	go run ./bench
 
-generate: ## the code in api/, which needs protoc, and docs/compatibility.md
+generate: ## the code of all protos, which needs protoc, and docs/compatibility.md
 	GOBIN=$(CURDIR)/bin go install google.golang.org/protobuf/cmd/protoc-gen-go
-	protoc --plugin=bin/protoc-gen-go -I sendling=api --go_out=. --go_opt=module=$(MODULE) \
+	go run ./api/internal/descriptors > bin/envoy.pb
+	protoc --plugin=bin/protoc-gen-go --descriptor_set_in=bin/envoy.pb -I sendling=api --go_out=. --go_opt=module=$(MODULE) \
 		$(patsubst api/%,sendling/%,$(wildcard api/*/*/*.proto))
+	protoc --plugin=bin/protoc-gen-go -I sendling/internal=internal --go_out=. --go_opt=module=$(MODULE) \
+		$(addprefix sendling/,$(wildcard internal/mesh/workloadpb/*.proto))
 	go test ./proxy -run TestCompatibilityPage -update

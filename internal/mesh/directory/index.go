@@ -1,0 +1,195 @@
+package directory
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/sendling/sendling/internal/mesh/workloadpb"
+)
+
+// index is the resources, by everything that they are looked up by.
+type index struct {
+	own Self
+	// candidates are the workloads that own describes.
+	candidates []*Workload
+
+	workloads   map[string]*Workload
+	workloadsAt multimap[place, *Workload]
+	// workloadsNamed is by namespace/hostname.
+	workloadsNamed multimap[string, *Workload]
+	// endpoints is by service and then uid. A service may arrive after its endpoints.
+	endpoints map[string]map[string]*Workload
+
+	services      map[string]*Service
+	servicesAt    multimap[place, *Service]
+	servicesIn    multimap[addressRange, *Service]
+	servicesNamed multimap[string, *Service]
+	arrivals      uint64
+
+	// rejected has the addresses that each rejected resource claims, and rejectedAt the reverse.
+	rejected   map[string][]place
+	rejectedAt multimap[place, string]
+}
+
+// multimap is for keys that few values share.
+type multimap[K, V comparable] map[K][]V
+
+func (m multimap[K, V]) set(key K, value V, present bool) {
+	if present {
+		m[key] = append(m[key], value)
+	} else if m[key] = without(m[key], value); len(m[key]) == 0 {
+		delete(m, key)
+	}
+}
+
+func without[V comparable](list []V, value V) []V {
+	return slices.DeleteFunc(list, func(other V) bool { return other == value })
+}
+
+func newIndex(own Self) index {
+	return index{
+		own: own, workloads: map[string]*Workload{}, endpoints: map[string]map[string]*Workload{},
+		workloadsAt: multimap[place, *Workload]{}, workloadsNamed: multimap[string, *Workload]{},
+		services: map[string]*Service{}, servicesAt: multimap[place, *Service]{},
+		servicesIn: multimap[addressRange, *Service]{}, servicesNamed: multimap[string, *Service]{},
+		rejected: map[string][]place{}, rejectedAt: multimap[place, string]{},
+	}
+}
+
+func (x *index) put(name string, e entry) {
+	old := x.services[name]
+	x.remove(name)
+	if e.workload != nil {
+		x.workloads[name] = e.workload
+		x.linkWorkload(e.workload, true)
+		return
+	}
+	x.arrivals++
+	if e.service.seen = x.arrivals; old != nil {
+		e.service.seen = old.seen
+	}
+	x.services[name] = e.service
+	x.linkService(e.service, true)
+}
+
+func (x *index) remove(name string) {
+	x.forgive(name)
+	if w := x.workloads[name]; w != nil {
+		delete(x.workloads, name)
+		x.linkWorkload(w, false)
+	}
+	if s := x.services[name]; s != nil {
+		delete(x.services, name)
+		x.linkService(s, false)
+	}
+}
+
+func (x *index) linkWorkload(w *Workload, present bool) {
+	for _, p := range w.places() {
+		x.workloadsAt.set(p, w, present)
+	}
+	if w.Hostname != "" {
+		x.workloadsNamed.set(w.Namespace+"/"+w.Hostname, w, present)
+	}
+	for service := range w.msg.GetServices() {
+		members := x.endpoints[service]
+		switch {
+		case !present:
+			if delete(members, w.UID); len(members) == 0 {
+				delete(x.endpoints, service)
+			}
+		case members == nil:
+			x.endpoints[service] = map[string]*Workload{w.UID: w}
+		default:
+			members[w.UID] = w
+		}
+	}
+	if !present {
+		x.candidates = without(x.candidates, w)
+	} else if x.own.is(w) {
+		x.candidates = append(x.candidates, w)
+	}
+}
+
+func (x *index) linkService(s *Service, present bool) {
+	x.servicesNamed.set(s.Hostname, s, present)
+	for _, vip := range s.vips {
+		x.servicesAt.set(vip, s, present)
+	}
+	for _, r := range s.ranges {
+		x.servicesIn.set(r, s, present)
+	}
+}
+
+// reject notes a bad resource's addresses, which would otherwise pass for outside the mesh.
+func (x *index) reject(name string, msg *workloadpb.Address) {
+	x.forgive(name)
+	claim := func(network string, raw []byte) {
+		if ip, err := parseIP(raw); err == nil {
+			x.rejected[name] = append(x.rejected[name], place{network, ip})
+			x.rejectedAt.set(place{network, ip}, name, true)
+		}
+	}
+	if w := msg.GetWorkload(); w.GetNetworkMode() != workloadpb.Workload_HOST_NETWORK {
+		for _, raw := range w.GetAddresses() {
+			claim(w.GetNetwork(), raw)
+		}
+	}
+	for _, address := range msg.GetService().GetAddresses() {
+		claim(address.GetNetwork(), address.GetAddress())
+	}
+}
+
+func (x *index) forgive(name string) {
+	for _, p := range x.rejected[name] {
+		x.rejectedAt.set(p, name, false)
+	}
+	delete(x.rejected, name)
+}
+
+func mostCredible(workloads []*Workload) (best *Workload) {
+	for _, w := range workloads {
+		if best == nil || w.credibility() >= best.credibility() {
+			best = w
+		}
+	}
+	return best
+}
+
+// find returns what a client in the namespace reaches at an address. Either or both may be nil.
+func (x *index) find(p place, namespace string) (*Service, *Workload) {
+	s, w := bestService(x.servicesAt[p], namespace), mostCredible(x.workloadsAt[p])
+	if s != nil || w != nil || len(x.servicesIn) == 0 {
+		return s, w
+	}
+	for bits := p.ip.BitLen() - 1; bits >= 0; bits-- {
+		match := bestService(x.servicesIn[addressRange{p.network, netip.PrefixFrom(p.ip, bits).Masked()}], namespace)
+		if match != nil && match.Namespace == namespace {
+			return match, nil
+		}
+		if s == nil {
+			s = match
+		}
+	}
+	return s, nil
+}
+
+// findGateway returns the service or else the workload that g refers to.
+func (x *index) findGateway(g *gateway, namespace string) (*Service, *Workload) {
+	if g.name == "" {
+		return x.find(g.address, namespace)
+	}
+	return x.services[g.name], mostCredible(x.workloadsNamed[g.name])
+}
+
+// serves reports whether w is, or is an endpoint of, the waypoint g, which may be nil.
+func (x *index) serves(w *Workload, g *gateway) bool {
+	if g == nil {
+		return false
+	}
+	service, workload := x.findGateway(g, w.Namespace)
+	if service != nil {
+		return x.endpoints[service.key][w.UID] != nil
+	}
+	return workload != nil && workload.UID == w.UID
+}
