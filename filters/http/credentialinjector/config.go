@@ -12,6 +12,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	credentialv1 "github.com/sendling/sendling/api/injector/v1"
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -29,6 +30,8 @@ func Extension() extension.Extension {
 		Tables: append(oauth2.Tables(),
 			support.Honour(&injectorv3.CredentialInjector{}, "overwrite", "allow_request_without_credential", "credential"),
 			support.Honour(&genericv3.Generic{}, "credential", "header", "header_value_prefix"),
+			support.Honour(&credentialv1.Credential{}, "secret", "header", "replay_on_401"),
+			support.Honour(&credentialv1.Header{}, "name", "prefix"),
 		),
 		HTTPFilter:         factory,
 		UpstreamHTTPFilter: factory,
@@ -38,7 +41,7 @@ func Extension() extension.Extension {
 func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) message.Filter {
 	ctx.MarkCredential()
 	ctx.Stats = ctx.Stats.Sub("credential_injector")
-	return &injector{
+	f := &injector{
 		credential:    compileCredential(ctx.Field("credential").Field("typed_config"), cfg.GetCredential().GetTypedConfig()),
 		overwrite:     cfg.GetOverwrite(),
 		allowMissing:  cfg.GetAllowRequestWithoutCredential(),
@@ -47,11 +50,19 @@ func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) me
 		failed:        ctx.Stats.Counter("failed"),
 		alreadyExists: ctx.Stats.Counter("already_exists"),
 	}
+	if f.credential != nil && f.credential.replay {
+		f.replayed = ctx.Stats.Counter("replayed")
+	}
+	return f
 }
 
 func compileCredential(ctx extension.Context, packed *anypb.Any) *credential {
-	generic, client := new(genericv3.Generic), new(oauth2v3.OAuth2)
+	generic, client, own := new(genericv3.Generic), new(oauth2v3.OAuth2), new(credentialv1.Credential)
 	switch {
+	case packed.MessageIs(own):
+		if compile.Unpack(ctx.Scope, packed, own) {
+			return compileOwn(ctx, own)
+		}
 	case packed.MessageIs(generic):
 		if compile.Unpack(ctx.Scope, packed, generic) {
 			return compileGeneric(ctx, generic)
@@ -62,23 +73,43 @@ func compileCredential(ctx extension.Context, packed *anypb.Any) *credential {
 			return &credential{header: defaultHeader, prefix: "Bearer ", token: oauth2.Compile(ctx.Scope, deps, client)}
 		}
 	default:
-		ctx.Failf(`set "@type" to generic.v3.Generic or oauth2.v3.OAuth2, of envoy.extensions.http.injected_credentials`,
+		ctx.Failf(`set "@type" to generic.v3.Generic or oauth2.v3.OAuth2, of envoy.extensions.http.injected_credentials, or to sendling.injector.v1.Credential`,
 			"type %q is not a source of credentials", compile.TypeName(packed))
 	}
 	return nil
 }
 
 func compileGeneric(ctx extension.Context, cfg *genericv3.Generic) *credential {
-	c := &credential{
-		header: compile.HeaderName(ctx.Scope.Field("header"), cmp.Or(cfg.GetHeader(), defaultHeader)),
-		prefix: cfg.GetHeaderValuePrefix(),
+	return &credential{
+		header: compileHeader(ctx.Scope.Field("header"), cfg.GetHeader()),
+		prefix: compilePrefix(ctx.Scope.Field("header_value_prefix"), cfg.GetHeaderValuePrefix()),
 		token:  ctx.Secrets.Token(ctx.Scope.Field("credential"), cfg.GetCredential()),
 	}
-	if codec.IsFramingField(c.header) {
-		ctx.Field("header").Failf("choose another header", "header %q frames or addresses the request, so it cannot carry a credential", c.header)
+}
+
+func compileOwn(ctx extension.Context, cfg *credentialv1.Credential) *credential {
+	c := &credential{
+		header: defaultHeader, prefix: "Bearer ", replay: cfg.GetReplayOn_401(),
+		token: ctx.Secrets.Token(ctx.Scope.Field("secret"), cfg.GetSecret()),
 	}
-	if !httpguts.ValidHeaderFieldValue(c.prefix) || c.prefix != strings.TrimLeft(c.prefix, " \t") {
-		ctx.Field("header_value_prefix").Fail("it cannot start a header's value", "remove control characters and leading white space")
+	if header := cfg.GetHeader(); header != nil {
+		c.header = compileHeader(ctx.Scope.Field("header").Field("name"), header.GetName())
+		c.prefix = compilePrefix(ctx.Scope.Field("header").Field("prefix"), header.GetPrefix())
 	}
 	return c
+}
+
+func compileHeader(s compile.Scope, name string) string {
+	name = compile.HeaderName(s, cmp.Or(name, defaultHeader))
+	if codec.IsFramingField(name) {
+		s.Failf("choose another header", "header %q frames or addresses the request, so it cannot carry a credential", name)
+	}
+	return name
+}
+
+func compilePrefix(s compile.Scope, prefix string) string {
+	if !httpguts.ValidHeaderFieldValue(prefix) || prefix != strings.TrimLeft(prefix, " \t") {
+		s.Fail("it cannot start a header's value", "remove control characters and leading white space")
+	}
+	return prefix
 }

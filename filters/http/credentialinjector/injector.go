@@ -22,6 +22,8 @@ type injector struct {
 	warnings logging.Throttle
 
 	injected, failed, alreadyExists *stats.Counter
+	// replayed is nil unless the credential asks for replays.
+	replayed *stats.Counter
 }
 
 // RoundTrip adds the credential to req, or refuses req for want of one.
@@ -38,8 +40,10 @@ func (f *injector) RoundTrip(req *message.Request, next message.Handler) (*messa
 	}
 	if value, ok := f.credential.value(); ok {
 		f.injected.Inc()
-		req.Header.SetField(message.Field{Name: header, Value: value, Secrecy: message.Credential})
-		return next.RoundTrip(req)
+		if f.credential.replay {
+			return f.sendAndReplay(req, next, value)
+		}
+		return f.send(req, next, value)
 	}
 	f.failed.Inc()
 	if f.allowMissing {
@@ -61,6 +65,7 @@ func (f *injector) warn() {
 type credential struct {
 	header, prefix string
 	token          *secret.Handle[secret.Token]
+	replay         bool
 	latest         atomic.Pointer[prefixed]
 }
 
@@ -71,15 +76,19 @@ type prefixed struct {
 }
 
 // value loads on every call, since a token rotates and expires without the chain being rebuilt.
-func (c *credential) value() (string, bool) {
+func (c *credential) value() (*prefixed, bool) {
 	token, ok := c.token.Load()
 	if !ok {
-		return "", false
+		return nil, false
 	}
 	joined := c.latest.Load()
 	if joined == nil || joined.from != token {
 		joined = &prefixed{from: token, value: c.prefix + token.Value()}
 		c.latest.Store(joined)
 	}
-	return joined.value, true
+	return joined, true
+}
+
+func (c *credential) apply(req *message.Request, value *prefixed) {
+	req.Header.SetField(message.Field{Name: c.header, Value: value.value, Secrecy: message.Credential})
 }
