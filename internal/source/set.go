@@ -66,6 +66,12 @@ func (set *Set) InlineBundle(s compile.Scope, label string, cfg *secretsv1.Sourc
 	return set.asBundle(s, set.nested(s, label, cfg)).Feed
 }
 
+// Context returns the position s for something that has sources as inputs without being one.
+// They start with s and stop when that is released, and their labels start with label.
+func (set *Set) Context(s compile.Scope, label string) Context {
+	return Context{s, &definition{set: set, owner: s, label: label}}
+}
+
 func (set *Set) compileNamed(name string) *running {
 	if set.named[name] == nil {
 		set.chain = append(set.chain, name)
