@@ -52,7 +52,7 @@ func (m *Manager) Connect(name string, with extension.Handover) (net.Conn, error
 			m.log.Warn("refused a connection that has passed through too many internal listeners; look for a ring among their clusters",
 				"listener", name, "hops", with.Hops)
 		}
-		return nil, fmt.Errorf("internal listener %q would follow %d others, which looks like a ring: %w", name, with.Hops, syscall.ELOOP)
+		return nil, fmt.Errorf("internal listener %q would follow %d others, which looks like a ring: %w", name, with.Hops, syscall.ECONNREFUSED)
 	}
 	return b.backlog.connect(with)
 }

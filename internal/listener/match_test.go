@@ -77,3 +77,36 @@ func TestChainsThatTie(t *testing.T) {
 		}
 	}
 }
+
+func TestCriteriaCountInEnvoysOrder(t *testing.T) {
+	const source = `{ address_prefix: "192.0.2.0" prefix_len { value: 24 } }`
+	var chains []*chain
+	for _, text := range []string{
+		"destination_port { value: 443 }",
+		`prefix_ranges { address_prefix: "198.51.100.1" prefix_len { value: 32 } }`,
+		`server_names: "a.test"`,
+		`server_names: "*.test"`,
+		`transport_protocol: "tls"`,
+		`application_protocols: "h2"`,
+		`application_protocols: "http/1.1"`,
+		`direct_source_prefix_ranges { address_prefix: "127.0.0.1" prefix_len { value: 32 } }`,
+		"source_type: EXTERNAL",
+		"source_prefix_ranges " + source,
+		"source_ports: 7",
+		"",
+	} {
+		chains = append(chains, &chain{match: parseMatch(t, text)})
+	}
+	restored := addressed{local: "198.51.100.1:443", remote: "192.0.2.1:7"}
+	a := &message.Arrival{Transport: message.TransportTLS, Protocols: []string{"h2", "http/1.1"}, Conn: &message.Conn{
+		Conn:  addressed{local: "127.0.0.1:1", remote: "127.0.0.1:2"},
+		Local: restored.LocalAddr(), Remote: restored.RemoteAddr(), ServerName: "A.test",
+	}}
+	for i := range chains {
+		rest := slices.Clone(chains[i:])
+		slices.Reverse(rest)
+		if got := slices.Index(chains, bestMatch(rest, a)); got != i {
+			t.Errorf("of the chains from %d on, %d won", i, got)
+		}
+	}
+}
