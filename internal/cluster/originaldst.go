@@ -76,7 +76,9 @@ func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
 		port:        lb.GetUpstreamPortOverride(),
 		invalid:     c.stats.scope.Counter("original_dst_host_invalid"),
 	}
-	if lb.GetUseHttpHeader() {
+	if lb.GetUseHttpHeader() && lb.GetHttpHeaderName() == ":authority" {
+		o.header = ":authority" // This is where a CONNECT names its destination.
+	} else if lb.GetUseHttpHeader() {
 		o.header = compile.HeaderName(at.Field("http_header_name"), cmp.Or(lb.GetHttpHeaderName(), originalDstHeader))
 	} else if lb.GetHttpHeaderName() != "" {
 		at.Field("http_header_name").Warn("it applies only with use_http_header")
@@ -138,6 +140,9 @@ func (o *originalDst) parse(text string, found bool) netip.AddrPort {
 func (o *originalDst) fromHeader(req *message.Request) (string, bool) {
 	if o.header == "" || req == nil {
 		return "", false
+	}
+	if o.header == ":authority" {
+		return req.Authority, true
 	}
 	return req.Header.Lookup(o.header)
 }
