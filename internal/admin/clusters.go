@@ -112,5 +112,8 @@ func addressText(address *corev3.Address) string {
 	if socket := address.GetSocketAddress(); socket != nil {
 		return net.JoinHostPort(socket.GetAddress(), strconv.FormatUint(uint64(socket.GetPortValue()), 10))
 	}
+	if inner := address.GetEnvoyInternalAddress(); inner != nil {
+		return "envoy://" + inner.GetServerListenerName() + "/" + inner.GetEndpointId()
+	}
 	return address.GetPipe().GetPath()
 }
