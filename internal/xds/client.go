@@ -46,6 +46,8 @@ type Client struct {
 	tasks  tasks.Group
 	board  board
 	pauses pauses
+	// foreign has the foreign types that were ever subscribed to.
+	foreign foreignTypes
 
 	// mu is the lock for configuration. It guards all feeds, topics and subscriptions too.
 	mu sync.Mutex

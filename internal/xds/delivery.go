@@ -40,9 +40,33 @@ func (sub *Subscription) gone() []string {
 	return names
 }
 
+// goneWith is gone after some news. For a delta response it looks at no more than that
+// mentions, so that a small update of many resources stays cheap.
+func (sub *Subscription) goneWith(n *news) []string {
+	if !n.incremental || sub.behind {
+		return sub.gone()
+	}
+	var names []string
+	for name := range n.isRemoved {
+		if sub.offered[name] || sub.watch.OnDemand {
+			names = append(names, name)
+		}
+	}
+	if sub.watch.OnDemand {
+		for name := range n.mentioned {
+			// A resource without a body is a miss too.
+			if sub.topic.held[name] == nil {
+				names = append(names, name)
+			}
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
 // updateFor returns the subscription's part of the news, and whether it has one.
 func (sub *Subscription) updateFor(n *news) (update Update, concerned bool) {
-	update = Update{Version: n.version, Removed: sub.gone()}
+	update = Update{Version: n.version, Removed: sub.goneWith(n)}
 	changed := n.changed
 	if !sub.wildcard() {
 		changed = nil
@@ -99,7 +123,8 @@ func (sub *Subscription) apply(update Update) error {
 		sub.offered[resource.Name] = true
 	}
 	err := sub.watch.Consumer.Apply(update)
-	if err == nil {
+	sub.behind = err != nil && !sub.watch.Type.foreign()
+	if !sub.behind {
 		for _, name := range update.Removed {
 			delete(sub.offered, name)
 		}

@@ -26,7 +26,9 @@ func (delta) note(*topic, *response) {}
 func (p delta) requests(t *topic, wanted interest, node func() *corev3.Node) []proto.Message {
 	talk := &t.talk
 	var requests []proto.Message
-	if !talk.opened || !wanted.equal(talk.asked) {
+	if t.demand != nil {
+		requests = t.demand.requests(t, node)
+	} else if !talk.opened || !wanted.equal(talk.asked) {
 		requests = append(requests, p.change(t, wanted, node()))
 	}
 	for _, a := range talk.answers {

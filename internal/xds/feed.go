@@ -72,6 +72,11 @@ func (f *feed) nudge() {
 		ctx, f.stop = context.WithCancel(f.client.ctx)
 		f.client.tasks.Spawn(ctx, func(ctx context.Context) { f.transport.run(ctx, f) })
 	}
+	f.signal()
+}
+
+// signal wakes a transport that runs. It needs no lock.
+func (f *feed) signal() {
 	select {
 	case f.wake <- struct{}{}:
 	default:

@@ -28,6 +28,7 @@ func (t *topic) reviewLeases() {
 		}
 	}
 	t.stopExpiry()
+	t.leased = next > 0 || t.anyExpired()
 	if next > 0 && !t.abandoned() {
 		client := t.feed.client
 		t.stopExpiry = client.after(client.ctx, next, t.reviewLeases)

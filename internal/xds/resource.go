@@ -28,11 +28,15 @@ type Update struct {
 // Resource is one decoded resource.
 type Resource struct {
 	Name, Version string
-	// Message is shared among consumers, and must not be changed. Its Anys have one fixed
-	// encoding, so that proto.Equal tells whether it has changed.
+	// Message is shared among consumers, and must not be changed. In Envoy's types, its Anys
+	// have one fixed encoding, so that proto.Equal tells whether it has changed.
 	Message proto.Message
 	// TTL is nil if the resource never expires.
 	TTL *time.Duration
+	// Aliases are other names that it answers for.
+	Aliases []string
+	// Err is why a resource of a [ForeignType] is unusable. Message is then empty.
+	Err error
 }
 
 // response is what a server sent, in any protocol.
@@ -96,16 +100,24 @@ func (t Type) fill(resp *response, n int, wrapped func(i int) (*discoveryv3.Reso
 			return fmt.Errorf("resources[%d]: %w", i, err)
 		}
 	}
+	if t.foreign() {
+		t.markDuplicates(resp)
+		return nil
+	}
 	return resp.refuseDuplicates()
 }
 
 func (t Type) unwrap(wrapper *discoveryv3.Resource) (Resource, error) {
-	resource := Resource{Name: cmp.Or(wrapper.GetName(), wrapper.GetResourceName().GetName()), Version: wrapper.GetVersion()}
+	resource := Resource{Name: cmp.Or(wrapper.GetName(), wrapper.GetResourceName().GetName()), Version: wrapper.GetVersion(), Aliases: wrapper.GetAliases()}
 	if ttl := wrapper.GetTtl(); ttl != nil {
 		resource.TTL = new(ttl.AsDuration())
 	}
 	// Some servers leave the type on a heartbeat's empty body.
 	if resource.Name != "" && len(wrapper.GetResource().GetValue()) == 0 {
+		return resource, nil
+	}
+	if t.foreign() {
+		resource.Message, resource.Err = t.unpackForeign(wrapper.GetResource())
 		return resource, nil
 	}
 	var err error

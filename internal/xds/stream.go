@@ -76,7 +76,8 @@ func (s *stream) run(ctx context.Context, conn grpc.ClientConnInterface) error {
 }
 
 func (s *stream) method() string {
-	if s.aggregated {
+	// A foreign type has no service of its own.
+	if s.aggregated || s.kind.foreign() {
 		return "/envoy.service.discovery.v3.AggregatedDiscoveryService/" + s.protocol.verb() + "AggregatedResources"
 	}
 	return s.kind.method(s.protocol.verb())
@@ -87,8 +88,10 @@ func (s *stream) kindOf(url string) Type {
 	if !s.aggregated {
 		return s.kind
 	}
-	kind, _ := typeOf(url)
-	return kind
+	if kind, ok := typeOf(url); ok {
+		return kind
+	}
+	return s.feed.client.foreign.find(url)
 }
 
 func (s *stream) take(resp *response) {
@@ -179,7 +182,7 @@ func (s *stream) collect(out *outbox) {
 
 func (s *stream) collectTopic(out *outbox, t *topic) {
 	talk := &t.talk
-	if !talk.stale && len(talk.answers) == 0 || out.holdsUntil(talk.notBefore) {
+	if !talk.stale && len(talk.answers) == 0 && !t.demand.pending() || out.holdsUntil(talk.notBefore) {
 		return
 	}
 	// A pause may be waiting for the very resources that a server sends only once it is asked for these.

@@ -31,7 +31,10 @@ type Observer interface {
 type Watch struct {
 	Type Type
 	// Names is empty for a wildcard.
-	Names    []string
+	Names []string
+	// OnDemand starts with no resources, and takes whatever the server sends for the names
+	// given to [Subscription.Demand]. It needs a [ForeignType], and no Names.
+	OnDemand bool
 	Consumer Consumer
 	// Stats gets update_attempt, update_success and their like.
 	Stats stats.Scope
@@ -58,6 +61,8 @@ type Subscription struct {
 	caughtUp bool
 	// offered has the names that the consumer may hold: it was given them, and has not accepted their removal.
 	offered map[string]bool
+	// behind is true while a removal that the consumer rejected is outstanding.
+	behind bool
 
 	accepted  bool
 	version   string
@@ -85,6 +90,9 @@ func (src *Source) Subscribe(s compile.Scope, watch Watch) *Subscription {
 	} else {
 		sub.topic = src.client.newFeed(src.transport).topic(watch.Type)
 		sub.topic.add(sub)
+	}
+	if watch.Type.foreign() || watch.OnDemand {
+		sub.prepareForeign(s)
 	}
 	src.transport.prepare(s, sub.topic)
 	s.OnStart(sub.start)

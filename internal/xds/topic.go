@@ -26,6 +26,10 @@ type topic struct {
 	// version is the last one accepted, and latestVersion the last one offered to the consumers.
 	version, latestVersion string
 	stopExpiry             func()
+	// leased is true while anything held may have a time to live.
+	leased bool
+	// demand is nil unless the type is asked for on demand, which counts as a wildcard otherwise.
+	demand *demand
 
 	// askedBefore is true once any stream has asked for the type.
 	askedBefore bool
@@ -118,7 +122,7 @@ func (t *topic) receive(resp *response) error {
 // checkHeartbeats refuses one that vouches for another version than is held.
 func (t *topic) checkHeartbeats(resp *response) error {
 	for _, resource := range resp.resources {
-		if resource.Message != nil {
+		if resource.Message != nil || t.kind.foreign() {
 			continue
 		}
 		want := t.version
@@ -162,6 +166,9 @@ func (t *topic) store(resp *response) *news {
 		}
 	}
 	for _, name := range resp.removed {
+		if t.demand != nil && t.held[name] != nil {
+			t.demand.vanished(name)
+		}
 		delete(t.held, name)
 		n.isRemoved[name] = true
 	}
@@ -252,7 +259,10 @@ func (t *topic) settle(resp *response, refused map[string]bool) {
 		// may have applied this very resource, and a heartbeat may be for the one before.
 		if h.confirmed() || t.wildcards > 0 || resource.Message == nil && !resp.incremental {
 			h.renew(resource.TTL)
+			t.leased = t.leased || resource.TTL != nil
 		}
 	}
-	t.reviewLeases()
+	if t.leased {
+		t.reviewLeases()
+	}
 }

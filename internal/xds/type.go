@@ -24,55 +24,62 @@ type Type struct {
 	rank int
 	// complete is true if a state-of-the-world response removes what it leaves out.
 	complete bool
+	// foreignURL is set for a kind that is not Envoy's. See [ForeignType].
+	foreignURL string
 }
 
 // RuntimeType is that of RTDS.
 func RuntimeType() Type {
-	return Type{(*runtimev3.Runtime)(nil), "runtime layer", "runtime.v3.Runtime", "Runtime", "runtime", 1, false}
+	return Type{(*runtimev3.Runtime)(nil), "runtime layer", "runtime.v3.Runtime", "Runtime", "runtime", 1, false, ""}
 }
 
 // ClusterType is that of CDS.
 func ClusterType() Type {
-	return Type{(*clusterv3.Cluster)(nil), "cluster", "cluster.v3.Cluster", "Clusters", "clusters", 2, true}
+	return Type{(*clusterv3.Cluster)(nil), "cluster", "cluster.v3.Cluster", "Clusters", "clusters", 2, true, ""}
 }
 
 // EndpointType is that of EDS.
 func EndpointType() Type {
-	return Type{(*endpointv3.ClusterLoadAssignment)(nil), "endpoint assignment", "endpoint.v3.Endpoint", "Endpoints", "endpoints", 3, false}
+	return Type{(*endpointv3.ClusterLoadAssignment)(nil), "endpoint assignment", "endpoint.v3.Endpoint", "Endpoints", "endpoints", 3, false, ""}
 }
 
 // SecretType is that of SDS.
 func SecretType() Type {
-	return Type{(*tlsv3.Secret)(nil), "secret", "secret.v3.Secret", "Secrets", "secrets", 4, false}
+	return Type{(*tlsv3.Secret)(nil), "secret", "secret.v3.Secret", "Secrets", "secrets", 4, false, ""}
 }
 
 // ListenerType is that of LDS.
 func ListenerType() Type {
-	return Type{(*listenerv3.Listener)(nil), "listener", "listener.v3.Listener", "Listeners", "listeners", 5, true}
+	return Type{(*listenerv3.Listener)(nil), "listener", "listener.v3.Listener", "Listeners", "listeners", 5, true, ""}
 }
 
 // ExtensionConfigType is that of ECDS.
 func ExtensionConfigType() Type {
-	return Type{(*corev3.TypedExtensionConfig)(nil), "extension configuration", "extension.v3.ExtensionConfig", "ExtensionConfigs", "extension_configs", 6, false}
+	return Type{(*corev3.TypedExtensionConfig)(nil), "extension configuration", "extension.v3.ExtensionConfig", "ExtensionConfigs", "extension_configs", 6, false, ""}
 }
 
 // ScopedRouteType is that of SRDS.
 func ScopedRouteType() Type {
-	return Type{(*routev3.ScopedRouteConfiguration)(nil), "route scope", "route.v3.ScopedRoutes", "ScopedRoutes", "scoped-routes", 7, true}
+	return Type{(*routev3.ScopedRouteConfiguration)(nil), "route scope", "route.v3.ScopedRoutes", "ScopedRoutes", "scoped-routes", 7, true, ""}
 }
 
 // RouteType is that of RDS.
 func RouteType() Type {
-	return Type{(*routev3.RouteConfiguration)(nil), "route configuration", "route.v3.Route", "Routes", "routes", 8, false}
+	return Type{(*routev3.RouteConfiguration)(nil), "route configuration", "route.v3.Route", "Routes", "routes", 8, false, ""}
 }
 
 // VirtualHostType is that of VHDS.
 func VirtualHostType() Type {
-	return Type{(*routev3.VirtualHost)(nil), "virtual host", "route.v3.VirtualHost", "VirtualHosts", "", 9, false}
+	return Type{(*routev3.VirtualHost)(nil), "virtual host", "route.v3.VirtualHost", "VirtualHosts", "", 9, false, ""}
 }
 
 // URL returns the type URL.
-func (t Type) URL() string { return "type.googleapis.com/" + string(proto.MessageName(t.prototype)) }
+func (t Type) URL() string {
+	if t.foreign() {
+		return t.foreignURL
+	}
+	return "type.googleapis.com/" + string(proto.MessageName(t.prototype))
+}
 
 // method returns the full name of the kind's own gRPC method that starts with verb.
 func (t Type) method(verb string) string {
