@@ -78,6 +78,11 @@ func (c *Cluster) unverifiedTLS() bool {
 	return slices.ContainsFunc(c.sockets, (*transportSocket).unverified)
 }
 
+// goesAnywhere reports whether clients choose the endpoint, and nothing checks who that is.
+func (c *Cluster) goesAnywhere() bool {
+	return c.onDemand != nil && !c.sockets.match(nil, nil).secured()
+}
+
 // forEach visits the endpoints, whether they are listed or were made on demand.
 func (c *Cluster) forEach(do func(*endpoint)) {
 	c.members.forEach(do)

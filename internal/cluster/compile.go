@@ -31,7 +31,6 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	}
 	c.sockets = c.compileSockets(ctx.Scope, cfg, deps)
 	c.http.compile(ctx, cfg, c.sockets.haveTLS())
-	c.warnOfExposedCredential(ctx.Scope, cfg)
 	c.sockets.sharePools(pool.Config{
 		Group:          m.group,
 		Stats:          pool.NewStats(ctx.Stats),
@@ -51,20 +50,20 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	default:
 		c.compileInline(ctx.Scope, cfg)
 	}
+	if ctx.CarriesCredential() {
+		c.warnOfExposedCredential(ctx.Scope)
+	}
 	return c
 }
 
-func (c *Cluster) warnOfExposedCredential(s compile.Scope, cfg *clusterv3.Cluster) {
-	if !s.CarriesCredential() {
-		return
-	}
+func (c *Cluster) warnOfExposedCredential(s compile.Scope) {
 	for _, socket := range c.sockets {
 		if socket.unverified() {
 			socket.scope.Warn("the cluster sends a credential but accepts any certificate, so " +
 				"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
 		}
 	}
-	if cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST && !c.sockets.match(nil, nil).secured() {
+	if c.goesAnywhere() {
 		s.Field("type").Warn("the cluster sends a credential to whichever address a client asks for; " +
 			"add a TLS transport_socket with trusted_ca and a SAN matcher")
 	}

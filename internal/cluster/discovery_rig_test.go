@@ -15,13 +15,15 @@ import (
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/transport"
 	"github.com/sendling/sendling/internal/warmup"
 	"github.com/sendling/sendling/internal/xds"
 )
 
 func newChecker(t *testing.T) *support.Checker {
-	checker, err := support.NewChecker(support.CoreTables(), matcher.Tables(), protocol.Tables(), xds.Tables(), Tables())
+	checker, err := support.NewChecker(support.CoreTables(), matcher.Tables(), protocol.Tables(), transport.Tables(), secret.Tables(), Tables())
 	check(t, err)
 	return checker
 }

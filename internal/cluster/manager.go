@@ -156,6 +156,9 @@ func (m *Manager) Require(s compile.Scope, name string) {
 	} else if c := m.inService(name); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
 		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
 			"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
+	} else if c != nil && s.CarriesCredential() && c.goesAnywhere() {
+		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q sends a request to whichever address its client asks for; "+
+			"turn injection off on its routes, or give it TLS with trusted_ca and a SAN matcher", name))
 	}
 }
 
