@@ -96,3 +96,15 @@ func TestTunnelBetweenTwoProxies(t *testing.T) {
 		})
 	}
 }
+
+func TestNoTunnelWithoutItsCredential(t *testing.T) {
+	t.Parallel()
+	u, sds := startUpstream(t, echoTunnel), startSDS(t)
+	up := u.cluster(h2)
+	up.filters = []string{injector(fromSDS("token", "initial_fetch_timeout: 0.05s"))}
+	log := stdoutLog("%UPSTREAM_TRANSPORT_FAILURE_REASON% %CONNECTION_TERMINATION_DETAILS%")
+	p := startProxy(t, gateway(listener{network: tunnelingProxy("hostname: 'db.test:1'", log)}, up, sds.cluster()))
+	wantEqual(t, "what the client read", string(must(io.ReadAll(dialRaw(t, p.address("in"))))(t)), "")
+	p.stdout.waitLine(t, "tunnel_response:401 failed_to_inject_credential")
+	wantEqual(t, "requests sent", len(u.seen()), 0)
+}

@@ -116,3 +116,14 @@ func TestConnectThatNeedsAToken(t *testing.T) {
 	})
 	wantCarried(t, conn, conn.CloseWrite, server, "still open")
 }
+
+func TestConnectToTheAddressThatItNames(t *testing.T) {
+	t.Parallel()
+	backend := startTunnelBackend(t)
+	original := `{name: up, type: ORIGINAL_DST, lb_policy: CLUSTER_PROVIDED,
+		original_dst_lb_config: {use_http_header: true, http_header_name: ":authority"}}`
+	p := startProxy(t, mapping("admin: {address: "+socketAddress("127.0.0.1:0")+"}",
+		"static_resources: "+mapping("listeners: "+list(listener{routes: []string{terminatingRoute}}.String()), "clusters: "+list(original))))
+	_, writer := p.client(h2).openTunnel(http.MethodConnect, backend.Addr().String())
+	wantCarried(t, writer, writer.Close, backend.next(), "hello")
+}
