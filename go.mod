@@ -27,7 +27,10 @@ require (
 	pgregory.net/rapid v1.3.0
 )
 
-require istio.io/api v1.32.0 // indirect
+require (
+	github.com/golang/protobuf v1.5.4 // indirect
+	istio.io/api v1.32.0
+)
 
 require (
 	cel.dev/expr v0.25.3 // indirect

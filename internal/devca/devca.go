@@ -100,27 +100,36 @@ func (ca *CA) Pool() *x509.CertPool {
 
 // Issue returns a certificate for subject, with a new key.
 func (ca *CA) Issue(subject Subject) (*Leaf, error) {
-	template, err := subject.template()
-	if err != nil {
-		return nil, err
-	}
 	key, err := newKey(subject.RSA)
 	if err != nil {
 		return nil, err
 	}
-	der, err := x509.CreateCertificate(rand.Reader, template, ca.cert, key.Public(), ca.key)
+	chain, err := ca.Sign(subject, key.Public())
 	if err != nil {
-		return nil, fmt.Errorf("sign certificate %q: %w", subject.CommonName, err)
+		return nil, err
 	}
 	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
 	if err != nil {
 		return nil, err
 	}
-	leaf := &Leaf{CertPEM: slices.Concat(encode("CERTIFICATE", der), ca.chainPEM), KeyPEM: encode("PRIVATE KEY", keyDER)}
+	leaf := &Leaf{CertPEM: chain, KeyPEM: encode("PRIVATE KEY", keyDER)}
 	if leaf.TLS, err = tls.X509KeyPair(leaf.CertPEM, leaf.KeyPEM); err != nil {
 		return nil, err
 	}
 	return leaf, nil
+}
+
+// Sign returns, as PEM, a certificate for subject's own key, and then any intermediates.
+func (ca *CA) Sign(subject Subject, key crypto.PublicKey) ([]byte, error) {
+	template, err := subject.template()
+	if err != nil {
+		return nil, err
+	}
+	der, err := x509.CreateCertificate(rand.Reader, template, ca.cert, key, ca.key)
+	if err != nil {
+		return nil, fmt.Errorf("sign certificate %q: %w", subject.CommonName, err)
+	}
+	return slices.Concat(encode("CERTIFICATE", der), ca.chainPEM), nil
 }
 
 func (s Subject) template() (*x509.Certificate, error) {
