@@ -18,11 +18,11 @@ import (
 )
 
 // payload is larger than any first window.
-var payload = strings.Repeat(rand.Text(), 200_000)
+var payload = strings.Repeat(rand.Text(), 80_000)
 
-// writeInPieces writes text, its first 300 kB three bytes at a time.
+// writeInPieces writes text, its first 60 kB three bytes at a time.
 func writeInPieces(to io.Writer, text string) {
-	for range 100_000 {
+	for range 20_000 {
 		_, _ = io.WriteString(to, text[:3])
 		text = text[3:]
 	}

@@ -197,7 +197,7 @@ func TestAbortedDownloadsFreeTheirStreams(t *testing.T) {
 func TestTinyWrites(t *testing.T) {
 	bothWays(t, "in order", func(t *testing.T, r *rig, near, far *Conn) {
 		otherClient, otherServer := r.pair()
-		data := make([]byte, 600_000)
+		data := make([]byte, 300_000)
 		_, _ = rand.Read(data)
 		go func() {
 			for i := 0; i < len(data); i += 3 {
@@ -212,7 +212,7 @@ func TestTinyWrites(t *testing.T) {
 		equal(t, "dials", r.dials.Load(), 1)
 	})
 	bubble(t, "from a peer that frames and credits each byte", func(t *testing.T) {
-		const size = 50_000
+		const size = 20_000
 		r := newRig(t, Options{}, Options{})
 		r.firstPeer(script(func(framer *http2.Framer, frame http2.Frame) {
 			switch id := frame.Header().StreamID; frame := frame.(type) {

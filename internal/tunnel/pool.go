@@ -65,6 +65,8 @@ type dial struct {
 	done chan struct{}
 	link *link
 	err  error
+	// retired is set if the connection came too late to be used.
+	retired bool
 }
 
 // NewPool returns an empty pool.
@@ -164,7 +166,7 @@ func (p *Pool) pickOrDial(s *search) (*link, error) {
 	case last == nil:
 	case last.err != nil:
 		return nil, last.err
-	case !last.link.used:
+	case !last.link.used && !last.retired:
 		if s.freshFailures++; s.freshFailures >= maxFreshFailures {
 			return nil, errUnusable
 		}
@@ -221,6 +223,7 @@ func (p *Pool) grow(g *group, connect func(context.Context) (net.Conn, error)) {
 	switch {
 	case err != nil:
 	case p.groups[g.key] != g:
+		g.dial.retired = true
 		l.Drain()
 	case !l.ended:
 		g.links = append(g.links, l)

@@ -70,6 +70,13 @@ func TestSharing(t *testing.T) {
 		client, server := r.pair()
 		wantCarried(t, client, server)
 	})
+	bubble(t, "not with an upload whose reader has paused", func(t *testing.T) {
+		r := newRig(t, Options{}, Options{})
+		flood(r.open())
+		synctest.Wait()
+		r.open()
+		equal(t, "dials", r.dials.Load(), 2)
+	})
 	bubble(t, "with bulk transfers only once there are several connections", func(t *testing.T) {
 		r := newRig(t, Options{}, Options{})
 		for i := range int32(maxSpread + 2) {
@@ -237,6 +244,18 @@ func TestLifeOfConnections(t *testing.T) {
 		wantCarried(t, client, server)
 		_, _ = client.Close(), server.Close()
 		equal(t, "connections after the old tunnel", liveAfter(r, 2*time.Second), 1)
+	})
+	bubble(t, "retired while it is dialled", func(t *testing.T) {
+		r := newRig(t, Options{}, Options{})
+		req := r.request()
+		req.Dial = func(ctx context.Context) (net.Conn, error) {
+			r.pool.Retire(func(Key) bool { return r.dials.Load() < maxFreshFailures })
+			return r.dial(ctx)
+		}
+		_, err := r.pool.Open(t.Context(), req)
+		wantErr(t, err, nil)
+		equal(t, "dials", r.dials.Load(), maxFreshFailures+1)
+		equal(t, "connections", liveAfter(r, 2*time.Second), 1)
 	})
 	bubble(t, "a dial outlasts its first caller, but not its timeout", func(t *testing.T) {
 		r, start := newRig(t, Options{}, Options{}), time.Now()

@@ -85,6 +85,11 @@ func (t *TunnelClient) Load() Load {
 	case len(c.flow.line) > 0, c.flow.growthLeft < growthBudget*3/4:
 		return Busy
 	}
+	for _, s := range c.streams {
+		if s.sendWindow <= 0 && !s.sentEnd {
+			return Busy // A few more like it could use up the connection's window.
+		}
+	}
 	return Light
 }
 
