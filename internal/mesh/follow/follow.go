@@ -27,6 +27,8 @@ type Options struct {
 	Client *xds.Client
 	// Source must be DELTA_GRPC, by the aggregated stream or by its own.
 	Source *corev3.ConfigSource
+	// Static is a whole mesh in the YAML of ztunnel's LOCAL_XDS. It takes the place of Client and Source.
+	Static []byte
 	// Directory's Fetch and OnSelf are overwritten.
 	Directory directory.Options
 	// OnDemand asks for addresses as connections need them. Policies always come whole.
@@ -65,6 +67,13 @@ func Compile(s compile.Scope, opts Options) *Mesh {
 		}
 	}
 	m.Directory = directory.New(opts.Directory)
+	if opts.Static != nil {
+		if opts.Source != nil || opts.OnDemand {
+			s.Fail("a static mesh cannot also follow a control plane", "give one or the other")
+		}
+		m.load(s, opts.Static)
+		return m
+	}
 	if opts.Source.GetConfigSourceSpecifier() == nil {
 		s.Fail("no source is given for the mesh", "use ads, or an api_config_source of type DELTA_GRPC")
 	}
