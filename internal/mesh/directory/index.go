@@ -123,6 +123,12 @@ func (x *index) linkService(s *Service, present bool) {
 
 // reject notes a bad resource's addresses, which would otherwise pass for outside the mesh.
 func (x *index) reject(name string, msg *workloadpb.Address) {
+	if old := x.workloads[name]; old != nil && x.own.is(old) && msg.GetWorkload() != nil {
+		// A fault elsewhere in our workload must not keep a new policy from applying to it.
+		mended := *old
+		mended.Policies = msg.GetWorkload().GetAuthorizationPolicies()
+		x.put(name, entry{workload: &mended})
+	}
 	x.forgive(name)
 	claim := func(network string, raw []byte) {
 		if ip, err := parseIP(raw); err == nil {

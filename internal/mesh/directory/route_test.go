@@ -182,3 +182,11 @@ func TestAwaitSelf(t *testing.T) {
 		}
 	})
 }
+
+func TestOurRejectedWorkloadStillListsItsPolicies(t *testing.T) {
+	d, _ := newDirectory(t, own)
+	rejections := d.Apply(change(t, `workload {uid: "me" addresses: "abc" authorization_policies: "ns/new"}`), nil)
+	if self, _ := d.Self(); len(rejections) != 1 || self.Node != "n1" || !slices.Equal(self.Policies, []string{"ns/new"}) {
+		t.Errorf("rejections = %v, self = %+v", rejections, self)
+	}
+}
