@@ -154,12 +154,15 @@ func TestAbortIsPassedOn(t *testing.T) {
 }
 
 func TestAbortFreesABlockedWriter(t *testing.T) {
-	fromEachEnd(t, func(t *testing.T, _ *rig, near, far net.Conn) {
+	fromEachEnd(t, func(t *testing.T, r *rig, near, far net.Conn) {
 		var writer sync.WaitGroup
 		writer.Go(func() { flood(far) })
 		time.Sleep(time.Second)
 		socket.Reset(near)
 		writer.Wait()
+		if <-r.over; r.life.Err() == nil {
+			t.Error("the abort passed for an orderly end")
+		}
 	})
 }
 
