@@ -11,9 +11,11 @@ import (
 	"github.com/sendling/sendling/internal/source"
 )
 
-// Drivers returns file and env.
+// Drivers returns file, env and command.
 func Drivers() []source.Driver {
-	return []source.Driver{source.NewStringDriver("file", planFile), source.NewStringDriver("env", planEnv)}
+	return []source.Driver{
+		source.NewStringDriver("file", planFile), source.NewStringDriver("env", planEnv), source.NewDriver("command", planCommand),
+	}
 }
 
 // planFile accepts a file that is not there, since whatever writes it may start after us.
