@@ -344,13 +344,17 @@ func wantNoAllocations(t *testing.T, r *rig) {
 		return &instantConn{conn, owner, message.Response{Status: 404}}
 	}
 	req, name := r.request("/"), strings.Clone("up")
-	allocations := testing.AllocsPerRun(1000, func() {
+	send := func() {
 		c, _ := r.manager.Get(name)
 		if _, err := c.Send(req, extension.SendOptions{}); err != nil {
 			t.Fatal(err)
 		}
-	})
-	if allocations != 0 {
+	}
+	// A handshake alone makes about as many allocations as there are runs.
+	for r.stat("upstream_cx_total") < r.stat("membership_total") {
+		send()
+	}
+	if allocations := testing.AllocsPerRun(1000, send); allocations != 0 {
 		t.Errorf("%v allocations a request", allocations)
 	}
 }
