@@ -76,11 +76,12 @@ func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
 		port:        lb.GetUpstreamPortOverride(),
 		invalid:     c.stats.scope.Counter("original_dst_host_invalid"),
 	}
-	if lb.GetUseHttpHeader() && lb.GetHttpHeaderName() == ":authority" {
+	switch name := lb.GetHttpHeaderName(); {
+	case lb.GetUseHttpHeader() && name == ":authority":
 		o.header = ":authority" // This is where a CONNECT names its destination.
-	} else if lb.GetUseHttpHeader() {
-		o.header = compile.HeaderName(at.Field("http_header_name"), cmp.Or(lb.GetHttpHeaderName(), originalDstHeader))
-	} else if lb.GetHttpHeaderName() != "" {
+	case lb.GetUseHttpHeader():
+		o.header = compile.HeaderName(at.Field("http_header_name"), cmp.Or(name, originalDstHeader))
+	case name != "":
 		at.Field("http_header_name").Warn("it applies only with use_http_header")
 	}
 	interval := compile.Duration(cfg.GetCleanupInterval(), defaultCleanupInterval)
