@@ -28,6 +28,7 @@ import (
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/kinds"
+	"github.com/sendling/sendling/internal/source/sts"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -97,20 +98,21 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	p.files = filewatch.New(log)
 	p.clusters = cluster.NewManager(log.With("component", "upstream"), root)
 	s.Node, s.Clusters = node, p.clusters
-	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files})
+	p.sources = source.NewPool(source.Options{
+		Log: log.With("component", "secret"), Stats: root, Files: p.files, Clusters: p.clusters, Drivers: kinds.Drivers(),
+	})
+	exchanger := sts.Exchanger{Pool: p.sources}
+	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files, Exchanger: exchanger})
 	s.Discovery = xds.NewClient(xds.Options{
 		Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls,
 		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,
 	})
 	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files})
-	p.sources = source.NewPool(source.Options{
-		Log: log.With("component", "secret"), Stats: root, Files: p.files, Clusters: p.clusters, Drivers: kinds.Drivers(),
-	})
 	s.KeySets = jwks.NewCache(jwks.Options{
 		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
-	s.LogSinks.UseGRPC(p.clusters, p.files, node)
+	s.LogSinks.UseGRPC(p.clusters, p.files, exchanger, node)
 	p.discovered = discovered.NewSet()
 	s.Discovered = p.discovered
 	p.clusterSet = newClusterSet(s, p.clusters)

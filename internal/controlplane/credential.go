@@ -50,6 +50,8 @@ type ownCredential struct {
 	// The first source gives it its name.
 	sources []source
 	inspect func() compile.CredentialState
+	// exchange, if set, gives the token, and takes the place of inspect.
+	exchange func() Exchanged
 }
 
 func tokenCredential(from source) ownCredential {
@@ -68,9 +70,13 @@ type followed struct {
 	since   time.Time
 }
 
-// follow notices every change to c's files from now until ctx, which derives from d's, ends.
+// follow notices every change to c from now until ctx, which derives from d's, ends.
 func (d *Dialer) follow(ctx context.Context, c ownCredential) *followed {
 	f := &followed{ownCredential: c, changed: make(chan struct{})}
+	if c.exchange != nil {
+		d.followExchange(ctx, f)
+		return f
+	}
 	seen := new(filewatch.Snapshot)
 	for _, from := range c.sources {
 		if from.isFile {

@@ -32,6 +32,8 @@ type Options struct {
 	Stats    stats.Scope
 	Clusters Clusters
 	Files    *filewatch.Watcher
+	// Exchanger may be nil, and sts_service is then refused.
+	Exchanger Exchanger
 }
 
 // Dialer compiles the services of one proxy, and owns what they run.

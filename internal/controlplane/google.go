@@ -38,7 +38,7 @@ func (d *Dialer) compileGoogleGRPC(s compile.Scope, service *corev3.GrpcService)
 		}
 		c.metadata.Set(entry.key, entry.value)
 	}
-	c.tokens = compileCallCredentials(at, cfg, c.metadata)
+	c.tokens = d.compileCallCredentials(at, cfg, c.metadata)
 	c.compileSecurity(at, cfg)
 
 	compiled.conn, compiled.own = c, credentialsAmong(entries)
@@ -46,7 +46,9 @@ func (d *Dialer) compileGoogleGRPC(s compile.Scope, service *corev3.GrpcService)
 		s.Field("initial_metadata").Warn("a token in it crosses the network in plaintext; set channel_credentials.ssl_credentials")
 	}
 	for _, token := range c.tokens {
-		compiled.own = append(compiled.own, tokenCredential(token.from))
+		own := tokenCredential(token.from)
+		own.exchange = token.exchange
+		compiled.own = append(compiled.own, own)
 	}
 	if c.tls != nil {
 		compiled.own = append(compiled.own, c.tls.credentials()...)

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -70,8 +71,10 @@ func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call,
 			c.countEnd(err)
 		}
 	}()
-	md, err := c.currentMetadata()
-	if err != nil {
+	md, err := c.currentMetadata(ctx)
+	if err != nil && ctx.Err() != nil {
+		return nil, status.FromContextError(ctx.Err()).Err()
+	} else if err != nil {
 		return nil, status.Error(codes.Unauthenticated, "there is no token to send: "+err.Error())
 	}
 	conn, err := c.connect()
@@ -87,6 +90,11 @@ func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call,
 	}
 	onFinish := grpc.OnFinish(func(err error) {
 		c.countEnd(err)
+		if status.Code(err) == codes.Unauthenticated {
+			for _, token := range c.tokens {
+				token.refused(strings.TrimPrefix(md[token.key][0], token.prefix))
+			}
+		}
 		end()
 	})
 	prepared := &call{conn: conn, ctx: metadata.NewOutgoingContext(ctx, md), opts: append(slices.Clip(opts), onFinish)}
@@ -105,10 +113,10 @@ func (c *channel) countEnd(err error) {
 	c.stats.Counter("streams_closed_" + strconv.Itoa(int(code))).Inc()
 }
 
-func (c *channel) currentMetadata() (metadata.MD, error) {
+func (c *channel) currentMetadata(ctx context.Context) (metadata.MD, error) {
 	md := c.metadata.Copy()
 	for _, token := range c.tokens {
-		value, err := readToken(token.from)
+		value, err := token.read(ctx)
 		if err != nil {
 			return nil, err
 		}

@@ -281,7 +281,7 @@ func TestRefusedServices(t *testing.T) {
 		{"local credentials elsewhere", google(remote, `channel_credentials {local_credentials {}}`), "not on this machine"},
 		{"google_default", google(local, `channel_credentials {google_default {}}`), "google_default"},
 		{"google_compute_engine", google(local, `call_credentials {google_compute_engine {}}`), "google_compute_engine"},
-		{"sts_service", google(local, `call_credentials {sts_service {subject_token_path: "p" subject_token_type: "t"}}`), "sts_service"},
+		{"sts_service without an exchanger", google(local, `call_credentials {sts_service {subject_token_path: "p" subject_token_type: "t"}}`), "cannot be exchanged here"},
 		{"another plugin", google(local, `call_credentials {from_plugin {name: "aws"}}`), `plugin "aws" is not supported`},
 		{"another factory", google(local, `credentials_factory_name: "aws"`), `factory "aws" is not supported`},
 		{"an empty token", google(local, `call_credentials {access_token: " "}`), "access_token is empty"},

@@ -2,6 +2,7 @@ package controlplane
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"regexp"
 	"slices"
@@ -19,12 +20,21 @@ import (
 type callToken struct {
 	key, prefix string
 	from        source
+	// exchange, if set, gives the token, and from only names it.
+	exchange func() Exchanged
 }
 
-func compileCallCredentials(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc, fixed metadata.MD) (tokens []callToken) {
+func (t callToken) read(ctx context.Context) (string, error) {
+	if t.exchange != nil {
+		return t.exchanged(ctx)
+	}
+	return readToken(t.from)
+}
+
+func (d *Dialer) compileCallCredentials(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc, fixed metadata.MD) (tokens []callToken) {
 	for i, credential := range cfg.GetCallCredentials() {
 		at := s.Field("call_credentials").Index(i)
-		token, ok := compileCallToken(at, credential)
+		token, ok := d.compileCallToken(at, cfg.GetStatPrefix(), credential)
 		if !ok {
 			continue
 		}
@@ -35,7 +45,7 @@ func compileCallCredentials(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc,
 			at.Failf("keep one of them", "another call credential, or initial_metadata, sets %s too", token.key)
 		}
 		switch _, err := readToken(token.from); {
-		case err == nil:
+		case err == nil || token.exchange != nil:
 		case token.from.isFile:
 			// Whatever keeps the file fresh may start after the proxy.
 			at.Warn(err.Error() + "; no stream is opened until it holds a token")
@@ -47,12 +57,14 @@ func compileCallCredentials(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc,
 	return tokens
 }
 
-func compileCallToken(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc_CallCredentials) (token callToken, ok bool) {
+func (d *Dialer) compileCallToken(s compile.Scope, statPrefix string, cfg *corev3.GrpcService_GoogleGrpc_CallCredentials) (token callToken, ok bool) {
 	switch specifier := cfg.GetCredentialSpecifier().(type) {
 	case *corev3.GrpcService_GoogleGrpc_CallCredentials_AccessToken:
 		return callToken{key: authorization, prefix: "Bearer ", from: source{name: "access_token", data: []byte(specifier.AccessToken)}}, true
 	case *corev3.GrpcService_GoogleGrpc_CallCredentials_FromPlugin:
 		return compilePlugin(s.Field("from_plugin"), specifier.FromPlugin)
+	case *corev3.GrpcService_GoogleGrpc_CallCredentials_StsService_:
+		return d.compileSTS(s.Field("sts_service"), statPrefix, specifier.StsService)
 	}
 	// The walk has refused any other kind.
 	return token, false

@@ -9,7 +9,7 @@ import (
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	const useFile = "have another program keep a token in a file, and name that in from_plugin's " + fileBasedMetadata
+	const useFile = "use envoy_grpc with a credential_injector and a named source, or keep a token in a file for from_plugin's " + fileBasedMetadata
 	return []support.Table{
 		support.Honour(&corev3.GrpcService{}, "envoy_grpc", "google_grpc", "initial_metadata").
 			Harmless("a stream has no deadline, as in Envoy", "timeout").
@@ -24,8 +24,10 @@ func Tables() []support.Table {
 			Refused("use ssl_credentials; for the token, "+useFile, "google_default"),
 		support.Honour(&corev3.GrpcService_GoogleGrpc_SslCredentials{}, "root_certs", "private_key", "cert_chain"),
 		support.Honour(&corev3.GrpcService_GoogleGrpc_GoogleLocalCredentials{}),
-		support.Honour(&corev3.GrpcService_GoogleGrpc_CallCredentials{}, "access_token", "from_plugin").
-			Refused(useFile, "google_compute_engine", "google_refresh_token", "service_account_jwt_access", "google_iam", "sts_service"),
+		support.Honour(&corev3.GrpcService_GoogleGrpc_CallCredentials{}, "access_token", "from_plugin", "sts_service").
+			Refused(useFile, "google_compute_engine", "google_refresh_token", "service_account_jwt_access", "google_iam"),
+		support.Honour(&STS{}, "token_exchange_service_uri", "resource", "audience", "scope", "requested_token_type",
+			"subject_token_path", "subject_token_type", "actor_token_path", "actor_token_type"),
 		support.Honour(&corev3.GrpcService_GoogleGrpc_CallCredentials_MetadataCredentialsFromPlugin{}, "name", "typed_config"),
 		support.Honour(&credentialv3.FileBasedMetadataConfig{}, "secret_data", "header_key", "header_prefix"),
 		support.Honour(&corev3.GrpcService_GoogleGrpc_ChannelArgs{}, "args"),

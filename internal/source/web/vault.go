@@ -34,6 +34,8 @@ type vault struct {
 	// session is the token of the last login, or nil. loginDue is zero if that never ends.
 	session  *source.Value
 	loginDue time.Time
+	// trustUntil keeps a policy that forbids the read from costing a login at each retry.
+	trustUntil time.Time
 }
 
 func planVault(c source.Context, cfg *secretsv1.Vault) source.Plan {
@@ -92,7 +94,7 @@ func (v *vault) fetch(ctx context.Context) (*source.Value, error) {
 		return value, err
 	}
 	if v.session != nil && (v.loginDue.IsZero() || time.Now().Before(v.loginDue)) {
-		if value, status, err := v.read(ctx, v.session.Text()); status != http.StatusForbidden {
+		if value, status, err := v.read(ctx, v.session.Text()); status != http.StatusForbidden || time.Now().Before(v.trustUntil) {
 			return value, err
 		}
 		// The token may have been revoked.
@@ -102,7 +104,10 @@ func (v *vault) fetch(ctx context.Context) (*source.Value, error) {
 	if err := v.login(ctx); err != nil && (v.session == nil || time.Until(v.session.Expires()) <= 0) {
 		return nil, err
 	}
-	value, _, err := v.read(ctx, v.session.Text())
+	value, status, err := v.read(ctx, v.session.Text())
+	if status == http.StatusForbidden {
+		v.trustUntil = time.Now().Add(renewal.DemandInterval)
+	}
 	return value, err
 }
 

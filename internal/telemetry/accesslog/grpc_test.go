@@ -110,7 +110,7 @@ func (c *collector) want(t *testing.T, want ...string) {
 func inBubble(t *testing.T, test func(*testing.T, *fixture, *collector)) {
 	synctest.Test(t, func(t *testing.T) {
 		f, c := newFixture(t, nil), &collector{}
-		f.UseGRPC(c, nil, &corev3.Node{Id: "node"})
+		f.UseGRPC(c, nil, nil, &corev3.Node{Id: "node"})
 		test(t, f, c)
 	})
 }

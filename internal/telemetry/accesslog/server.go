@@ -20,11 +20,11 @@ type Clusters interface {
 
 // UseGRPC says how gRPC logs reach their servers, and who they say they are. It must come
 // before one is compiled.
-func (ss *Sinks) UseGRPC(clusters Clusters, files *filewatch.Watcher, node *corev3.Node) {
+func (ss *Sinks) UseGRPC(clusters Clusters, files *filewatch.Watcher, exchanger controlplane.Exchanger, node *corev3.Node) {
 	ss.node = node
 	// A log server's refusal is no lock-out of the proxy, so this dialer reports to nobody.
 	ss.dialer = controlplane.NewDialer(controlplane.Options{
-		Log: slog.New(slog.DiscardHandler), Stats: new(stats.Store).Root(), Clusters: logClusters{clusters}, Files: files,
+		Log: slog.New(slog.DiscardHandler), Stats: new(stats.Store).Root(), Clusters: logClusters{clusters}, Files: files, Exchanger: exchanger,
 	})
 }
 
