@@ -1,0 +1,2 @@
+// Package meshv1 holds the extensions with which a proxy stands in for ztunnel beside one workload.
+package meshv1
