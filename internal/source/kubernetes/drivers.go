@@ -1,6 +1,33 @@
+// Package kubernetes has the sources that ask a Kubernetes API server, and reviews tokens there.
+// It makes its few REST calls itself, since client-go would not fit the proxy's memory.
 package kubernetes
 
-import "github.com/sendling/sendling/internal/source"
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/source"
+)
+
+// surroundings is what only tests change.
+type surroundings struct {
+	// podFolder holds the token, CA and namespace of the Pod's service account.
+	podFolder string
+	// watchSpan is the least time that a watch is asked to last. The most is twice that.
+	watchSpan time.Duration
+}
+
+func usualSurroundings() surroundings {
+	return surroundings{podFolder: "/var/run/secrets/kubernetes.io/serviceaccount", watchSpan: time.Minute}
+}
 
 // Drivers returns this package's kinds of source.
-func Drivers() []source.Driver { return nil }
+func Drivers() []source.Driver { return usualSurroundings().drivers() }
+
+func (s surroundings) drivers() []source.Driver {
+	return []source.Driver{
+		source.NewDriver("kubernetes_token", s.planToken),
+		source.NewDriver("kubernetes_secret", s.planKey(secrets)),
+		source.NewDriver("kubernetes_configmap", s.planKey(configMaps)),
+		source.NewDriver("kubernetes_tls", s.planTLS),
+	}
+}
