@@ -27,6 +27,8 @@ require (
 	pgregory.net/rapid v1.3.0
 )
 
+require github.com/Microsoft/go-winio v0.6.4 // indirect
+
 require (
 	github.com/golang/protobuf v1.5.4 // indirect
 	istio.io/api v1.32.0
