@@ -31,7 +31,13 @@ type Credential struct {
 	// Types that are valid to be assigned to Form:
 	//
 	//	*Credential_Header
+	//	*Credential_Basic
+	//	*Credential_Query
+	//	*Credential_Placeholder
+	//	*Credential_Aws
 	Form isCredential_Form `protobuf_oneof:"form"`
+	// Passes replies on unread. By default the secret is blanked out of them.
+	AllowEcho bool `protobuf:"varint,14,opt,name=allow_echo,json=allowEcho,proto3" json:"allow_echo,omitempty"`
 	// After a 401, waits for a new token and sends the request once more, if its body fits the
 	// buffer limit. Set it only if the upstream does not act on a request that it answers with 401.
 	ReplayOn_401  bool `protobuf:"varint,15,opt,name=replay_on_401,json=replayOn401,proto3" json:"replay_on_401,omitempty"`
@@ -92,6 +98,49 @@ func (x *Credential) GetHeader() *Header {
 	return nil
 }
 
+func (x *Credential) GetBasic() *Basic {
+	if x != nil {
+		if x, ok := x.Form.(*Credential_Basic); ok {
+			return x.Basic
+		}
+	}
+	return nil
+}
+
+func (x *Credential) GetQuery() *Query {
+	if x != nil {
+		if x, ok := x.Form.(*Credential_Query); ok {
+			return x.Query
+		}
+	}
+	return nil
+}
+
+func (x *Credential) GetPlaceholder() *Placeholder {
+	if x != nil {
+		if x, ok := x.Form.(*Credential_Placeholder); ok {
+			return x.Placeholder
+		}
+	}
+	return nil
+}
+
+func (x *Credential) GetAws() *AwsSignature {
+	if x != nil {
+		if x, ok := x.Form.(*Credential_Aws); ok {
+			return x.Aws
+		}
+	}
+	return nil
+}
+
+func (x *Credential) GetAllowEcho() bool {
+	if x != nil {
+		return x.AllowEcho
+	}
+	return false
+}
+
 func (x *Credential) GetReplayOn_401() bool {
 	if x != nil {
 		return x.ReplayOn_401
@@ -107,7 +156,31 @@ type Credential_Header struct {
 	Header *Header `protobuf:"bytes,2,opt,name=header,proto3,oneof"`
 }
 
+type Credential_Basic struct {
+	Basic *Basic `protobuf:"bytes,3,opt,name=basic,proto3,oneof"`
+}
+
+type Credential_Query struct {
+	Query *Query `protobuf:"bytes,4,opt,name=query,proto3,oneof"`
+}
+
+type Credential_Placeholder struct {
+	Placeholder *Placeholder `protobuf:"bytes,5,opt,name=placeholder,proto3,oneof"`
+}
+
+type Credential_Aws struct {
+	Aws *AwsSignature `protobuf:"bytes,6,opt,name=aws,proto3,oneof"`
+}
+
 func (*Credential_Header) isCredential_Form() {}
+
+func (*Credential_Basic) isCredential_Form() {}
+
+func (*Credential_Query) isCredential_Form() {}
+
+func (*Credential_Placeholder) isCredential_Form() {}
+
+func (*Credential_Aws) isCredential_Form() {}
 
 type Header struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -162,20 +235,303 @@ func (x *Header) GetPrefix() string {
 	return ""
 }
 
+// Basic sends "Authorization: Basic", with the secret as the password. The password is empty if
+// user_secret is set and the secret is not.
+type Basic struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	User          string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	UserSecret    *v3.SdsSecretConfig    `protobuf:"bytes,2,opt,name=user_secret,json=userSecret,proto3" json:"user_secret,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Basic) Reset() {
+	*x = Basic{}
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Basic) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Basic) ProtoMessage() {}
+
+func (x *Basic) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Basic.ProtoReflect.Descriptor instead.
+func (*Basic) Descriptor() ([]byte, []int) {
+	return file_sendling_injector_v1_credential_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Basic) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Basic) GetUserSecret() *v3.SdsSecretConfig {
+	if x != nil {
+		return x.UserSecret
+	}
+	return nil
+}
+
+// Query sends the secret in a query parameter.
+type Query struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Query) Reset() {
+	*x = Query{}
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Query) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Query) ProtoMessage() {}
+
+func (x *Query) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Query.ProtoReflect.Descriptor instead.
+func (*Query) Descriptor() ([]byte, []int) {
+	return file_sendling_injector_v1_credential_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Query) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+// Placeholder puts the secret in the place of a text that the client sent, in one header or one
+// query parameter. A request without that text goes on as it is.
+type Placeholder struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Text  string                 `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	// Types that are valid to be assigned to Place:
+	//
+	//	*Placeholder_Header
+	//	*Placeholder_Query
+	Place         isPlaceholder_Place `protobuf_oneof:"place"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Placeholder) Reset() {
+	*x = Placeholder{}
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Placeholder) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Placeholder) ProtoMessage() {}
+
+func (x *Placeholder) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Placeholder.ProtoReflect.Descriptor instead.
+func (*Placeholder) Descriptor() ([]byte, []int) {
+	return file_sendling_injector_v1_credential_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Placeholder) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Placeholder) GetPlace() isPlaceholder_Place {
+	if x != nil {
+		return x.Place
+	}
+	return nil
+}
+
+func (x *Placeholder) GetHeader() string {
+	if x != nil {
+		if x, ok := x.Place.(*Placeholder_Header); ok {
+			return x.Header
+		}
+	}
+	return ""
+}
+
+func (x *Placeholder) GetQuery() string {
+	if x != nil {
+		if x, ok := x.Place.(*Placeholder_Query); ok {
+			return x.Query
+		}
+	}
+	return ""
+}
+
+type isPlaceholder_Place interface {
+	isPlaceholder_Place()
+}
+
+type Placeholder_Header struct {
+	// In Basic credentials, the text is looked for in what they encode.
+	Header string `protobuf:"bytes,2,opt,name=header,proto3,oneof"`
+}
+
+type Placeholder_Query struct {
+	Query string `protobuf:"bytes,3,opt,name=query,proto3,oneof"`
+}
+
+func (*Placeholder_Header) isPlaceholder_Place() {}
+
+func (*Placeholder_Query) isPlaceholder_Place() {}
+
+// AwsSignature signs by Signature Version 4, with the secret as the secret access key.
+type AwsSignature struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	AccessKeyId   *v3.SdsSecretConfig    `protobuf:"bytes,1,opt,name=access_key_id,json=accessKeyId,proto3" json:"access_key_id,omitempty"`
+	SessionToken  *v3.SdsSecretConfig    `protobuf:"bytes,2,opt,name=session_token,json=sessionToken,proto3" json:"session_token,omitempty"`
+	Region        string                 `protobuf:"bytes,3,opt,name=region,proto3" json:"region,omitempty"`
+	Service       string                 `protobuf:"bytes,4,opt,name=service,proto3" json:"service,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AwsSignature) Reset() {
+	*x = AwsSignature{}
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AwsSignature) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AwsSignature) ProtoMessage() {}
+
+func (x *AwsSignature) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_injector_v1_credential_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AwsSignature.ProtoReflect.Descriptor instead.
+func (*AwsSignature) Descriptor() ([]byte, []int) {
+	return file_sendling_injector_v1_credential_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AwsSignature) GetAccessKeyId() *v3.SdsSecretConfig {
+	if x != nil {
+		return x.AccessKeyId
+	}
+	return nil
+}
+
+func (x *AwsSignature) GetSessionToken() *v3.SdsSecretConfig {
+	if x != nil {
+		return x.SessionToken
+	}
+	return nil
+}
+
+func (x *AwsSignature) GetRegion() string {
+	if x != nil {
+		return x.Region
+	}
+	return ""
+}
+
+func (x *AwsSignature) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
 var File_sendling_injector_v1_credential_proto protoreflect.FileDescriptor
 
 const file_sendling_injector_v1_credential_proto_rawDesc = "" +
 	"\n" +
-	"%sendling/injector/v1/credential.proto\x12\x14sendling.injector.v1\x1a6envoy/extensions/transport_sockets/tls/v3/secret.proto\"\xc4\x01\n" +
+	"%sendling/injector/v1/credential.proto\x12\x14sendling.injector.v1\x1a6envoy/extensions/transport_sockets/tls/v3/secret.proto\"\xcc\x03\n" +
 	"\n" +
 	"Credential\x12R\n" +
 	"\x06secret\x18\x01 \x01(\v2:.envoy.extensions.transport_sockets.tls.v3.SdsSecretConfigR\x06secret\x126\n" +
-	"\x06header\x18\x02 \x01(\v2\x1c.sendling.injector.v1.HeaderH\x00R\x06header\x12\"\n" +
+	"\x06header\x18\x02 \x01(\v2\x1c.sendling.injector.v1.HeaderH\x00R\x06header\x123\n" +
+	"\x05basic\x18\x03 \x01(\v2\x1b.sendling.injector.v1.BasicH\x00R\x05basic\x123\n" +
+	"\x05query\x18\x04 \x01(\v2\x1b.sendling.injector.v1.QueryH\x00R\x05query\x12E\n" +
+	"\vplaceholder\x18\x05 \x01(\v2!.sendling.injector.v1.PlaceholderH\x00R\vplaceholder\x126\n" +
+	"\x03aws\x18\x06 \x01(\v2\".sendling.injector.v1.AwsSignatureH\x00R\x03aws\x12\x1d\n" +
+	"\n" +
+	"allow_echo\x18\x0e \x01(\bR\tallowEcho\x12\"\n" +
 	"\rreplay_on_401\x18\x0f \x01(\bR\vreplayOn401B\x06\n" +
 	"\x04form\"4\n" +
 	"\x06Header\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
-	"\x06prefix\x18\x02 \x01(\tR\x06prefixB>Z<github.com/sendling/sendling/api/injector/v1;injectorv1b\x06proto3"
+	"\x06prefix\x18\x02 \x01(\tR\x06prefix\"x\n" +
+	"\x05Basic\x12\x12\n" +
+	"\x04user\x18\x01 \x01(\tR\x04user\x12[\n" +
+	"\vuser_secret\x18\x02 \x01(\v2:.envoy.extensions.transport_sockets.tls.v3.SdsSecretConfigR\n" +
+	"userSecret\"\x1b\n" +
+	"\x05Query\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\\\n" +
+	"\vPlaceholder\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\x12\x18\n" +
+	"\x06header\x18\x02 \x01(\tH\x00R\x06header\x12\x16\n" +
+	"\x05query\x18\x03 \x01(\tH\x00R\x05queryB\a\n" +
+	"\x05place\"\x81\x02\n" +
+	"\fAwsSignature\x12^\n" +
+	"\raccess_key_id\x18\x01 \x01(\v2:.envoy.extensions.transport_sockets.tls.v3.SdsSecretConfigR\vaccessKeyId\x12_\n" +
+	"\rsession_token\x18\x02 \x01(\v2:.envoy.extensions.transport_sockets.tls.v3.SdsSecretConfigR\fsessionToken\x12\x16\n" +
+	"\x06region\x18\x03 \x01(\tR\x06region\x12\x18\n" +
+	"\aservice\x18\x04 \x01(\tR\aserviceB>Z<github.com/sendling/sendling/api/injector/v1;injectorv1b\x06proto3"
 
 var (
 	file_sendling_injector_v1_credential_proto_rawDescOnce sync.Once
@@ -189,20 +545,31 @@ func file_sendling_injector_v1_credential_proto_rawDescGZIP() []byte {
 	return file_sendling_injector_v1_credential_proto_rawDescData
 }
 
-var file_sendling_injector_v1_credential_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_sendling_injector_v1_credential_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_sendling_injector_v1_credential_proto_goTypes = []any{
 	(*Credential)(nil),         // 0: sendling.injector.v1.Credential
 	(*Header)(nil),             // 1: sendling.injector.v1.Header
-	(*v3.SdsSecretConfig)(nil), // 2: envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
+	(*Basic)(nil),              // 2: sendling.injector.v1.Basic
+	(*Query)(nil),              // 3: sendling.injector.v1.Query
+	(*Placeholder)(nil),        // 4: sendling.injector.v1.Placeholder
+	(*AwsSignature)(nil),       // 5: sendling.injector.v1.AwsSignature
+	(*v3.SdsSecretConfig)(nil), // 6: envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
 }
 var file_sendling_injector_v1_credential_proto_depIdxs = []int32{
-	2, // 0: sendling.injector.v1.Credential.secret:type_name -> envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
+	6, // 0: sendling.injector.v1.Credential.secret:type_name -> envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
 	1, // 1: sendling.injector.v1.Credential.header:type_name -> sendling.injector.v1.Header
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	2, // 2: sendling.injector.v1.Credential.basic:type_name -> sendling.injector.v1.Basic
+	3, // 3: sendling.injector.v1.Credential.query:type_name -> sendling.injector.v1.Query
+	4, // 4: sendling.injector.v1.Credential.placeholder:type_name -> sendling.injector.v1.Placeholder
+	5, // 5: sendling.injector.v1.Credential.aws:type_name -> sendling.injector.v1.AwsSignature
+	6, // 6: sendling.injector.v1.Basic.user_secret:type_name -> envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
+	6, // 7: sendling.injector.v1.AwsSignature.access_key_id:type_name -> envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
+	6, // 8: sendling.injector.v1.AwsSignature.session_token:type_name -> envoy.extensions.transport_sockets.tls.v3.SdsSecretConfig
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_sendling_injector_v1_credential_proto_init() }
@@ -212,6 +579,14 @@ func file_sendling_injector_v1_credential_proto_init() {
 	}
 	file_sendling_injector_v1_credential_proto_msgTypes[0].OneofWrappers = []any{
 		(*Credential_Header)(nil),
+		(*Credential_Basic)(nil),
+		(*Credential_Query)(nil),
+		(*Credential_Placeholder)(nil),
+		(*Credential_Aws)(nil),
+	}
+	file_sendling_injector_v1_credential_proto_msgTypes[4].OneofWrappers = []any{
+		(*Placeholder_Header)(nil),
+		(*Placeholder_Query)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -219,7 +594,7 @@ func file_sendling_injector_v1_credential_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sendling_injector_v1_credential_proto_rawDesc), len(file_sendling_injector_v1_credential_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
