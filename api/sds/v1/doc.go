@@ -1,0 +1,2 @@
+// Package sdsv1 holds the configuration of the token server.
+package sdsv1

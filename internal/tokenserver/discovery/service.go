@@ -1,0 +1,151 @@
+// Package discovery serves secrets by SDS and ADS: state-of-the-world, delta and fetch.
+package discovery
+
+import (
+	"context"
+	"crypto/tls"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+
+	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/telemetry/logging"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/tokenserver/access"
+	"github.com/sendling/sendling/internal/tokenserver/endpoint"
+)
+
+const (
+	// maxRequestSize has room for the list of extensions in Envoy's node.
+	maxRequestSize          = 1 << 20
+	maxHeaderSize           = 64 << 10
+	maxStreamsPerConnection = 10_000
+	handshakeTimeout        = 10 * time.Second
+)
+
+// Service answers the streams of every listener.
+type Service struct {
+	door     *access.Door
+	log      *slog.Logger
+	empties  empties
+	stopping <-chan struct{}
+	readers  sync.WaitGroup
+
+	pushes, emptied, rejections *stats.Counter
+	rejectionLog                logging.Throttle
+}
+
+// NewService returns a service whose streams end, with nothing withdrawn, when stopping is closed.
+func NewService(door *access.Door, log *slog.Logger, scope stats.Scope, stopping <-chan struct{}) (*Service, error) {
+	empties, err := newEmpties()
+	return &Service{
+		door: door, log: log, empties: empties, stopping: stopping,
+		pushes: scope.Counter("pushes"), emptied: scope.Counter("withdrawals"), rejections: scope.Counter("rejections"),
+	}, err
+}
+
+// Wait returns when nothing of the service runs. Its servers must have stopped.
+func (s *Service) Wait() { s.readers.Wait() }
+
+// NewServer returns the server of one endpoint. secured is nil unless that has TLS.
+func (s *Service) NewServer(at endpoint.Endpoint, secured *tls.Config) *grpc.Server {
+	transport := insecure.NewCredentials()
+	if secured != nil {
+		transport = credentials.NewTLS(secured)
+	}
+	server := grpc.NewServer(
+		grpc.Creds(attesting{transport, at}), grpc.ConnectionTimeout(handshakeTimeout), grpc.WaitForHandlers(true),
+		grpc.MaxRecvMsgSize(maxRequestSize), grpc.MaxHeaderListSize(maxHeaderSize), grpc.MaxConcurrentStreams(maxStreamsPerConnection),
+		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: time.Minute, Time: time.Minute}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
+	)
+	secretv3.RegisterSecretDiscoveryServiceServer(server, s)
+	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, s)
+	return server
+}
+
+// StreamSecrets implements SDS.
+func (s *Service) StreamSecrets(stream secretv3.SecretDiscoveryService_StreamSecretsServer) error {
+	return serveStream(stream.Context(), s, worldWire{stream}, false)
+}
+
+// DeltaSecrets implements SDS.
+func (s *Service) DeltaSecrets(stream secretv3.SecretDiscoveryService_DeltaSecretsServer) error {
+	return serveStream(stream.Context(), s, deltaWire{stream}, false)
+}
+
+// StreamAggregatedResources implements ADS. Requests for other types get no answer.
+func (s *Service) StreamAggregatedResources(stream discoveryv3.AggregatedDiscoveryService_StreamAggregatedResourcesServer) error {
+	return serveStream(stream.Context(), s, worldWire{stream}, true)
+}
+
+// DeltaAggregatedResources implements ADS. Requests for other types get no answer.
+func (s *Service) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscoveryService_DeltaAggregatedResourcesServer) error {
+	return serveStream(stream.Context(), s, deltaWire{stream}, true)
+}
+
+// FetchSecrets implements SDS.
+func (s *Service) FetchSecrets(ctx context.Context, req *discoveryv3.DiscoveryRequest) (*discoveryv3.DiscoveryResponse, error) {
+	v, err := s.admit(ctx)
+	if v != nil {
+		defer v.caller.Leave()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := checkType(req.GetTypeUrl()); err != nil {
+		return nil, err
+	}
+	all := newSubscriptions(v.caller, s.empties)
+	defer all.close()
+	if _, err := (worldWire{}).subscribe(all, req); err != nil {
+		return nil, err
+	}
+	if err := all.authorise(true); err != nil {
+		return nil, err
+	}
+	if err := s.awaitSources(ctx, v, all); err != nil {
+		return nil, err
+	}
+	emptied, values := all.withdrawals(source.Text, source.Bundle, source.Certificate), all.values()
+	s.emptied.Add(uint64(len(emptied)))
+	s.pushes.Add(uint64(len(values)))
+	// A name that has changed its kind is in both lists, and may appear only once.
+	emptied = slices.DeleteFunc(emptied, func(u update) bool { return all.byName[u.name].sent != nil })
+	withTTL := worldWire{}.ttlSupported(req.GetNode().GetClientFeatures())
+	return worldResponse(all, response{updates: append(values, emptied...), withTTL: withTTL}), nil
+}
+
+func (s *Service) awaitSources(ctx context.Context, v *visit, all *subscriptions) error {
+	for limit := time.After(access.Patience); all.pending() && limit != nil; {
+		select {
+		case <-all.changed:
+		case <-limit:
+			limit = nil
+		case <-v.caller.Superseded():
+			if err := v.caller.Verify(ctx); err != nil {
+				return v.explain(err)
+			}
+			if err := all.authorise(true); err != nil {
+				return err
+			}
+		case <-ctx.Done():
+			return status.FromContextError(ctx.Err()).Err()
+		case <-s.stopping:
+			return errStopping
+		}
+	}
+	if v.expired() {
+		return v.lapse()
+	}
+	return nil
+}

@@ -1,0 +1,283 @@
+package discovery
+
+import (
+	"context"
+	"errors"
+	"io"
+	"strconv"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/tokenserver/identity"
+)
+
+const (
+	// lateAnswer is the delay after which a client is taken to have started a time to live too late.
+	lateAnswer = 500 * time.Millisecond
+	// reviewInterval is how soon a stream ends after Kubernetes has revoked its token, as it does with a Pod's.
+	reviewInterval = 5 * time.Minute
+	// farewellPatience is how long a caller with a bad credential has to say what it holds.
+	farewellPatience    = time.Second
+	rejectionLogSpacing = time.Second
+	maxLoggedText       = 512
+)
+
+var errStopping = status.Error(codes.Unavailable, "the token server is stopping")
+
+// stream serves one client. Only its own goroutine ever waits for that client.
+type stream[Request request] struct {
+	*Service
+	*visit
+	wire       wire[Request]
+	aggregated bool
+	all        *subscriptions
+	requests   chan Request
+	broken     chan error
+
+	started, withTTL bool
+	responses        uint64
+	// awaited is the nonce of the last response, until the client has answered it. New values wait
+	// for that, so that a slow client gets the latest rather than a backlog.
+	awaited string
+	sentAt  time.Time
+	// timed lists the names that were last sent with a time to live, unless that was a correction.
+	timed []string
+}
+
+func serveStream[Request request](ctx context.Context, service *Service, w wire[Request], aggregated bool) error {
+	v, refusal := service.admit(ctx)
+	if v == nil {
+		return refusal
+	}
+	defer v.caller.Leave()
+	s := &stream[Request]{
+		Service: service, visit: v, wire: w, aggregated: aggregated, all: newSubscriptions(v.caller, service.empties),
+		requests: make(chan Request), broken: make(chan error, 1),
+	}
+	defer s.all.close()
+	service.readers.Go(func() { s.read(ctx) })
+	if refusal != nil {
+		return s.turnAway(refusal)
+	}
+	if err := s.run(ctx); !errors.Is(err, io.EOF) {
+		return err
+	}
+	return nil
+}
+
+func (s *stream[Request]) read(ctx context.Context) {
+	for {
+		req, err := s.wire.Recv()
+		if err != nil {
+			s.broken <- err
+			return
+		}
+		select {
+		case s.requests <- req:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// turnAway first empties whatever the client says that it holds.
+func (s *stream[Request]) turnAway(refusal error) error {
+	for limit := time.After(farewellPatience); ; {
+		select {
+		case req := <-s.requests:
+			if s.aggregated && req.GetTypeUrl() != secretType {
+				continue
+			}
+			if s.take(req) == nil {
+				_ = s.withdraw()
+			}
+		case <-s.broken:
+		case <-limit:
+		case <-s.stopping:
+		}
+		return refusal
+	}
+}
+
+func (s *stream[Request]) run(ctx context.Context) error {
+	trustChanged := make(chan struct{}, 1)
+	stopTrust := s.caller.WakeOnTrustChange(trustChanged)
+	defer func() { stopTrust() }()
+	var reviews <-chan time.Time
+	if s.caller.Identity().ServiceAccount != "" {
+		reviews = time.Tick(reviewInterval)
+	}
+	alarm := time.NewTimer(0)
+	defer alarm.Stop()
+	for {
+		var err error
+		select {
+		case req := <-s.requests:
+			err = s.take(req)
+		case <-s.all.changed:
+		case <-alarm.C:
+		case <-s.caller.Superseded():
+			stopTrust()
+			err = s.reconsider(ctx)
+			stopTrust = s.caller.WakeOnTrustChange(trustChanged)
+		case <-trustChanged:
+			err = s.recheck(ctx)
+		case <-reviews:
+			err = s.recheck(ctx)
+		case err = <-s.broken:
+		case <-ctx.Done():
+			err = status.FromContextError(ctx.Err()).Err()
+		case <-s.stopping:
+			err = errStopping
+		}
+		now := time.Now()
+		if err == nil {
+			err = s.push()
+		}
+		if err != nil {
+			return err
+		}
+		if next := earlier(s.all.nextExpiry(now), s.caller.Identity().Expires); next.IsZero() {
+			alarm.Stop()
+		} else {
+			alarm.Reset(time.Until(next))
+		}
+	}
+}
+
+func (s *stream[Request]) take(req Request) error {
+	if !s.started {
+		s.started, s.withTTL = true, s.wire.ttlSupported(req.GetNode().GetClientFeatures())
+	}
+	if s.aggregated && req.GetTypeUrl() != secretType {
+		return nil
+	}
+	if err := checkType(req.GetTypeUrl()); err != nil {
+		return err
+	}
+	if detail := req.GetErrorDetail(); detail != nil {
+		s.rejections.Inc()
+		if s.rejectionLog.Allow(rejectionLogSpacing) {
+			s.log.Warn("a client rejected a secret", "caller", s.caller.Identity(), "error", s.all.scrub(detail.GetMessage()))
+		}
+	}
+	if s.awaited != "" && req.GetResponseNonce() == s.awaited {
+		s.awaited = ""
+		if req.GetErrorDetail() != nil || time.Since(s.sentAt) < lateAnswer {
+			s.timed = nil
+		}
+	}
+	asks, err := s.wire.subscribe(s.all, req)
+	if err != nil || !asks {
+		return err
+	}
+	s.awaited = ""
+	return s.all.authorise(false)
+}
+
+// reconsider applies a new policy.
+func (s *stream[Request]) reconsider(ctx context.Context) error {
+	if s.expired() {
+		return s.lapse()
+	}
+	refusal := s.caller.Verify(ctx)
+	err := s.all.authorise(true)
+	if refusal != nil {
+		err = s.explain(refusal)
+	}
+	if err != nil {
+		_ = s.withdraw()
+	}
+	return err
+}
+
+// recheck ends a stream whose credential has stopped being good. The client keeps its secrets,
+// since it may have a better credential by now. If not, it is told when it comes back.
+func (s *stream[Request]) recheck(ctx context.Context) error {
+	if s.superseded() {
+		return nil
+	}
+	before := s.caller.Superseded()
+	refusal := s.caller.Verify(ctx)
+	if refusal != nil && (!errors.Is(refusal, identity.ErrUnavailable) || before != s.caller.Superseded()) {
+		return s.explain(refusal)
+	}
+	return s.all.authorise(true)
+}
+
+func (s *stream[Request]) superseded() bool { return isClosed(s.caller.Superseded()) }
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s *stream[Request]) push() error {
+	switch {
+	case isClosed(s.stopping):
+		return errStopping
+	case s.expired():
+		return s.lapse()
+	case s.superseded():
+		// Nothing is sent on the word of an old policy.
+		return nil
+	}
+	ready := s.awaited == ""
+	if err := s.withdraw(); err != nil || !ready {
+		return err
+	}
+	// A client that was slow to read a time to live has made it longer, and so gets it once more.
+	corrected := make(map[string]bool, len(s.timed))
+	for _, name := range s.timed {
+		if sub := s.all.byName[name]; sub != nil && sub.entry != nil {
+			if value, _ := sub.entry.Load(); value == sub.sent {
+				sub.sent, corrected[name] = nil, true
+			}
+		}
+	}
+	s.timed = nil
+	updates := s.all.values()
+	for _, u := range updates {
+		if s.withTTL && !u.expires.IsZero() && !corrected[u.name] {
+			s.timed = append(s.timed, u.name)
+		}
+	}
+	s.pushes.Add(uint64(len(updates)))
+	return s.respond(updates, s.all.refusals())
+}
+
+// withdraw waits for no answer. Clients reject an empty certificate, and with it the rest of its
+// response, so certificates go by themselves.
+func (s *stream[Request]) withdraw() error {
+	for _, kinds := range [][]source.Kind{{source.Text, source.Bundle}, {source.Certificate}} {
+		updates := s.all.withdrawals(kinds...)
+		s.emptied.Add(uint64(len(updates)))
+		if err := s.respond(updates, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stream[Request]) respond(updates []update, refused []string) error {
+	nonce, now := strconv.FormatUint(s.responses+1, 10), time.Now()
+	sent, err := s.wire.send(s.all, response{nonce: nonce, updates: updates, refused: refused, withTTL: s.withTTL})
+	if sent {
+		s.responses, s.awaited, s.sentAt = s.responses+1, nonce, now
+	}
+	return err
+}
+
+func checkType(url string) error {
+	if url != "" && url != secretType {
+		return status.Error(codes.InvalidArgument, "only secrets are served here; ask for "+secretType)
+	}
+	return nil
+}

@@ -1,0 +1,68 @@
+package identity
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/sendling/sendling/internal/secret/tokentext"
+)
+
+// Verifier judges evidence by one configuration. It is safe for concurrent use.
+type Verifier struct {
+	// ClientCAs are by listener.
+	ClientCAs map[string]*ClientCA
+	Providers map[string]*Provider
+	// Review returns the NAMESPACE/NAME of a token's service account. It is nil if no tokens are reviewed.
+	Review func(ctx context.Context, token string) (string, error)
+}
+
+// Verify fails if any credential that it has the means to judge is bad, and ignores the others.
+// Its errors quote no token.
+func (v *Verifier) Verify(ctx context.Context, shown Evidence) (Identity, error) {
+	id := Identity{Process: shown.Process}
+	if ca := v.ClientCAs[shown.Listener]; ca != nil && len(shown.Chain) > 0 {
+		if err := ca.verify(shown.Chain, &id); err != nil {
+			return id, &CertificateError{err}
+		}
+	}
+	if shown.Bearer != "" && (len(v.Providers) > 0 || v.Review != nil) {
+		if err := v.verifyBearer(ctx, shown.Bearer, &id); err != nil {
+			return id, fmt.Errorf("bearer token: %w", err)
+		}
+	}
+	return id, nil
+}
+
+func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity) error {
+	var refusals []error
+	for name, provider := range v.Providers {
+		claims, err := provider.verify(ctx, token)
+		if err == nil {
+			if id.Claims == nil {
+				id.Claims = make(map[string]jwt.MapClaims)
+			}
+			id.Claims[name] = claims
+		} else if !errors.Is(err, errOtherIssuer) {
+			refusals = append(refusals, fmt.Errorf("provider %q: %w", name, err))
+		}
+	}
+	// Another issuer's token is not shown to Kubernetes.
+	if id.Claims == nil && v.Review != nil {
+		account, err := v.Review(ctx, token)
+		if err != nil {
+			refusals = append(refusals, err)
+		}
+		id.ServiceAccount = account
+	}
+	switch {
+	case id.Claims != nil || id.ServiceAccount != "":
+		id.endBy(tokentext.Expiry(token))
+		return nil
+	case refusals == nil:
+		return errOtherIssuer
+	}
+	return errors.Join(refusals...)
+}
