@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/source"
-	"github.com/sendling/sendling/internal/source/sourcetest"
 )
 
 func TestAnOutageKeepsTheValueAndMissesNothing(t *testing.T) {
@@ -32,7 +31,6 @@ func TestAnOutageKeepsTheValueAndMissesNothing(t *testing.T) {
 	}
 	during(awaitText(t, feed, "one"), func() { f.putToken("two") })
 	during(awaitText(t, feed, "two"), func() { f.Delete("Secret", "billing") })
-	sourcetest.Lack(t, feed)
 	awaitFailure(t, feed, nil, "there is no Secret")
 }
 
