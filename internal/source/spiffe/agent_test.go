@@ -37,6 +37,8 @@ type agent struct {
 type agentState struct {
 	// refusal, if set, ends every call.
 	refusal error
+	// silent leaves a stream without a message.
+	silent bool
 	// ids may have JWT-SVIDs, which last for life. With ignoresID, the first is given whichever is asked for.
 	ids       []string
 	life      time.Duration
@@ -117,6 +119,10 @@ func push[Reply any](a *agent, stream grpc.ServerStreamingServer[Reply], reply f
 		state, changed, err := a.admit(stream.Context())
 		if err != nil {
 			return err
+		}
+		if state.silent {
+			<-stream.Context().Done()
+			return nil
 		}
 		if err := stream.Send(reply(state)); err != nil {
 			return err

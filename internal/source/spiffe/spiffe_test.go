@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/sourcetest"
 	"github.com/sendling/sendling/internal/source/spiffe"
@@ -169,6 +170,16 @@ func TestCertificateFollowsTheAgent(t *testing.T) {
 	wantError(t, sourcetest.Lack(t, feed), "no identity issued")
 }
 
+func TestASilentAgentIsAskedAgain(t *testing.T) {
+	t.Parallel()
+	a := startAgent(t, agentState{silent: true})
+	feed := a.run("spiffe_certificate: {}")
+	wantError(t, sourcetest.Lack(t, feed), "has sent nothing")
+	mine := svid(t, must(devca.New("prod"))(t), web)
+	a.set(agentState{svids: []*workload.X509SVID{mine}})
+	wantSVID(t, sourcetest.Next(t, feed, nil), mine)
+}
+
 func TestCertificateBringsOnlyItsOwnDomainsRoots(t *testing.T) {
 	t.Parallel()
 	prod, partner := must(devca.New("prod"))(t), must(devca.New("partner"))(t)
@@ -215,7 +226,11 @@ func TestKeySetVerifiesTheAgentsTokens(t *testing.T) {
 		t.Fatalf("the key set is %s (%v)", keys.Text(), err)
 	}
 	token := sourcetest.Next(t, a.run("spiffe_jwt: {audiences: [billing]}"), nil)
-	must(jwt.Parse(token.Text(), func(*jwt.Token) (any, error) { return set.Keys[0].Key, nil }))(t)
+	var candidates jwt.VerificationKeySet
+	for key := range must(jwks.Parse([]byte(keys.Text()), nil))(t).Candidates("ES256", "one") {
+		candidates.Keys = append(candidates.Keys, key)
+	}
+	must(jwt.Parse(token.Text(), func(*jwt.Token) (any, error) { return candidates, nil }))(t)
 
 	publish("spiffe://prod", "one", "two")
 	if text := sourcetest.Next(t, feed, keys).Text(); !strings.Contains(text, `"two"`) {
