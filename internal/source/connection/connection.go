@@ -4,6 +4,8 @@ package connection
 
 import (
 	"cmp"
+	"context"
+	"net"
 	"strings"
 	"sync"
 	"time"
@@ -13,6 +15,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/fetch"
+	sockets "github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -40,6 +43,7 @@ type Settings struct {
 	ServerName     string
 	Timeout        time.Duration
 	AllowPlaintext bool
+	PacketMark     uint32
 }
 
 // Connection is a way to a server. It is safe for concurrent use, and holds nothing that
@@ -75,6 +79,8 @@ func Compile(c source.Context, cfg *secretsv1.Connection) *Connection {
 	case hasTLS(conn.settings) || cfg.GetAllowPlaintext():
 		at.Fail("the cluster's transport_socket decides on TLS",
 			"remove either cluster, or ca, client_certificate, server_name and allow_plaintext")
+	case cfg.GetPacketMark() != 0:
+		at.Fail("the cluster's upstream_bind_config decides on the mark", "remove either cluster or packet_mark")
 	default:
 		c.Clusters().Expect(at.Scope, cfg.GetCluster())
 		at.Need(cfg.GetCluster())
@@ -86,6 +92,7 @@ func Compile(c source.Context, cfg *secretsv1.Connection) *Connection {
 // CompileSettings is [Compile] for a caller that has defaults of its own to add. It passes over cluster.
 func CompileSettings(c source.Context, cfg *secretsv1.Connection) Settings {
 	settings := Settings{ServerName: cfg.GetServerName(), Timeout: cfg.GetTimeout().AsDuration(), AllowPlaintext: cfg.GetAllowPlaintext()}
+	settings.PacketMark = cfg.GetPacketMark()
 	if cfg.GetCa() != nil {
 		settings.CA = c.Field("ca").Bundle(cfg.GetCa())
 	}
@@ -116,6 +123,11 @@ func hasTLS(settings Settings) bool {
 
 // Timeout returns the time that one call may take.
 func (c *Connection) Timeout() time.Duration { return c.settings.Timeout }
+
+// Dial opens a socket that carries the packet mark.
+func (c *Connection) Dial(ctx context.Context, network, address string) (net.Conn, error) {
+	return sockets.MarkedDialer(c.settings.PacketMark).DialContext(ctx, network, address)
+}
 
 // Close closes each socket once no request uses it. No further request can be made.
 func (c *Connection) Close() {

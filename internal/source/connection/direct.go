@@ -33,7 +33,7 @@ func (c *Connection) newGeneration(m material) (*generation, error) {
 		ctx, cancel := context.WithTimeout(ctx, c.Timeout())
 		defer cancel()
 		defer context.AfterFunc(life, cancel)()
-		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		conn, err := c.Dial(ctx, network, address)
 		if err != nil {
 			return nil, err
 		}
