@@ -12,6 +12,7 @@ import (
 
 	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/warmup"
 )
 
@@ -27,6 +28,7 @@ func (c *Cluster) compileInline(s compile.Scope, cfg *clusterv3.Cluster) {
 	watcher := dns.Compile(s, cfg, c.connector.log, c.stats.scope)
 	a := c.compileAssignment(at, cfg.GetLoadAssignment(), watcher != nil)
 	if watcher != nil {
+		watcher.Mark(socket.MarkAmong(c.connector.binding.options))
 		if c.members.logical = watcher.Logical; watcher.Logical && len(a.targets) != 1 {
 			at.Field("endpoints").Failf("list one, or use STRICT_DNS", "a LOGICAL_DNS cluster takes one endpoint, not %d", len(a.targets))
 		}

@@ -679,7 +679,9 @@ type Connection struct {
 	// Allows a secret to be sent to an http:// URL that is not a loopback address.
 	AllowPlaintext bool `protobuf:"varint,5,opt,name=allow_plaintext,json=allowPlaintext,proto3" json:"allow_plaintext,omitempty"`
 	// In the proxy: send through this cluster, whose TLS then takes the place of the fields above.
-	Cluster       string `protobuf:"bytes,6,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	Cluster string `protobuf:"bytes,6,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// SO_MARK for its sockets and its DNS queries, by which firewall rules can leave them alone.
+	PacketMark    uint32 `protobuf:"varint,7,opt,name=packet_mark,json=packetMark,proto3" json:"packet_mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -754,6 +756,13 @@ func (x *Connection) GetCluster() string {
 		return x.Cluster
 	}
 	return ""
+}
+
+func (x *Connection) GetPacketMark() uint32 {
+	if x != nil {
+		return x.PacketMark
+	}
+	return 0
 }
 
 // TokenUrl gives what a GET returns, in the style of a metadata server.
@@ -2516,7 +2525,7 @@ type IstioCa struct {
 	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
 	// Each call presents a valid token if there is one, and the issued certificate while that is valid.
 	Token *Source `protobuf:"bytes,2,opt,name=token,proto3" json:"token,omitempty"`
-	// ca, server_name and timeout apply.
+	// ca, server_name, timeout and packet_mark apply.
 	Connection *Connection `protobuf:"bytes,3,opt,name=connection,proto3" json:"connection,omitempty"`
 	// The default is "Kubernetes".
 	ClusterId string `protobuf:"bytes,4,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
@@ -2527,7 +2536,9 @@ type IstioCa struct {
 	// A folder in which the certificate and its key survive a restart.
 	StateDirectory string `protobuf:"bytes,7,opt,name=state_directory,json=stateDirectory,proto3" json:"state_directory,omitempty"`
 	// If set, a certificate for any other SPIFFE ID is refused. * stands for the trust domain.
-	Identity      string `protobuf:"bytes,8,opt,name=identity,proto3" json:"identity,omitempty"`
+	Identity string `protobuf:"bytes,8,opt,name=identity,proto3" json:"identity,omitempty"`
+	// Further gRPC metadata whose values are secrets.
+	SecretHeaders map[string]*Source `protobuf:"bytes,9,rep,name=secret_headers,json=secretHeaders,proto3" json:"secret_headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2618,6 +2629,13 @@ func (x *IstioCa) GetIdentity() string {
 	return ""
 }
 
+func (x *IstioCa) GetSecretHeaders() map[string]*Source {
+	if x != nil {
+		return x.SecretHeaders
+	}
+	return nil
+}
+
 var File_sendling_secrets_v1_source_proto protoreflect.FileDescriptor
 
 const file_sendling_secrets_v1_source_proto_rawDesc = "" +
@@ -2669,7 +2687,7 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\x03run\x18\x01 \x03(\tR\x03run\x123\n" +
 	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x1d\n" +
 	"\n" +
-	"json_field\x18\x03 \x01(\tR\tjsonField\"\x9e\x02\n" +
+	"json_field\x18\x03 \x01(\tR\tjsonField\"\xbf\x02\n" +
 	"\n" +
 	"Connection\x12+\n" +
 	"\x02ca\x18\x01 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x02ca\x12J\n" +
@@ -2678,7 +2696,9 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"serverName\x123\n" +
 	"\atimeout\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12'\n" +
 	"\x0fallow_plaintext\x18\x05 \x01(\bR\x0eallowPlaintext\x12\x18\n" +
-	"\acluster\x18\x06 \x01(\tR\acluster\"\xeb\x03\n" +
+	"\acluster\x18\x06 \x01(\tR\acluster\x12\x1f\n" +
+	"\vpacket_mark\x18\a \x01(\rR\n" +
+	"packetMark\"\xeb\x03\n" +
 	"\bTokenUrl\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12D\n" +
 	"\aheaders\x18\x02 \x03(\v2*.sendling.secrets.v1.TokenUrl.HeadersEntryR\aheaders\x12W\n" +
@@ -2849,7 +2869,7 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\x03api\x18\x02 \x01(\v2\".sendling.secrets.v1.KubernetesApiR\x03api\"i\n" +
 	"\aKeyPair\x12/\n" +
 	"\x04cert\x18\x01 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x04cert\x12-\n" +
-	"\x03key\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x03key\"\xb3\x03\n" +
+	"\x03key\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x03key\"\xea\x04\n" +
 	"\aIstioCa\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x121\n" +
 	"\x05token\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05token\x12?\n" +
@@ -2861,10 +2881,14 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\aheaders\x18\x05 \x03(\v2).sendling.secrets.v1.IstioCa.HeadersEntryR\aheaders\x125\n" +
 	"\blifetime\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\blifetime\x12'\n" +
 	"\x0fstate_directory\x18\a \x01(\tR\x0estateDirectory\x12\x1a\n" +
-	"\bidentity\x18\b \x01(\tR\bidentity\x1a:\n" +
+	"\bidentity\x18\b \x01(\tR\bidentity\x12V\n" +
+	"\x0esecret_headers\x18\t \x03(\v2/.sendling.secrets.v1.IstioCa.SecretHeadersEntryR\rsecretHeaders\x1a:\n" +
 	"\fHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B<Z:github.com/sendling/sendling/api/secrets/v1;secretsv1b\x06proto3"
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a]\n" +
+	"\x12SecretHeadersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
+	"\x05value\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05value:\x028\x01B<Z:github.com/sendling/sendling/api/secrets/v1;secretsv1b\x06proto3"
 
 var (
 	file_sendling_secrets_v1_source_proto_rawDescOnce sync.Once
@@ -2878,7 +2902,7 @@ func file_sendling_secrets_v1_source_proto_rawDescGZIP() []byte {
 	return file_sendling_secrets_v1_source_proto_rawDescData
 }
 
-var file_sendling_secrets_v1_source_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_sendling_secrets_v1_source_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_sendling_secrets_v1_source_proto_goTypes = []any{
 	(*Sources)(nil),              // 0: sendling.secrets.v1.Sources
 	(*Source)(nil),               // 1: sendling.secrets.v1.Source
@@ -2915,7 +2939,8 @@ var file_sendling_secrets_v1_source_proto_goTypes = []any{
 	nil,                          // 32: sendling.secrets.v1.TokenExchange.ParamsEntry
 	nil,                          // 33: sendling.secrets.v1.GitHubApp.PermissionsEntry
 	nil,                          // 34: sendling.secrets.v1.IstioCa.HeadersEntry
-	(*durationpb.Duration)(nil),  // 35: google.protobuf.Duration
+	nil,                          // 35: sendling.secrets.v1.IstioCa.SecretHeadersEntry
+	(*durationpb.Duration)(nil),  // 36: google.protobuf.Duration
 }
 var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
 	27, // 0: sendling.secrets.v1.Sources.secrets:type_name -> sendling.secrets.v1.Sources.SecretsEntry
@@ -2941,12 +2966,12 @@ var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
 	25, // 20: sendling.secrets.v1.Source.certificate:type_name -> sendling.secrets.v1.KeyPair
 	1,  // 21: sendling.secrets.v1.Source.ca_bundle:type_name -> sendling.secrets.v1.Source
 	26, // 22: sendling.secrets.v1.Source.istio_ca:type_name -> sendling.secrets.v1.IstioCa
-	35, // 23: sendling.secrets.v1.Source.refresh:type_name -> google.protobuf.Duration
+	36, // 23: sendling.secrets.v1.Source.refresh:type_name -> google.protobuf.Duration
 	1,  // 24: sendling.secrets.v1.Alternatives.sources:type_name -> sendling.secrets.v1.Source
-	35, // 25: sendling.secrets.v1.Command.timeout:type_name -> google.protobuf.Duration
+	36, // 25: sendling.secrets.v1.Command.timeout:type_name -> google.protobuf.Duration
 	1,  // 26: sendling.secrets.v1.Connection.ca:type_name -> sendling.secrets.v1.Source
 	1,  // 27: sendling.secrets.v1.Connection.client_certificate:type_name -> sendling.secrets.v1.Source
-	35, // 28: sendling.secrets.v1.Connection.timeout:type_name -> google.protobuf.Duration
+	36, // 28: sendling.secrets.v1.Connection.timeout:type_name -> google.protobuf.Duration
 	28, // 29: sendling.secrets.v1.TokenUrl.headers:type_name -> sendling.secrets.v1.TokenUrl.HeadersEntry
 	29, // 30: sendling.secrets.v1.TokenUrl.secret_headers:type_name -> sendling.secrets.v1.TokenUrl.SecretHeadersEntry
 	1,  // 31: sendling.secrets.v1.TokenUrl.bearer:type_name -> sendling.secrets.v1.Source
@@ -2980,7 +3005,7 @@ var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
 	1,  // 59: sendling.secrets.v1.VaultLogin.jwt:type_name -> sendling.secrets.v1.Source
 	1,  // 60: sendling.secrets.v1.KubernetesApi.token:type_name -> sendling.secrets.v1.Source
 	4,  // 61: sendling.secrets.v1.KubernetesApi.connection:type_name -> sendling.secrets.v1.Connection
-	35, // 62: sendling.secrets.v1.KubernetesToken.lifetime:type_name -> google.protobuf.Duration
+	36, // 62: sendling.secrets.v1.KubernetesToken.lifetime:type_name -> google.protobuf.Duration
 	21, // 63: sendling.secrets.v1.KubernetesToken.api:type_name -> sendling.secrets.v1.KubernetesApi
 	21, // 64: sendling.secrets.v1.KubernetesKey.api:type_name -> sendling.secrets.v1.KubernetesApi
 	21, // 65: sendling.secrets.v1.KubernetesTls.api:type_name -> sendling.secrets.v1.KubernetesApi
@@ -2989,14 +3014,16 @@ var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
 	1,  // 68: sendling.secrets.v1.IstioCa.token:type_name -> sendling.secrets.v1.Source
 	4,  // 69: sendling.secrets.v1.IstioCa.connection:type_name -> sendling.secrets.v1.Connection
 	34, // 70: sendling.secrets.v1.IstioCa.headers:type_name -> sendling.secrets.v1.IstioCa.HeadersEntry
-	35, // 71: sendling.secrets.v1.IstioCa.lifetime:type_name -> google.protobuf.Duration
-	1,  // 72: sendling.secrets.v1.Sources.SecretsEntry.value:type_name -> sendling.secrets.v1.Source
-	1,  // 73: sendling.secrets.v1.TokenUrl.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
-	74, // [74:74] is the sub-list for method output_type
-	74, // [74:74] is the sub-list for method input_type
-	74, // [74:74] is the sub-list for extension type_name
-	74, // [74:74] is the sub-list for extension extendee
-	0,  // [0:74] is the sub-list for field type_name
+	36, // 71: sendling.secrets.v1.IstioCa.lifetime:type_name -> google.protobuf.Duration
+	35, // 72: sendling.secrets.v1.IstioCa.secret_headers:type_name -> sendling.secrets.v1.IstioCa.SecretHeadersEntry
+	1,  // 73: sendling.secrets.v1.Sources.SecretsEntry.value:type_name -> sendling.secrets.v1.Source
+	1,  // 74: sendling.secrets.v1.TokenUrl.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
+	1,  // 75: sendling.secrets.v1.IstioCa.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
+	76, // [76:76] is the sub-list for method output_type
+	76, // [76:76] is the sub-list for method input_type
+	76, // [76:76] is the sub-list for extension type_name
+	76, // [76:76] is the sub-list for extension extendee
+	0,  // [0:76] is the sub-list for field type_name
 }
 
 func init() { file_sendling_secrets_v1_source_proto_init() }
@@ -3050,7 +3077,7 @@ func file_sendling_secrets_v1_source_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sendling_secrets_v1_source_proto_rawDesc), len(file_sendling_secrets_v1_source_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   35,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	wire "github.com/miekg/dns"
+
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // udpSize is the largest reply that we ask for over UDP, chosen not to be fragmented.
@@ -27,6 +29,7 @@ type client struct {
 	noSearch   bool
 	timeout    time.Duration
 	tries      int
+	control    socket.Control
 }
 
 func newClient() *client {
@@ -125,7 +128,7 @@ func (c *client) ask(ctx context.Context, servers []string, name string, v versi
 }
 
 func (c *client) exchange(ctx context.Context, server string, query *wire.Msg, tcp bool) (*wire.Msg, error) {
-	transport := wire.Client{Net: "udp", Timeout: c.timeout}
+	transport := wire.Client{Net: "udp", Timeout: c.timeout, Dialer: &net.Dialer{Timeout: c.timeout, Control: c.control}}
 	if tcp {
 		transport.Net = "tcp"
 	}

@@ -2,11 +2,14 @@
 package dns
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"time"
+
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // family says which of a name's addresses are wanted.
@@ -78,11 +81,13 @@ func resolve(ctx context.Context, r resolver, name string, f family) (answer, er
 }
 
 // systemResolver resolves names as other programs on the machine do. It learns no TTLs.
-type systemResolver struct{}
+type systemResolver struct{ mark uint32 }
 
-func (systemResolver) lookup(ctx context.Context, name string, v version) (answer, error) {
+func (r systemResolver) lookup(ctx context.Context, name string, v version) (answer, error) {
+	system := cmp.Or(socket.MarkedDialer(r.mark).Resolver, new(net.Resolver))
 	// Without StrictErrors, a timeout could send us on to the next search domain's host.
-	addresses, err := (&net.Resolver{StrictErrors: true}).LookupNetIP(ctx, string(v), name)
+	system.StrictErrors = true
+	addresses, err := system.LookupNetIP(ctx, string(v), name)
 	if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {
 		return answer{}, nil
 	}
@@ -93,4 +98,14 @@ func (systemResolver) lookup(ctx context.Context, name string, v version) (answe
 		addresses[i] = addresses[i].Unmap()
 	}
 	return answer{addresses: addresses}, err
+}
+
+// Mark puts a packet mark on the watcher's queries. It must be called before the first.
+func (w *Watcher) Mark(mark uint32) {
+	switch r := w.resolver.(type) {
+	case systemResolver:
+		w.resolver = systemResolver{mark}
+	case *client:
+		r.control = socket.Mark(mark)
+	}
 }

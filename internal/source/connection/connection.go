@@ -34,6 +34,14 @@ type fixed struct{ value *source.Value }
 
 func (f fixed) Need() (*source.Value, error) { return f.value, nil }
 
+// optional gives nil in place of an error.
+type optional struct{ Supplier }
+
+func (o optional) Need() (*source.Value, error) {
+	value, _ := o.Supplier.Need()
+	return value, nil
+}
+
 // Settings define a connection. Each may be left out.
 type Settings struct {
 	// CA gives a bundle. The default is the system's roots.
@@ -98,6 +106,9 @@ func CompileSettings(c source.Context, cfg *secretsv1.Connection) Settings {
 	}
 	if cfg.GetClientCertificate() != nil {
 		settings.ClientCertificate = c.Field("client_certificate").Certificate(cfg.GetClientCertificate())
+		if c.Optional(cfg.GetClientCertificate()) {
+			settings.ClientCertificate = optional{settings.ClientCertificate}
+		}
 	}
 	if cfg.GetTimeout() != nil && settings.Timeout <= 0 {
 		c.Field("timeout").Fail("no request could finish in this time", "give a longer one, such as 10s")

@@ -38,6 +38,7 @@ func plan(c source.Context, cfg *secretsv1.IstioCa) source.Plan {
 		state:      stateFolder(c.File(cfg.GetStateDirectory())),
 		log:        c.Log().With("component", "secret", "ca", cfg.GetAddress()),
 	}
+	r.secretHeaders = compileSecretHeaders(c.Field("secret_headers"), cfg.GetSecretHeaders(), r.headers)
 	var err error
 	if r.host, _, err = net.SplitHostPort(r.address); err != nil || r.host == "" || strings.Contains(r.address, "/") {
 		c.Field("address").Fail("this is not a host and a port", "write it like istiod.istio-system.svc:15012")
@@ -76,4 +77,17 @@ func compileHeaders(s compile.Scope, cfg *secretsv1.IstioCa) metadata.MD {
 		headers.Set(name, value)
 	}
 	return headers
+}
+
+func compileSecretHeaders(c source.Context, sources map[string]*secretsv1.Source, plain metadata.MD) map[string]*source.Feed {
+	feeds := make(map[string]*source.Feed)
+	for _, key := range slices.Sorted(maps.Keys(sources)) {
+		at := c.Key(key)
+		name := compile.HeaderName(at.Scope, key)
+		if name == "authorization" || plain[name] != nil || feeds[name] != nil {
+			at.Fail("token, cluster_id or another entry sets this header already", "keep one of them")
+		}
+		feeds[name] = at.Text(sources[key])
+	}
+	return feeds
 }

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"strings"
 	"time"
 
@@ -30,12 +31,13 @@ type renewer struct {
 	address, host string
 	connection    *connection.Connection
 	// token may be nil.
-	token    *source.Feed
-	headers  metadata.MD
-	lifetime time.Duration
-	identity string
-	state    stateFolder
-	log      *slog.Logger
+	token         *source.Feed
+	headers       metadata.MD
+	secretHeaders map[string]*source.Feed
+	lifetime      time.Duration
+	identity      string
+	state         stateFolder
+	log           *slog.Logger
 
 	// issued is the latest certificate, or nil.
 	issued *source.Value
@@ -110,7 +112,10 @@ func (r *renewer) request(ctx context.Context, p proof) (identity, error) {
 	if p.certificate != nil {
 		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return p.certificate, nil }
 	}
-	options := []grpc.DialOption{grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy()}
+	dial := func(ctx context.Context, address string) (net.Conn, error) {
+		return r.connection.Dial(ctx, "tcp", address)
+	}
+	options := []grpc.DialOption{grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy(), grpc.WithContextDialer(dial)}
 	conn, err := grpc.NewClient("passthrough:///"+r.address, options...)
 	if err != nil {
 		return identity{}, err
@@ -118,6 +123,15 @@ func (r *renewer) request(ctx context.Context, p proof) (identity, error) {
 	defer conn.Close()
 
 	headers := r.headers.Copy()
+	var secrets []string
+	for name, feed := range r.secretHeaders {
+		value, err := feed.Need()
+		if err != nil {
+			return identity{}, err
+		}
+		headers.Set(name, value.Text())
+		secrets = append(secrets, value.Text())
+	}
 	if p.token != "" {
 		headers.Set("authorization", "Bearer "+p.token)
 	}
@@ -126,7 +140,7 @@ func (r *renewer) request(ctx context.Context, p proof) (identity, error) {
 	reply, err := securityv1.NewIstioCertificateServiceClient(conn).CreateCertificate(ctx,
 		&securityv1.IstioCertificateRequest{Csr: csr, ValidityDuration: int64(r.lifetime / time.Second)})
 	if err != nil {
-		return identity{}, r.explain(err, p)
+		return identity{}, r.explain(err, p, secrets)
 	}
 	chain := reply.GetCertChain()
 	if len(chain) < 2 {
@@ -135,12 +149,14 @@ func (r *renewer) request(ctx context.Context, p proof) (identity, error) {
 	return identity{Key: key, Chain: strings.Join(chain[:len(chain)-1], "\n"), Roots: chain[len(chain)-1]}, nil
 }
 
-func (r *renewer) explain(err error, p proof) error {
+func (r *renewer) explain(err error, p proof, secrets []string) error {
 	const longest = 300
 	refusal := status.Convert(err)
 	text := refusal.Message()
-	if p.token != "" {
-		text = strings.ReplaceAll(text, p.token, "[redacted]")
+	for _, secret := range append(secrets, p.token) {
+		if secret != "" {
+			text = strings.ReplaceAll(text, secret, "[redacted]")
+		}
 	}
 	if refusal.Code() == codes.Unauthenticated && p.token != "" {
 		r.token.Refresh(p.token)
