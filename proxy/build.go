@@ -56,6 +56,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p.resources = append(p.resources, settings)
 	p.readSettings(ctx.Scope, cfg)
 	p.assemble(version.Identify(cfg.GetNode()), opts)
+	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions(), opts.listeners.FreePorts)
 	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })
 
 	if err := bootstrap.Report(p.problems()); err != nil {
@@ -175,7 +176,8 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	p.resources = append(p.resources, p.facilities)
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
-		if packed := cfg.GetTypedConfig(); !packed.MessageIs(&sendlingv1.Credentials{}) && !packed.MessageIs(&secretsv1.Sources{}) {
+		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}}
+		if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
 			ctx.Registry.Install(ctx.Index(i), cfg)
 		}
 	}

@@ -49,6 +49,7 @@ type Proxy struct {
 
 	adminAddress      *listener.Address
 	admin             *adminServer
+	statusPorts       statusPorts
 	commandLine       *adminv3.CommandLineOptions
 	healthCheckFailed atomic.Bool
 
@@ -146,6 +147,7 @@ func (p *Proxy) release() {
 	if p.admin != nil {
 		p.admin.close()
 	}
+	p.statusPorts.close()
 	s.Discovery.Update(func() {
 		p.lds.Release()
 		p.cds.Release()

@@ -25,6 +25,9 @@ func (p *Proxy) start() (err error) {
 	if err != nil {
 		return err
 	}
+	if err := p.serveStatusPorts(); err != nil {
+		return err
+	}
 	if p.adminAddress != nil {
 		if p.admin, err = serveAdmin(p, *p.adminAddress); err != nil {
 			return fmt.Errorf("%s: %w", p.bootstrap.Locate("admin.address"), err)

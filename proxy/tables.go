@@ -50,6 +50,7 @@ func bootstrapTables() []support.Table {
 			Harmless("there is no profiler to write it", "profile_path").
 			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit"),
 		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
+		support.Honour(&sendlingv1.StatusPorts{}, "readiness", "metrics"),
 
 		// The node is sent to control planes as it stands.
 		support.Honour(&corev3.Node{},
