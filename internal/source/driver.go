@@ -95,6 +95,9 @@ func (c Context) Input(cfg *secretsv1.Source) *Feed {
 	return input.Feed
 }
 
+// Optional reports whether cfg refers to a named source that is optional.
+func (c Context) Optional(cfg *secretsv1.Source) bool { return c.set.Optional(cfg.GetFrom()) }
+
 // Text is Input for a source that must give text.
 func (c Context) Text(cfg *secretsv1.Source) *Feed { return Expect(c.Scope, c.Input(cfg), Text) }
 

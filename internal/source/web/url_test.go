@@ -2,9 +2,11 @@ package web
 
 import (
 	"encoding/base64"
+	"encoding/pem"
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -15,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/fetch/fetchtest"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/connection"
 	"github.com/sendling/sendling/internal/source/sourcetest"
 )
@@ -119,4 +122,17 @@ func TestDefaultAddresses(t *testing.T) {
 	conn := connection.New(connection.Settings{})
 	wantSame(t, "github_app", gitHubEndpoint(s, conn, &secretsv1.GitHubApp{InstallationId: 7}).String(), "https://api.github.com/app/installations/7/access_tokens")
 	wantSame(t, "google_service_account", must((&serviceAccount{conn: conn}).endpoint(keyFile{}))(t).String(), "https://oauth2.googleapis.com/token")
+}
+
+func TestOnlyAnOptionalClientCertificateMayBeMissing(t *testing.T) {
+	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, hourlyJSON) }))
+	t.Cleanup(server.Close)
+	b := bench("CA", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})))
+	start := func(optional bool) *source.Feed {
+		return must(b.Compile(t, fmt.Sprintf(`
+identity: {certificate: {cert: {file: absent.pem}}, optional: %t}
+it: {url: {url: %q, connection: {ca: {env: CA}, client_certificate: {from: identity}}}}`, optional, server.URL)))(t).Lookup("it")
+	}
+	wantHourly(t, start(true))
+	wantError(t, sourcetest.Lack(t, start(false)), `source "identity" has no value`)
 }
