@@ -126,7 +126,7 @@ type claims struct {
 // verify checks a JWT with another library than signed it. It checks and then clears the times.
 func verify(t *testing.T, token, algorithm string, key crypto.PublicKey, life time.Duration) (header jose.Header, got claims) {
 	t.Helper()
-	signed, err := jose.ParseSigned(token, []jose.SignatureAlgorithm{jose.SignatureAlgorithm(algorithm)})
+	signed, err := jose.ParseSignedCompact(token, []jose.SignatureAlgorithm{jose.SignatureAlgorithm(algorithm)})
 	if err != nil {
 		t.Error(err)
 		return header, got
