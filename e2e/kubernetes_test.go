@@ -1,12 +1,24 @@
 package e2e
 
 import (
+	"bytes"
+	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
+
+	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/kubetest"
@@ -105,7 +117,71 @@ func TestKubernetesObjectsAsNamedSources(t *testing.T) {
 
 	k.PutSecret("client", map[string][]byte{"tls.crt": []byte(newSecret()), "tls.key": []byte(newSecret())})
 	p.waitLog("source failed", "source=client", "last_value_usable=true")
-	p.client(h1).get("/").want(t, 200, "second")
+	c := p.client(h1)
+	c.get("/").want(t, 200, "second")
+
+	k.Delete("ConfigMap", "roots")
+	eventually(t, "no server is trusted", func() bool { return c.get("/").status == 503 })
+}
+
+// startTokenServer grants both objects to the service account "proxy", and returns the socket.
+func (k *kubeMTLS) startTokenServer() (socket string) {
+	t, socket := k.t, socketPath(k.t)
+	k.cluster.AllowReviews(t, k.reader)
+	cmd := sendling(t, "sds", "-l", "trace", "-c", writeFile(t, "sds.yaml", fmt.Sprintf(`
+listen: unix://%s
+kubernetes: {%s, audiences: [sendling-sds]}
+grants:
+  - {to: {service_account: %[3]s/proxy}, secrets: ["kubernetes://%[3]s/client", "configmap://%[3]s/roots"]}
+`, socket, k.api, k.Name)))
+	var said output
+	cmd.Stdout, cmd.Stderr = &said, &said
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		_ = cmd.Process.Signal(syscall.SIGTERM)
+		if err := cmd.Wait(); err != nil || t.Failed() {
+			t.Errorf("the token server ended with %v, and said:\n%s", err, said.String())
+		}
+		wantNoSecret(t, "the token server's output", said.String())
+		// Every JWT starts so.
+		if strings.Contains(said.String(), "eyJhbGci") {
+			t.Errorf("the token server's output shows a token:\n%s", said.String())
+		}
+	})
+	said.waitLine(t, "listening")
+	return socket
+}
+
+func TestKubernetesObjectsThroughTheTokenServer(t *testing.T) {
+	t.Parallel()
+	k := startKubeMTLS(t)
+	socket := k.startTokenServer()
+	k.Account("proxy")
+	token := k.Token("proxy", "sendling-sds")
+	k.wantEachToRotateAlone(startProxy(t, bootstrap{
+		listeners: []listener{{}},
+		secrets:   []string{staticToken("own", fmt.Sprintf("{filename: %q}", writeFile(t, "token", token)))},
+		clusters: []cluster{
+			k.up(fromSDS(`"kubernetes://client"`), fromSDS(`"configmap://`+k.Name+`/roots"`)),
+			{name: "sds", endpoints: []string{socket}, protocol: h2, filters: []string{injector("{name: own}", `header_value_prefix: "Bearer "`)}},
+		},
+	}.String()))
+
+	conn := must(grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials())))(t)
+	defer conn.Close()
+	getsKey := func(token string) bool {
+		ctx, cancel := context.WithTimeout(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+token), patience)
+		defer cancel()
+		resp, _ := secretv3.NewSecretDiscoveryServiceClient(conn).FetchSecrets(ctx, &discoveryv3.DiscoveryRequest{
+			TypeUrl: resource.SecretType, ResourceNames: []string{"kubernetes://client"},
+		})
+		return bytes.Contains(must(proto.Marshal(resp))(t), []byte("PRIVATE KEY"))
+	}
+	wantEqual(t, "the granted account gets the key", getsKey(token), true)
+	wantEqual(t, "another account gets the key", getsKey(k.Token("reader", "sendling-sds")), false)
+	wantEqual(t, "a token for the API server gets the key", getsKey(k.Token("proxy")), false)
 }
 
 func TestAKubernetesSecretIsInjectedUntilItIsDeleted(t *testing.T) {
