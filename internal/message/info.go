@@ -69,6 +69,8 @@ type UpstreamInfo struct {
 	Attempts         int
 	// Answered is when the response's headers arrived.
 	Answered time.Time
+	// Unreachable is why a dynamic forward proxy cluster dialled nothing, or nil.
+	Unreachable *DestinationError
 }
 
 // RouteTable picks a request's route.
@@ -114,6 +116,7 @@ const (
 	DurationTimeout
 	UpstreamProtocolError
 	NoClusterFound
+	DNSResolutionFailed
 	DownstreamRemoteReset
 	InvalidEnvoyRequestHeaders
 	NoFilterConfigFound
@@ -136,6 +139,7 @@ var flagNames = [...]struct{ short, long string }{
 	{"DT", "DurationTimeout"},
 	{"UPE", "UpstreamProtocolError"},
 	{"NC", "NoClusterFound"},
+	{"DF", "DnsResolutionFailed"},
 	{"DR", "DownstreamRemoteReset"},
 	{"IH", "InvalidEnvoyRequestHeaders"},
 	{"NFCF", "NoFilterConfigFound"},

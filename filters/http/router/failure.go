@@ -17,6 +17,9 @@ func (x *exchange) replyToFailure(err error) *message.Response {
 	if reset, ok := errors.AsType[*message.UpstreamError](err); ok {
 		return x.replyToReset(reset)
 	}
+	if unreachable, ok := errors.AsType[*message.DestinationError](err); ok {
+		return unreachable.Reply(x.req)
+	}
 	switch {
 	case errors.Is(err, message.ErrNoHealthyUpstream):
 		x.req.Info.Flags |= message.NoHealthyUpstream
