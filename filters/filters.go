@@ -10,6 +10,7 @@ import (
 	"github.com/sendling/sendling/filters/listener/internallistener"
 	"github.com/sendling/sendling/filters/listener/originaldst"
 	"github.com/sendling/sendling/filters/listener/tlsinspector"
+	"github.com/sendling/sendling/filters/mesh"
 	"github.com/sendling/sendling/filters/network/httpmanager"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
 	"github.com/sendling/sendling/filters/setfilterstate"
@@ -34,5 +35,12 @@ func Registry() *extension.Registry {
 		upstreamcodec.Extension(),
 
 		setfilterstate.Extension(),
+
+		mesh.Extension(),
+		mesh.HTTPConnect(),
+		mesh.InboundHBONE(),
+		mesh.InboundPlaintext(),
+		mesh.Outbound(),
+		mesh.SOCKS5(),
 	)
 }

@@ -12,7 +12,9 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/admin"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/mesh/traffic"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -89,8 +91,16 @@ func (p *Proxy) adminSource() admin.Source {
 		Runtime:       p.runtime.Page,
 		Subscriptions: p.services.Discovery.Status,
 		Lockouts:      p.services.Calls.Lockouts,
+		Mesh:          p.meshPage(),
 		Controls:      p.adminControls(),
 	}
+}
+
+func (p *Proxy) meshPage() func() ([]byte, error) {
+	if mesh, joined := extension.Find[*traffic.Mesh](&p.services); joined {
+		return mesh.Dump
+	}
+	return nil
 }
 
 func (p *Proxy) adminControls() admin.Controls {

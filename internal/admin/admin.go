@@ -65,6 +65,8 @@ type Source struct {
 	Subscriptions func() []xds.Status
 	// Lockouts describes each credential that a control plane refuses.
 	Lockouts func() []string
+	// Mesh returns /mesh as JSON. It is nil unless the proxy has joined a mesh.
+	Mesh func() ([]byte, error)
 }
 
 type handler struct {
@@ -107,6 +109,7 @@ func NewHandler(source Source) http.Handler {
 		{"", "/listeners", "each listener and the address that it is bound to (format=text|json)", h.serveListeners},
 		{post, "/logging", "list or change log levels (level, paths, or a component's name)", h.changeLogLevels},
 		{"", "/memory", "the memory in use", serveMemory},
+		{"", "/mesh", "the mesh's workloads, services and policies, as in ztunnel's /config_dump", h.serveMesh},
 		{post, "/quitquitquit", "exit at once", h.quit},
 		{"", "/ready", "the state, with status 200 if it is LIVE and 503 otherwise", h.serveReady},
 		{"", "/ready/waiting", "the state, and what is awaited or still missing", h.serveWaiting},
@@ -190,6 +193,14 @@ func (h *handler) serveWaiting(w http.ResponseWriter, _ query) *refusal {
 func (h *handler) serveNotes(w http.ResponseWriter, _ query) *refusal {
 	writeLines(w, "", h.source.Notes())
 	return nil
+}
+
+func (h *handler) serveMesh(w http.ResponseWriter, _ query) *refusal {
+	if h.source.Mesh == nil {
+		return &refusal{http.StatusNotFound, "this proxy has joined no mesh"}
+	}
+	page, err := h.source.Mesh()
+	return writeIndented(w, page, err)
 }
 
 // writeLines keeps each item to one line, whatever names it holds.

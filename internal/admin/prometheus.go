@@ -57,7 +57,10 @@ func (s selection) writePrometheus(w io.Writer, common []stats.Label) {
 }
 
 func (x exposition) add(id stats.Identity, kind dto.MetricType) *dto.Metric {
-	name := "envoy_" + prometheusName(id.Family)
+	name := prometheusName(id.Family)
+	if !id.Foreign {
+		name = "envoy_" + name
+	}
 	for x.clashes(name, kind) {
 		name += "_" + strings.ToLower(kind.String())
 	}

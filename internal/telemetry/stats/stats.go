@@ -22,6 +22,8 @@ type Identity struct {
 	// Family is Name without its labels: cluster.upstream_rq_total.
 	Family string
 	Labels []Label
+	// Foreign is true if Prometheus shows Family without a prefix.
+	Foreign bool
 }
 
 // Kind is any of the kinds of statistic.
