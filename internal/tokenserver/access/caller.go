@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/tokenserver/catalog"
 	"github.com/sendling/sendling/internal/tokenserver/grant"
 	"github.com/sendling/sendling/internal/tokenserver/identity"
@@ -27,6 +28,8 @@ type Caller struct {
 	policy *Policy
 	id     identity.Identity
 	grants grant.List
+	// trusted is the CA bundle as it was at the last verdict.
+	trusted *source.Value
 }
 
 // Leave gives up the caller's place.
@@ -42,6 +45,9 @@ func (c *Caller) Leave() {
 // it has lost but must be given nothing on a new policy's word.
 func (c *Caller) Verify(ctx context.Context) error {
 	c.policy = c.door.policy.Load()
+	if bundle := c.clientCA(); bundle != nil {
+		c.trusted, _ = bundle.Load()
+	}
 	id, err := c.policy.Verifier.Verify(ctx, c.shown)
 	switch {
 	case err == nil:
@@ -64,10 +70,25 @@ func (c *Caller) Superseded() <-chan struct{} { return c.policy.superseded }
 
 // WakeOnTrustChange signals wake, which must have a buffer, when the CA bundle that vouches for the caller changes.
 func (c *Caller) WakeOnTrustChange(wake chan<- struct{}) (stop func()) {
-	if ca := c.policy.Verifier.ClientCAs[c.shown.Listener]; ca != nil && len(c.shown.Chain) > 0 {
-		return ca.Bundle.Wake(wake)
+	bundle := c.clientCA()
+	if bundle == nil {
+		return func() {}
 	}
-	return func() {}
+	stop = bundle.Wake(wake)
+	if now, _ := bundle.Load(); now != c.trusted {
+		select {
+		case wake <- struct{}{}:
+		default:
+		}
+	}
+	return stop
+}
+
+func (c *Caller) clientCA() *source.Feed {
+	if ca := c.policy.Verifier.ClientCAs[c.shown.Listener]; ca != nil && len(c.shown.Chain) > 0 {
+		return ca.Bundle
+	}
+	return nil
 }
 
 // Verdict is the answer to a request for one name. Only grants decide it, so it is the same

@@ -106,6 +106,13 @@ func (s *stream[Request]) run(ctx context.Context) error {
 	trustChanged := make(chan struct{}, 1)
 	stopTrust := s.caller.WakeOnTrustChange(trustChanged)
 	defer func() { stopTrust() }()
+	// Each verdict may come from a new policy, with another CA bundle.
+	judge := func(how func(context.Context) error) error {
+		stopTrust()
+		err := how(ctx)
+		stopTrust = s.caller.WakeOnTrustChange(trustChanged)
+		return err
+	}
 	var reviews <-chan time.Time
 	if s.caller.Identity().ServiceAccount != "" {
 		reviews = time.Tick(reviewInterval)
@@ -120,13 +127,11 @@ func (s *stream[Request]) run(ctx context.Context) error {
 		case <-s.all.changed:
 		case <-alarm.C:
 		case <-s.caller.Superseded():
-			stopTrust()
-			err = s.reconsider(ctx)
-			stopTrust = s.caller.WakeOnTrustChange(trustChanged)
+			err = judge(s.reconsider)
 		case <-trustChanged:
-			err = s.recheck(ctx)
+			err = judge(s.recheck)
 		case <-reviews:
-			err = s.recheck(ctx)
+			err = judge(s.recheck)
 		case err = <-s.broken:
 		case <-ctx.Done():
 			err = status.FromContextError(ctx.Err()).Err()

@@ -154,6 +154,7 @@ func (all *subscriptions) withdrawals(kinds ...source.Kind) (updates []update) {
 			sub.held, sub.sent, sub.answered = holding{}, nil, true
 		}
 	}
+	slices.SortFunc(updates, func(a, b update) int { return strings.Compare(a.name, b.name) })
 	return updates
 }
 

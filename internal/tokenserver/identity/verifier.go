@@ -45,6 +45,8 @@ func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity)
 				id.Claims = make(map[string]jwt.MapClaims)
 			}
 			id.Claims[name] = claims
+			end, _ := claims.GetExpirationTime()
+			id.endBy(end.Time)
 		} else if !errors.Is(err, errOtherIssuer) {
 			refusals = append(refusals, fmt.Errorf("provider %q: %w", name, err))
 		}
@@ -53,13 +55,13 @@ func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity)
 	if id.Claims == nil && v.Review != nil {
 		account, err := v.Review(ctx, token)
 		if err != nil {
-			refusals = append(refusals, err)
+			return errors.Join(append(refusals, err)...)
 		}
 		id.ServiceAccount = account
+		id.endBy(tokentext.Expiry(token))
 	}
 	switch {
 	case id.Claims != nil || id.ServiceAccount != "":
-		id.endBy(tokentext.Expiry(token))
 		return nil
 	case refusals == nil:
 		return errOtherIssuer

@@ -1,5 +1,5 @@
-// Package demo runs the real proxy between an SDS server, an identity provider and two
-// upstreams, all on loopback, and checks each thing that it shows.
+// Package demo runs the real proxy between the real token server, an identity provider and two
+// upstreams, all on this machine, and checks each thing that it shows.
 package demo
 
 import (
@@ -64,10 +64,10 @@ func (t *tour) walk(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, tourTimeout)
 	defer cancel()
 	t.say("Sendling is listening on %s, in front of two APIs.", t.gateway)
-	t.say("  orders             127.0.0.1:%-5d  wants its own token", t.ports.OrdersPort)
-	t.say("  billing            127.0.0.1:%-5d  wants another, and mTLS under its own CA", t.ports.BillingPort)
-	t.say("  SDS server         127.0.0.1:%-5d  gives the proxy tokens, a certificate and a CA bundle", t.ports.SDSPort)
-	t.say("  identity provider  127.0.0.1:%-5d  signs callers' JWTs", t.ports.IdentityPort)
+	t.say("  orders             127.0.0.1:%-5d  wants its own token", t.addresses.OrdersPort)
+	t.say("  billing            127.0.0.1:%-5d  wants another, and mTLS under its own CA", t.addresses.BillingPort)
+	t.say("  token server       a Unix socket    gives the proxy tokens, a certificate and a CA bundle")
+	t.say("  identity provider  127.0.0.1:%-5d  signs callers' JWTs", t.addresses.IdentityPort)
 	for i, step := range []struct {
 		title string
 		run   func(context.Context) error

@@ -107,7 +107,7 @@ static_resources:
   - name: sds
     load_assignment:
       cluster_name: sds
-      endpoints: [lb_endpoints: [endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: {{.SDSPort}}}}}]]
+      endpoints: [lb_endpoints: [endpoint: {address: {pipe: {path: {{printf "%q" .SDSSocket}}}}}]]
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

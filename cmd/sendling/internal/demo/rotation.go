@@ -53,7 +53,10 @@ func (t *tour) showRotation(ctx context.Context) error {
 
 	for range tokenRotations {
 		for _, u := range []*upstream{t.orders, t.billing} {
-			number := t.pushToken(u)
+			number, err := t.pushToken(u)
+			if err != nil {
+				return err
+			}
 			if err := t.callUntil(ctx, u, func(got receipt) bool { return got.TokenNumber == number }); err != nil {
 				return err
 			}

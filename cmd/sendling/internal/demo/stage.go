@@ -4,18 +4,17 @@ import (
 	"context"
 	"crypto/tls"
 	_ "embed"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"text/template"
 	"time"
-
-	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
-	"google.golang.org/grpc"
 
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/devca"
@@ -27,24 +26,32 @@ var bootstrapTemplate string
 
 // stage is the proxy and everything around it.
 type stage struct {
-	sds             *sdsServer
+	// folder holds the token server's files and socket.
+	folder          string
 	identity        *identityProvider
 	orders, billing *upstream
 	// gatewayCA signs the proxy's client certificates. Billing's own is signed by another.
 	gatewayCA    *devca.CA
 	certificates int
-	ports        ports
+	addresses    addresses
 	proxy        *proxy.Proxy
 
 	stops   []func()
 	serving sync.WaitGroup
 }
 
-// ports are filled into the bootstrap.
-type ports struct{ SDSPort, IdentityPort, OrdersPort, BillingPort int }
+// addresses are filled into the bootstrap.
+type addresses struct {
+	SDSSocket                             string
+	IdentityPort, OrdersPort, BillingPort int
+}
 
 func (s *stage) start(ctx context.Context, log *slog.Logger) (err error) {
-	s.sds, s.orders, s.billing = newSDSServer(), &upstream{name: "orders"}, &upstream{name: "billing"}
+	if s.folder, err = os.MkdirTemp("", "sendling-demo"); err != nil {
+		return err
+	}
+	s.stops = append(s.stops, func() { _ = os.RemoveAll(s.folder) })
+	s.orders, s.billing = &upstream{name: "orders"}, &upstream{name: "billing"}
 	if s.identity, err = newIdentityProvider(); err != nil {
 		return err
 	}
@@ -52,24 +59,22 @@ func (s *stage) start(ctx context.Context, log *slog.Logger) (err error) {
 	if err != nil {
 		return err
 	}
-	sds := grpc.NewServer()
-	secretv3.RegisterSecretDiscoveryServiceServer(sds, s.sds)
-	if s.ports.SDSPort, err = s.serve(sds.Serve, sds.Stop); err != nil {
+	if err := s.startTokenServer(log); err != nil {
 		return err
 	}
-	if s.ports.IdentityPort, err = s.serveHTTP(s.identity, nil); err != nil {
+	if s.addresses.IdentityPort, err = s.serveHTTP(s.identity, nil); err != nil {
 		return err
 	}
-	if s.ports.OrdersPort, err = s.serveHTTP(s.orders, nil); err != nil {
+	if s.addresses.OrdersPort, err = s.serveHTTP(s.orders, nil); err != nil {
 		return err
 	}
-	if s.ports.BillingPort, err = s.serveHTTP(s.billing, billingTLS); err != nil {
+	if s.addresses.BillingPort, err = s.serveHTTP(s.billing, billingTLS); err != nil {
 		return err
 	}
 	return s.startProxy(ctx, log)
 }
 
-// issueSecrets fills the SDS server, and returns billing's side of the mutual TLS.
+// issueSecrets writes the token server's files, and returns billing's side of the mutual TLS.
 func (s *stage) issueSecrets() (*tls.Config, error) {
 	billingCA, err := devca.New("billing CA")
 	if err != nil {
@@ -82,21 +87,19 @@ func (s *stage) issueSecrets() (*tls.Config, error) {
 	if s.gatewayCA, err = devca.New("gateway CA"); err != nil {
 		return nil, err
 	}
-	s.sds.setBundle("billing-ca", billingCA)
-	s.pushToken(s.orders)
-	s.pushToken(s.billing)
+	_, ordersErr := s.pushToken(s.orders)
+	_, billingErr := s.pushToken(s.billing)
 	_, err = s.pushCertificate()
 	return &tls.Config{
 		Certificates: []tls.Certificate{billing.TLS},
 		ClientAuth:   tls.RequireAndVerifyClientCert,
 		ClientCAs:    s.gatewayCA.Pool(),
-	}, err
+	}, errors.Join(err, ordersErr, billingErr, s.store("billing-ca.pem", billingCA.PEM()))
 }
 
-func (s *stage) pushToken(u *upstream) (number int) {
+func (s *stage) pushToken(u *upstream) (number int, err error) {
 	token, number := u.issueToken()
-	s.sds.setToken(u.name+"-token", token)
-	return number
+	return number, s.store(u.name+"-token", []byte(token))
 }
 
 func (s *stage) pushCertificate() (name string, err error) {
@@ -104,14 +107,14 @@ func (s *stage) pushCertificate() (name string, err error) {
 	name = fmt.Sprint("gateway-", s.certificates)
 	leaf, err := s.gatewayCA.Issue(devca.Subject{CommonName: name})
 	if err == nil {
-		s.sds.setCertificate("gateway-certificate", leaf)
+		err = s.store("gateway.pem", slices.Concat(leaf.CertPEM, leaf.KeyPEM))
 	}
 	return name, err
 }
 
 func (s *stage) startProxy(ctx context.Context, log *slog.Logger) error {
 	var text strings.Builder
-	if err := template.Must(template.New("").Parse(bootstrapTemplate)).Execute(&text, s.ports); err != nil {
+	if err := template.Must(template.New("").Parse(bootstrapTemplate)).Execute(&text, s.addresses); err != nil {
 		return err
 	}
 	bootstrap, err := config.Read(config.Source{YAML: text.String()})
@@ -136,16 +139,12 @@ func (s *stage) serveHTTP(handler http.Handler, tlsConfig *tls.Config) (port int
 	if tlsConfig != nil {
 		serve = func(l net.Listener) error { return server.ServeTLS(l, "", "") }
 	}
-	return s.serve(serve, func() { _ = server.Close() })
-}
-
-func (s *stage) serve(serve func(net.Listener) error, stop func()) (port int, err error) {
 	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		return 0, err
 	}
 	s.serving.Go(func() { _ = serve(listener) })
-	s.stops = append(s.stops, stop)
+	s.stops = append(s.stops, func() { _ = server.Close() })
 	return listener.Addr().(*net.TCPAddr).Port, nil
 }
 
