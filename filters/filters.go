@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/filters/mesh"
 	"github.com/sendling/sendling/filters/network/httpmanager"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
+	"github.com/sendling/sendling/filters/rbac"
 	"github.com/sendling/sendling/filters/setfilterstate"
 	"github.com/sendling/sendling/internal/extension"
 )
@@ -34,6 +35,7 @@ func Registry() *extension.Registry {
 		router.Extension(),
 		upstreamcodec.Extension(),
 
+		rbac.Extension(),
 		setfilterstate.Extension(),
 
 		mesh.Extension(),

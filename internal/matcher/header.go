@@ -60,16 +60,25 @@ func (h *header) match(msg Message) bool {
 func CompileHeaders(s compile.Scope, list []*routev3.HeaderMatcher) Headers {
 	headers := make(Headers, len(list))
 	for i, cfg := range list {
-		present, isPresence := cfg.GetHeaderMatchSpecifier().(*routev3.HeaderMatcher_PresentMatch)
-		headers[i] = header{
-			name:           LowerASCII(cfg.GetName()),
-			value:          compileHeaderValue(s.Index(i), cfg),
-			wantPresent:    !isPresence || present.PresentMatch,
-			invert:         cfg.GetInvertMatch(),
-			missingIsEmpty: cfg.GetTreatMissingHeaderAsEmpty(),
-		}
+		headers[i] = compileHeader(s.Index(i), cfg)
 	}
 	return headers
+}
+
+// CompileHeader compiles a HeaderMatcher that stands alone.
+func CompileHeader(s compile.Scope, cfg *routev3.HeaderMatcher) Headers {
+	return Headers{compileHeader(s, cfg)}
+}
+
+func compileHeader(s compile.Scope, cfg *routev3.HeaderMatcher) header {
+	present, isPresence := cfg.GetHeaderMatchSpecifier().(*routev3.HeaderMatcher_PresentMatch)
+	return header{
+		name:           LowerASCII(cfg.GetName()),
+		value:          compileHeaderValue(s, cfg),
+		wantPresent:    !isPresence || present.PresentMatch,
+		invert:         cfg.GetInvertMatch(),
+		missingIsEmpty: cfg.GetTreatMissingHeaderAsEmpty(),
+	}
 }
 
 func compileHeaderValue(s compile.Scope, cfg *routev3.HeaderMatcher) String {

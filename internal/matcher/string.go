@@ -1,4 +1,4 @@
-// Package matcher compiles Envoy's string and header matchers.
+// Package matcher compiles Envoy's matchers of strings, headers, metadata and filter state.
 package matcher
 
 import (
@@ -7,8 +7,10 @@ import (
 	"regexp/syntax"
 	"strings"
 
+	xdscorev3 "github.com/cncf/xds/go/xds/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
+	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/support"
@@ -23,6 +25,18 @@ func Tables() []support.Table {
 		support.Honour(&routev3.HeaderMatcher{},
 			"name", "exact_match", "safe_regex_match", "range_match", "present_match", "prefix_match", "suffix_match",
 			"contains_match", "string_match", "invert_match", "treat_missing_header_as_empty"),
+		support.Honour(&matcherv3.MetadataMatcher{}, "filter", "path", "value", "invert"),
+		support.Honour(&matcherv3.MetadataMatcher_PathSegment{}, "key"),
+		support.Honour(&matcherv3.ValueMatcher{},
+			"null_match", "double_match", "string_match", "bool_match", "present_match", "list_match", "or_match"),
+		support.Honour(&matcherv3.ValueMatcher_NullMatch{}),
+		support.Honour(&matcherv3.DoubleMatcher{}, "range", "exact"),
+		support.Honour(&typev3.DoubleRange{}, "start", "end"),
+		support.Honour(&matcherv3.ListMatcher{}, "one_of"),
+		support.Honour(&matcherv3.OrMatcher{}, "value_matchers"),
+		support.Honour(&matcherv3.FilterStateMatcher{}, "key", "string_match", "address_match"),
+		support.Honour(&matcherv3.AddressMatcher{}, "ranges"),
+		support.Honour(&xdscorev3.CidrRange{}, "address_prefix", "prefix_len"),
 	}
 }
 

@@ -86,7 +86,12 @@ func compileMatch(s compile.Scope, cfg *routev3.RouteMatch, opts matchOptions) *
 		add(func(req *message.Request) bool { return hasClientCertificate(req) == presented.GetValue() })
 	}
 	for i, metadata := range cfg.GetDynamicMetadata() {
-		add(metadataCondition(s.Field("dynamic_metadata").Index(i), metadata))
+		matches := matcher.CompileMetadata(s.Field("dynamic_metadata").Index(i), metadata)
+		add(func(req *message.Request) bool { return matches(req.Info.Metadata) })
+	}
+	for i, state := range cfg.GetFilterState() {
+		matches := matcher.CompileState(s.Field("filter_state").Index(i), state)
+		add(func(req *message.Request) bool { return matches(req.Info.State) })
 	}
 	return m
 }

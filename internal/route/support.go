@@ -6,7 +6,6 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
-	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/support"
@@ -52,7 +51,7 @@ func matchTables() []support.Table {
 	return []support.Table{
 		support.Honour(&routev3.RouteMatch{},
 			"prefix", "path", "safe_regex", "path_separated_prefix", "connect_matcher", "case_sensitive", "runtime_fraction",
-			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata").
+			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata", "filter_state").
 			Refused("use safe_regex", "path_match_policy"),
 		support.Honour(&routev3.RouteMatch_ConnectMatcher{}),
 		support.Honour(&routev3.RouteMatch_GrpcRouteMatchOptions{}),
@@ -60,15 +59,6 @@ func matchTables() []support.Table {
 			Refused("match on presented, and let the listener refuse certificates that it does not trust", "validated"),
 		support.Honour(&routev3.QueryParameterMatcher{}, "name", "string_match", "present_match"),
 		support.Honour(&routev3.CookieMatcher{}, "name", "string_match", "invert_match"),
-		support.Honour(&matcherv3.MetadataMatcher{}, "filter", "path", "value", "invert"),
-		support.Honour(&matcherv3.MetadataMatcher_PathSegment{}, "key"),
-		support.Honour(&matcherv3.ValueMatcher{},
-			"null_match", "double_match", "string_match", "bool_match", "present_match", "list_match", "or_match"),
-		support.Honour(&matcherv3.ValueMatcher_NullMatch{}),
-		support.Honour(&matcherv3.DoubleMatcher{}, "range", "exact"),
-		support.Honour(&typev3.DoubleRange{}, "start", "end"),
-		support.Honour(&matcherv3.ListMatcher{}, "one_of"),
-		support.Honour(&matcherv3.OrMatcher{}, "value_matchers"),
 	}
 }
 

@@ -1,4 +1,4 @@
-package route
+package matcher
 
 import (
 	"slices"
@@ -7,15 +7,17 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/matcher"
-	"github.com/sendling/sendling/internal/message"
 )
 
-func metadataCondition(s compile.Scope, cfg *matcherv3.MetadataMatcher) condition {
+// Metadata reports whether metadata, by namespace, matches.
+type Metadata func(metadata map[string]*structpb.Struct) bool
+
+// CompileMetadata compiles a MetadataMatcher.
+func CompileMetadata(s compile.Scope, cfg *matcherv3.MetadataMatcher) Metadata {
 	matches := compileValueMatcher(s.Field("value"), cfg.GetValue())
-	return func(req *message.Request) bool {
+	return func(metadata map[string]*structpb.Struct) bool {
 		var value *structpb.Value
-		within := req.Info.Metadata[cfg.GetFilter()]
+		within := metadata[cfg.GetFilter()]
 		for _, segment := range cfg.GetPath() {
 			value = within.GetFields()[segment.GetKey()]
 			within = value.GetStructValue()
@@ -38,7 +40,7 @@ func compileValueMatcher(s compile.Scope, cfg *matcherv3.ValueMatcher) valueMatc
 	case *matcherv3.ValueMatcher_DoubleMatch:
 		return ofKind(func(v *structpb.Value_NumberValue) bool { return matchesNumber(m.DoubleMatch, v.NumberValue) })
 	case *matcherv3.ValueMatcher_StringMatch:
-		matches := matcher.CompileString(s.Field("string_match"), m.StringMatch)
+		matches := CompileString(s.Field("string_match"), m.StringMatch)
 		return ofKind(func(v *structpb.Value_StringValue) bool { return matches(v.StringValue) })
 	case *matcherv3.ValueMatcher_ListMatch:
 		matches := compileValueMatcher(s.Field("list_match").Field("one_of"), m.ListMatch.GetOneOf())
