@@ -121,7 +121,7 @@ func (c *chain) handshake(conn *message.Conn) bool {
 		ctx, cancel = context.WithTimeout(ctx, c.handshakeTimeout)
 		defer cancel()
 	}
-	secured, presented, err := c.tls.Handshake(ctx, conn.Conn)
+	secured, presented, err := c.tls.HandshakeIn(ctx, conn.Conn, conn.State)
 	if err != nil {
 		return false
 	}

@@ -102,7 +102,8 @@ func (set *Set) compile(s compile.Scope, label string, cfg *secretsv1.Source) *r
 	}
 	driver, ok := set.pool.drivers[member.Name()]
 	if !ok {
-		at.Fail("this kind of source is not available here", "use another")
+		at.Fail("this kind of source is not available here",
+			"use another; sds can only be a named secret of a short file, and a bootstrap has sds_config for it")
 		return faulty(label)
 	}
 	d := &definition{set: set, owner: s, label: label}

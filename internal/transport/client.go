@@ -89,6 +89,9 @@ func CompileClient(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 	if len(c.certificates) > 1 {
 		commonAt.Fail("a client can present only one certificate", "keep one")
 	}
+	if common.GetCustomTlsCertificateSelector() != nil {
+		commonAt.Field("custom_tls_certificate_selector").Fail("only a listener can select certificates", "remove it")
+	}
 	if strings.ContainsRune(c.sni, 0) {
 		at.Field("sni").Fail("the name holds a NUL byte", "write a host name")
 	}

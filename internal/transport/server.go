@@ -13,6 +13,7 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 )
 
@@ -24,9 +25,11 @@ type Server struct {
 	requireCertificate bool
 	requireSNI         bool
 	fullScan           bool
-	noTickets          bool
-	reporter           *reporter
-	state              atomic.Pointer[serverState]
+	// minter, if set, takes the place of certificates.
+	minter    *minter
+	noTickets bool
+	reporter  *reporter
+	state     atomic.Pointer[serverState]
 }
 
 // serverState is all that follows from one set of secrets' values.
@@ -61,7 +64,12 @@ func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 	if srv.requireCertificate && !srv.bundle.configured() {
 		at.Field("require_client_certificate").Fail("there is no CA to verify clients with", "add a validation context with trusted_ca")
 	}
-	if len(srv.certificates) == 0 {
+	if selector := common.GetCustomTlsCertificateSelector(); selector != nil {
+		srv.minter = compileMinter(commonAt.Field("custom_tls_certificate_selector"), deps.Secrets, selector)
+		if len(srv.certificates) > 0 || srv.requireSNI {
+			commonAt.Fail("certificates and require_sni have no effect beside a certificate selector", "remove them")
+		}
+	} else if len(srv.certificates) == 0 {
 		commonAt.Fail("a server needs a certificate", "set tls_certificates or tls_certificate_sds_secret_configs")
 	}
 	return srv
@@ -70,7 +78,12 @@ func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 // Handshake secures raw, and returns the certificate that stands for us on it. If that
 // fails, it closes raw, and logs and counts the failure.
 func (srv *Server) Handshake(ctx context.Context, raw net.Conn) (conn *tls.Conn, presented *tls.Certificate, err error) {
-	h := &serverHandshake{server: srv, chosen: srv.certificates}
+	return srv.HandshakeIn(ctx, raw, nil)
+}
+
+// HandshakeIn is Handshake for a connection with filter state, which a certificate selector goes by.
+func (srv *Server) HandshakeIn(ctx context.Context, raw net.Conn, state message.State) (conn *tls.Conn, presented *tls.Certificate, err error) {
+	h := &serverHandshake{server: srv, chosen: srv.certificates, filterState: state}
 	conn, f := h.run(ctx, raw)
 	if f != nil {
 		raw.Close()
@@ -108,8 +121,9 @@ func (srv *Server) currentState() (*serverState, *failure) {
 
 // serverHandshake is one handshake, and what it learns on the way.
 type serverHandshake struct {
-	server *Server
-	state  *serverState
+	server      *Server
+	state       *serverState
+	filterState message.State
 
 	// greeted is true once a ClientHello has come.
 	greeted bool
@@ -135,11 +149,9 @@ func (h *serverHandshake) run(ctx context.Context, raw net.Conn) (conn *tls.Conn
 func (h *serverHandshake) configure(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 	srv := h.server
 	h.greeted, h.sni = true, hello.ServerName
-	index, named := chooseCertificate(h.state.certificates, hello, srv.fullScan)
-	if srv.requireSNI && !named {
-		return nil, &failure{refusedBy: us, reason: fmt.Sprintf("require_sni is set, and no certificate is for the server name %q", clip(h.sni))}
+	if err := h.choose(hello); err != nil {
+		return nil, err
 	}
-	h.chosen, h.presented = srv.certificates[index:index+1], h.state.certificates[index].TLS()
 
 	cfg := srv.params.config()
 	cfg.Certificates = []tls.Certificate{*h.presented}
@@ -147,12 +159,27 @@ func (h *serverHandshake) configure(hello *tls.ClientHelloInfo) (*tls.Config, er
 	if slices.ContainsFunc(hello.SupportedProtos, func(p string) bool { return slices.Contains(srv.params.alpn, p) }) {
 		cfg.NextProtos = srv.params.alpn
 	}
-	cfg.SessionTicketsDisabled = srv.noTickets
+	// A session without a server name could otherwise be resumed for another destination.
+	cfg.SessionTicketsDisabled = srv.noTickets || srv.minter != nil && h.sni == ""
 	cfg.WrapSession, cfg.UnwrapSession = h.sealTicket, h.openTicket
 	if srv.bundle.configured() {
 		h.askForCertificate(cfg)
 	}
 	return cfg, nil
+}
+
+func (h *serverHandshake) choose(hello *tls.ClientHelloInfo) (err error) {
+	srv := h.server
+	if srv.minter != nil {
+		h.presented, err = srv.minter.certificate(h.filterState, h.sni)
+		return err
+	}
+	index, named := chooseCertificate(h.state.certificates, hello, srv.fullScan)
+	if srv.requireSNI && !named {
+		return &failure{refusedBy: us, reason: fmt.Sprintf("require_sni is set, and no certificate is for the server name %q", clip(h.sni))}
+	}
+	h.chosen, h.presented = srv.certificates[index:index+1], h.state.certificates[index].TLS()
+	return nil
 }
 
 func (h *serverHandshake) askForCertificate(cfg *tls.Config) {

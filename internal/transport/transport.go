@@ -13,6 +13,7 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	"google.golang.org/protobuf/proto"
 
+	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
@@ -44,8 +45,9 @@ func Tables() []support.Table {
 				"session_ticket_keys", "session_ticket_keys_sds_secret_config"),
 		support.Honour(&tlsv3.CommonTlsContext{},
 			"tls_params", "tls_certificates", "tls_certificate_sds_secret_configs", "alpn_protocols",
-			"validation_context", "validation_context_sds_secret_config", "combined_validation_context").
+			"validation_context", "validation_context_sds_secret_config", "combined_validation_context", "custom_tls_certificate_selector").
 			Refused("remove it: session keys are never written anywhere", "key_log"),
+		support.Honour(&egressv1.Mint{}, "ca"),
 		support.Honour(&tlsv3.CommonTlsContext_CombinedCertificateValidationContext{},
 			"default_validation_context", "validation_context_sds_secret_config"),
 		support.Honour(&tlsv3.TlsParameters{},

@@ -107,6 +107,8 @@ type Source struct {
 	//	*Source_Certificate
 	//	*Source_CaBundle
 	//	*Source_IstioCa
+	//	*Source_GeneratedCa
+	//	*Source_Sds
 	Kind isSource_Kind `protobuf_oneof:"kind"`
 	// The longest time between two fetches, for the kinds that fetch. Whatever states its expiry is
 	// fetched at half its life at the latest. The default for the rest is 5 minutes.
@@ -380,6 +382,24 @@ func (x *Source) GetIstioCa() *IstioCa {
 	return nil
 }
 
+func (x *Source) GetGeneratedCa() *GeneratedCa {
+	if x != nil {
+		if x, ok := x.Kind.(*Source_GeneratedCa); ok {
+			return x.GeneratedCa
+		}
+	}
+	return nil
+}
+
+func (x *Source) GetSds() *SdsServer {
+	if x != nil {
+		if x, ok := x.Kind.(*Source_Sds); ok {
+			return x.Sds
+		}
+	}
+	return nil
+}
+
 func (x *Source) GetRefresh() *durationpb.Duration {
 	if x != nil {
 		return x.Refresh
@@ -507,6 +527,16 @@ type Source_IstioCa struct {
 	IstioCa *IstioCa `protobuf:"bytes,42,opt,name=istio_ca,json=istioCa,proto3,oneof"`
 }
 
+type Source_GeneratedCa struct {
+	// A CA's certificate with its key, made in memory.
+	GeneratedCa *GeneratedCa `protobuf:"bytes,43,opt,name=generated_ca,json=generatedCa,proto3,oneof"`
+}
+
+type Source_Sds struct {
+	// In the short file alone: whatever an SDS server gives.
+	Sds *SdsServer `protobuf:"bytes,50,opt,name=sds,proto3,oneof"`
+}
+
 func (*Source_From) isSource_Kind() {}
 
 func (*Source_FirstOf) isSource_Kind() {}
@@ -556,6 +586,10 @@ func (*Source_Certificate) isSource_Kind() {}
 func (*Source_CaBundle) isSource_Kind() {}
 
 func (*Source_IstioCa) isSource_Kind() {}
+
+func (*Source_GeneratedCa) isSource_Kind() {}
+
+func (*Source_Sds) isSource_Kind() {}
 
 type Alternatives struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2636,6 +2670,143 @@ func (x *IstioCa) GetSecretHeaders() map[string]*Source {
 	return nil
 }
 
+// GeneratedCa is a CA that can vouch for these names and addresses alone, and lasts as long as
+// the process.
+type GeneratedCa struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each allows the names below it too. "*" allows every name and address.
+	DnsNames    []string `protobuf:"bytes,1,rep,name=dns_names,json=dnsNames,proto3" json:"dns_names,omitempty"`
+	IpAddresses []string `protobuf:"bytes,2,rep,name=ip_addresses,json=ipAddresses,proto3" json:"ip_addresses,omitempty"`
+	// A file to write its certificate to.
+	WriteCertificateTo string `protobuf:"bytes,3,opt,name=write_certificate_to,json=writeCertificateTo,proto3" json:"write_certificate_to,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *GeneratedCa) Reset() {
+	*x = GeneratedCa{}
+	mi := &file_sendling_secrets_v1_source_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GeneratedCa) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GeneratedCa) ProtoMessage() {}
+
+func (x *GeneratedCa) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_secrets_v1_source_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GeneratedCa.ProtoReflect.Descriptor instead.
+func (*GeneratedCa) Descriptor() ([]byte, []int) {
+	return file_sendling_secrets_v1_source_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *GeneratedCa) GetDnsNames() []string {
+	if x != nil {
+		return x.DnsNames
+	}
+	return nil
+}
+
+func (x *GeneratedCa) GetIpAddresses() []string {
+	if x != nil {
+		return x.IpAddresses
+	}
+	return nil
+}
+
+func (x *GeneratedCa) GetWriteCertificateTo() string {
+	if x != nil {
+		return x.WriteCertificateTo
+	}
+	return ""
+}
+
+// SdsServer gives a secret that a server pushes, such as `sendling sds` or a SPIRE agent.
+type SdsServer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// unix:///path, or host:port for TLS.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The resource's name. The default is the secret's own.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Sent as "Authorization: Bearer".
+	Token *Source `protobuf:"bytes,3,opt,name=token,proto3" json:"token,omitempty"`
+	// For TLS: ca, client_certificate, server_name and timeout apply.
+	Connection    *Connection `protobuf:"bytes,4,opt,name=connection,proto3" json:"connection,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SdsServer) Reset() {
+	*x = SdsServer{}
+	mi := &file_sendling_secrets_v1_source_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SdsServer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SdsServer) ProtoMessage() {}
+
+func (x *SdsServer) ProtoReflect() protoreflect.Message {
+	mi := &file_sendling_secrets_v1_source_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SdsServer.ProtoReflect.Descriptor instead.
+func (*SdsServer) Descriptor() ([]byte, []int) {
+	return file_sendling_secrets_v1_source_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *SdsServer) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *SdsServer) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SdsServer) GetToken() *Source {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+func (x *SdsServer) GetConnection() *Connection {
+	if x != nil {
+		return x.Connection
+	}
+	return nil
+}
+
 var File_sendling_secrets_v1_source_proto protoreflect.FileDescriptor
 
 const file_sendling_secrets_v1_source_proto_rawDesc = "" +
@@ -2646,7 +2817,7 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\tdirectory\x18\x02 \x01(\tR\tdirectory\x1aW\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
-	"\x05value\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05value:\x028\x01\"\x93\r\n" +
+	"\x05value\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05value:\x028\x01\"\x8e\x0e\n" +
 	"\x06Source\x12\x14\n" +
 	"\x04from\x18\x01 \x01(\tH\x00R\x04from\x12>\n" +
 	"\bfirst_of\x18\x02 \x01(\v2!.sendling.secrets.v1.AlternativesH\x00R\afirstOf\x12\x14\n" +
@@ -2677,7 +2848,9 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\x0ekubernetes_tls\x18! \x01(\v2\".sendling.secrets.v1.KubernetesTlsH\x00R\rkubernetesTls\x12@\n" +
 	"\vcertificate\x18( \x01(\v2\x1c.sendling.secrets.v1.KeyPairH\x00R\vcertificate\x12:\n" +
 	"\tca_bundle\x18) \x01(\v2\x1b.sendling.secrets.v1.SourceH\x00R\bcaBundle\x129\n" +
-	"\bistio_ca\x18* \x01(\v2\x1c.sendling.secrets.v1.IstioCaH\x00R\aistioCa\x123\n" +
+	"\bistio_ca\x18* \x01(\v2\x1c.sendling.secrets.v1.IstioCaH\x00R\aistioCa\x12E\n" +
+	"\fgenerated_ca\x18+ \x01(\v2 .sendling.secrets.v1.GeneratedCaH\x00R\vgeneratedCa\x122\n" +
+	"\x03sds\x182 \x01(\v2\x1e.sendling.secrets.v1.SdsServerH\x00R\x03sds\x123\n" +
 	"\arefresh\x18d \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1a\n" +
 	"\boptional\x18e \x01(\bR\boptionalB\x06\n" +
 	"\x04kind\"E\n" +
@@ -2888,7 +3061,18 @@ const file_sendling_secrets_v1_source_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a]\n" +
 	"\x12SecretHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x121\n" +
-	"\x05value\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05value:\x028\x01B<Z:github.com/sendling/sendling/api/secrets/v1;secretsv1b\x06proto3"
+	"\x05value\x18\x02 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05value:\x028\x01\"\x7f\n" +
+	"\vGeneratedCa\x12\x1b\n" +
+	"\tdns_names\x18\x01 \x03(\tR\bdnsNames\x12!\n" +
+	"\fip_addresses\x18\x02 \x03(\tR\vipAddresses\x120\n" +
+	"\x14write_certificate_to\x18\x03 \x01(\tR\x12writeCertificateTo\"\xad\x01\n" +
+	"\tSdsServer\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x121\n" +
+	"\x05token\x18\x03 \x01(\v2\x1b.sendling.secrets.v1.SourceR\x05token\x12?\n" +
+	"\n" +
+	"connection\x18\x04 \x01(\v2\x1f.sendling.secrets.v1.ConnectionR\n" +
+	"connectionB<Z:github.com/sendling/sendling/api/secrets/v1;secretsv1b\x06proto3"
 
 var (
 	file_sendling_secrets_v1_source_proto_rawDescOnce sync.Once
@@ -2902,7 +3086,7 @@ func file_sendling_secrets_v1_source_proto_rawDescGZIP() []byte {
 	return file_sendling_secrets_v1_source_proto_rawDescData
 }
 
-var file_sendling_secrets_v1_source_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_sendling_secrets_v1_source_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_sendling_secrets_v1_source_proto_goTypes = []any{
 	(*Sources)(nil),              // 0: sendling.secrets.v1.Sources
 	(*Source)(nil),               // 1: sendling.secrets.v1.Source
@@ -2931,19 +3115,21 @@ var file_sendling_secrets_v1_source_proto_goTypes = []any{
 	(*KubernetesTls)(nil),        // 24: sendling.secrets.v1.KubernetesTls
 	(*KeyPair)(nil),              // 25: sendling.secrets.v1.KeyPair
 	(*IstioCa)(nil),              // 26: sendling.secrets.v1.IstioCa
-	nil,                          // 27: sendling.secrets.v1.Sources.SecretsEntry
-	nil,                          // 28: sendling.secrets.v1.TokenUrl.HeadersEntry
-	nil,                          // 29: sendling.secrets.v1.TokenUrl.SecretHeadersEntry
-	nil,                          // 30: sendling.secrets.v1.ClientCredentials.ParamsEntry
-	nil,                          // 31: sendling.secrets.v1.JwtBearer.ParamsEntry
-	nil,                          // 32: sendling.secrets.v1.TokenExchange.ParamsEntry
-	nil,                          // 33: sendling.secrets.v1.GitHubApp.PermissionsEntry
-	nil,                          // 34: sendling.secrets.v1.IstioCa.HeadersEntry
-	nil,                          // 35: sendling.secrets.v1.IstioCa.SecretHeadersEntry
-	(*durationpb.Duration)(nil),  // 36: google.protobuf.Duration
+	(*GeneratedCa)(nil),          // 27: sendling.secrets.v1.GeneratedCa
+	(*SdsServer)(nil),            // 28: sendling.secrets.v1.SdsServer
+	nil,                          // 29: sendling.secrets.v1.Sources.SecretsEntry
+	nil,                          // 30: sendling.secrets.v1.TokenUrl.HeadersEntry
+	nil,                          // 31: sendling.secrets.v1.TokenUrl.SecretHeadersEntry
+	nil,                          // 32: sendling.secrets.v1.ClientCredentials.ParamsEntry
+	nil,                          // 33: sendling.secrets.v1.JwtBearer.ParamsEntry
+	nil,                          // 34: sendling.secrets.v1.TokenExchange.ParamsEntry
+	nil,                          // 35: sendling.secrets.v1.GitHubApp.PermissionsEntry
+	nil,                          // 36: sendling.secrets.v1.IstioCa.HeadersEntry
+	nil,                          // 37: sendling.secrets.v1.IstioCa.SecretHeadersEntry
+	(*durationpb.Duration)(nil),  // 38: google.protobuf.Duration
 }
 var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
-	27, // 0: sendling.secrets.v1.Sources.secrets:type_name -> sendling.secrets.v1.Sources.SecretsEntry
+	29, // 0: sendling.secrets.v1.Sources.secrets:type_name -> sendling.secrets.v1.Sources.SecretsEntry
 	2,  // 1: sendling.secrets.v1.Source.first_of:type_name -> sendling.secrets.v1.Alternatives
 	3,  // 2: sendling.secrets.v1.Source.command:type_name -> sendling.secrets.v1.Command
 	5,  // 3: sendling.secrets.v1.Source.url:type_name -> sendling.secrets.v1.TokenUrl
@@ -2966,64 +3152,68 @@ var file_sendling_secrets_v1_source_proto_depIdxs = []int32{
 	25, // 20: sendling.secrets.v1.Source.certificate:type_name -> sendling.secrets.v1.KeyPair
 	1,  // 21: sendling.secrets.v1.Source.ca_bundle:type_name -> sendling.secrets.v1.Source
 	26, // 22: sendling.secrets.v1.Source.istio_ca:type_name -> sendling.secrets.v1.IstioCa
-	36, // 23: sendling.secrets.v1.Source.refresh:type_name -> google.protobuf.Duration
-	1,  // 24: sendling.secrets.v1.Alternatives.sources:type_name -> sendling.secrets.v1.Source
-	36, // 25: sendling.secrets.v1.Command.timeout:type_name -> google.protobuf.Duration
-	1,  // 26: sendling.secrets.v1.Connection.ca:type_name -> sendling.secrets.v1.Source
-	1,  // 27: sendling.secrets.v1.Connection.client_certificate:type_name -> sendling.secrets.v1.Source
-	36, // 28: sendling.secrets.v1.Connection.timeout:type_name -> google.protobuf.Duration
-	28, // 29: sendling.secrets.v1.TokenUrl.headers:type_name -> sendling.secrets.v1.TokenUrl.HeadersEntry
-	29, // 30: sendling.secrets.v1.TokenUrl.secret_headers:type_name -> sendling.secrets.v1.TokenUrl.SecretHeadersEntry
-	1,  // 31: sendling.secrets.v1.TokenUrl.bearer:type_name -> sendling.secrets.v1.Source
-	4,  // 32: sendling.secrets.v1.TokenUrl.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 33: sendling.secrets.v1.OAuthClient.secret:type_name -> sendling.secrets.v1.Source
-	9,  // 34: sendling.secrets.v1.OAuthClient.private_key_jwt:type_name -> sendling.secrets.v1.SignedJwt
-	1,  // 35: sendling.secrets.v1.OAuthClient.assertion:type_name -> sendling.secrets.v1.Source
-	1,  // 36: sendling.secrets.v1.SignedJwt.key:type_name -> sendling.secrets.v1.Source
-	1,  // 37: sendling.secrets.v1.SignedJwt.certificate:type_name -> sendling.secrets.v1.Source
-	8,  // 38: sendling.secrets.v1.ClientCredentials.client:type_name -> sendling.secrets.v1.OAuthClient
-	30, // 39: sendling.secrets.v1.ClientCredentials.params:type_name -> sendling.secrets.v1.ClientCredentials.ParamsEntry
-	4,  // 40: sendling.secrets.v1.ClientCredentials.connection:type_name -> sendling.secrets.v1.Connection
-	9,  // 41: sendling.secrets.v1.JwtBearer.sign:type_name -> sendling.secrets.v1.SignedJwt
-	1,  // 42: sendling.secrets.v1.JwtBearer.assertion:type_name -> sendling.secrets.v1.Source
-	8,  // 43: sendling.secrets.v1.JwtBearer.client:type_name -> sendling.secrets.v1.OAuthClient
-	31, // 44: sendling.secrets.v1.JwtBearer.params:type_name -> sendling.secrets.v1.JwtBearer.ParamsEntry
-	4,  // 45: sendling.secrets.v1.JwtBearer.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 46: sendling.secrets.v1.GoogleServiceAccount.key:type_name -> sendling.secrets.v1.Source
-	4,  // 47: sendling.secrets.v1.GoogleServiceAccount.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 48: sendling.secrets.v1.TokenExchange.subject_token:type_name -> sendling.secrets.v1.Source
-	1,  // 49: sendling.secrets.v1.TokenExchange.actor_token:type_name -> sendling.secrets.v1.Source
-	32, // 50: sendling.secrets.v1.TokenExchange.params:type_name -> sendling.secrets.v1.TokenExchange.ParamsEntry
-	8,  // 51: sendling.secrets.v1.TokenExchange.client:type_name -> sendling.secrets.v1.OAuthClient
-	4,  // 52: sendling.secrets.v1.TokenExchange.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 53: sendling.secrets.v1.GitHubApp.key:type_name -> sendling.secrets.v1.Source
-	33, // 54: sendling.secrets.v1.GitHubApp.permissions:type_name -> sendling.secrets.v1.GitHubApp.PermissionsEntry
-	4,  // 55: sendling.secrets.v1.GitHubApp.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 56: sendling.secrets.v1.Vault.token:type_name -> sendling.secrets.v1.Source
-	16, // 57: sendling.secrets.v1.Vault.login:type_name -> sendling.secrets.v1.VaultLogin
-	4,  // 58: sendling.secrets.v1.Vault.connection:type_name -> sendling.secrets.v1.Connection
-	1,  // 59: sendling.secrets.v1.VaultLogin.jwt:type_name -> sendling.secrets.v1.Source
-	1,  // 60: sendling.secrets.v1.KubernetesApi.token:type_name -> sendling.secrets.v1.Source
-	4,  // 61: sendling.secrets.v1.KubernetesApi.connection:type_name -> sendling.secrets.v1.Connection
-	36, // 62: sendling.secrets.v1.KubernetesToken.lifetime:type_name -> google.protobuf.Duration
-	21, // 63: sendling.secrets.v1.KubernetesToken.api:type_name -> sendling.secrets.v1.KubernetesApi
-	21, // 64: sendling.secrets.v1.KubernetesKey.api:type_name -> sendling.secrets.v1.KubernetesApi
-	21, // 65: sendling.secrets.v1.KubernetesTls.api:type_name -> sendling.secrets.v1.KubernetesApi
-	1,  // 66: sendling.secrets.v1.KeyPair.cert:type_name -> sendling.secrets.v1.Source
-	1,  // 67: sendling.secrets.v1.KeyPair.key:type_name -> sendling.secrets.v1.Source
-	1,  // 68: sendling.secrets.v1.IstioCa.token:type_name -> sendling.secrets.v1.Source
-	4,  // 69: sendling.secrets.v1.IstioCa.connection:type_name -> sendling.secrets.v1.Connection
-	34, // 70: sendling.secrets.v1.IstioCa.headers:type_name -> sendling.secrets.v1.IstioCa.HeadersEntry
-	36, // 71: sendling.secrets.v1.IstioCa.lifetime:type_name -> google.protobuf.Duration
-	35, // 72: sendling.secrets.v1.IstioCa.secret_headers:type_name -> sendling.secrets.v1.IstioCa.SecretHeadersEntry
-	1,  // 73: sendling.secrets.v1.Sources.SecretsEntry.value:type_name -> sendling.secrets.v1.Source
-	1,  // 74: sendling.secrets.v1.TokenUrl.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
-	1,  // 75: sendling.secrets.v1.IstioCa.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
-	76, // [76:76] is the sub-list for method output_type
-	76, // [76:76] is the sub-list for method input_type
-	76, // [76:76] is the sub-list for extension type_name
-	76, // [76:76] is the sub-list for extension extendee
-	0,  // [0:76] is the sub-list for field type_name
+	27, // 23: sendling.secrets.v1.Source.generated_ca:type_name -> sendling.secrets.v1.GeneratedCa
+	28, // 24: sendling.secrets.v1.Source.sds:type_name -> sendling.secrets.v1.SdsServer
+	38, // 25: sendling.secrets.v1.Source.refresh:type_name -> google.protobuf.Duration
+	1,  // 26: sendling.secrets.v1.Alternatives.sources:type_name -> sendling.secrets.v1.Source
+	38, // 27: sendling.secrets.v1.Command.timeout:type_name -> google.protobuf.Duration
+	1,  // 28: sendling.secrets.v1.Connection.ca:type_name -> sendling.secrets.v1.Source
+	1,  // 29: sendling.secrets.v1.Connection.client_certificate:type_name -> sendling.secrets.v1.Source
+	38, // 30: sendling.secrets.v1.Connection.timeout:type_name -> google.protobuf.Duration
+	30, // 31: sendling.secrets.v1.TokenUrl.headers:type_name -> sendling.secrets.v1.TokenUrl.HeadersEntry
+	31, // 32: sendling.secrets.v1.TokenUrl.secret_headers:type_name -> sendling.secrets.v1.TokenUrl.SecretHeadersEntry
+	1,  // 33: sendling.secrets.v1.TokenUrl.bearer:type_name -> sendling.secrets.v1.Source
+	4,  // 34: sendling.secrets.v1.TokenUrl.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 35: sendling.secrets.v1.OAuthClient.secret:type_name -> sendling.secrets.v1.Source
+	9,  // 36: sendling.secrets.v1.OAuthClient.private_key_jwt:type_name -> sendling.secrets.v1.SignedJwt
+	1,  // 37: sendling.secrets.v1.OAuthClient.assertion:type_name -> sendling.secrets.v1.Source
+	1,  // 38: sendling.secrets.v1.SignedJwt.key:type_name -> sendling.secrets.v1.Source
+	1,  // 39: sendling.secrets.v1.SignedJwt.certificate:type_name -> sendling.secrets.v1.Source
+	8,  // 40: sendling.secrets.v1.ClientCredentials.client:type_name -> sendling.secrets.v1.OAuthClient
+	32, // 41: sendling.secrets.v1.ClientCredentials.params:type_name -> sendling.secrets.v1.ClientCredentials.ParamsEntry
+	4,  // 42: sendling.secrets.v1.ClientCredentials.connection:type_name -> sendling.secrets.v1.Connection
+	9,  // 43: sendling.secrets.v1.JwtBearer.sign:type_name -> sendling.secrets.v1.SignedJwt
+	1,  // 44: sendling.secrets.v1.JwtBearer.assertion:type_name -> sendling.secrets.v1.Source
+	8,  // 45: sendling.secrets.v1.JwtBearer.client:type_name -> sendling.secrets.v1.OAuthClient
+	33, // 46: sendling.secrets.v1.JwtBearer.params:type_name -> sendling.secrets.v1.JwtBearer.ParamsEntry
+	4,  // 47: sendling.secrets.v1.JwtBearer.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 48: sendling.secrets.v1.GoogleServiceAccount.key:type_name -> sendling.secrets.v1.Source
+	4,  // 49: sendling.secrets.v1.GoogleServiceAccount.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 50: sendling.secrets.v1.TokenExchange.subject_token:type_name -> sendling.secrets.v1.Source
+	1,  // 51: sendling.secrets.v1.TokenExchange.actor_token:type_name -> sendling.secrets.v1.Source
+	34, // 52: sendling.secrets.v1.TokenExchange.params:type_name -> sendling.secrets.v1.TokenExchange.ParamsEntry
+	8,  // 53: sendling.secrets.v1.TokenExchange.client:type_name -> sendling.secrets.v1.OAuthClient
+	4,  // 54: sendling.secrets.v1.TokenExchange.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 55: sendling.secrets.v1.GitHubApp.key:type_name -> sendling.secrets.v1.Source
+	35, // 56: sendling.secrets.v1.GitHubApp.permissions:type_name -> sendling.secrets.v1.GitHubApp.PermissionsEntry
+	4,  // 57: sendling.secrets.v1.GitHubApp.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 58: sendling.secrets.v1.Vault.token:type_name -> sendling.secrets.v1.Source
+	16, // 59: sendling.secrets.v1.Vault.login:type_name -> sendling.secrets.v1.VaultLogin
+	4,  // 60: sendling.secrets.v1.Vault.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 61: sendling.secrets.v1.VaultLogin.jwt:type_name -> sendling.secrets.v1.Source
+	1,  // 62: sendling.secrets.v1.KubernetesApi.token:type_name -> sendling.secrets.v1.Source
+	4,  // 63: sendling.secrets.v1.KubernetesApi.connection:type_name -> sendling.secrets.v1.Connection
+	38, // 64: sendling.secrets.v1.KubernetesToken.lifetime:type_name -> google.protobuf.Duration
+	21, // 65: sendling.secrets.v1.KubernetesToken.api:type_name -> sendling.secrets.v1.KubernetesApi
+	21, // 66: sendling.secrets.v1.KubernetesKey.api:type_name -> sendling.secrets.v1.KubernetesApi
+	21, // 67: sendling.secrets.v1.KubernetesTls.api:type_name -> sendling.secrets.v1.KubernetesApi
+	1,  // 68: sendling.secrets.v1.KeyPair.cert:type_name -> sendling.secrets.v1.Source
+	1,  // 69: sendling.secrets.v1.KeyPair.key:type_name -> sendling.secrets.v1.Source
+	1,  // 70: sendling.secrets.v1.IstioCa.token:type_name -> sendling.secrets.v1.Source
+	4,  // 71: sendling.secrets.v1.IstioCa.connection:type_name -> sendling.secrets.v1.Connection
+	36, // 72: sendling.secrets.v1.IstioCa.headers:type_name -> sendling.secrets.v1.IstioCa.HeadersEntry
+	38, // 73: sendling.secrets.v1.IstioCa.lifetime:type_name -> google.protobuf.Duration
+	37, // 74: sendling.secrets.v1.IstioCa.secret_headers:type_name -> sendling.secrets.v1.IstioCa.SecretHeadersEntry
+	1,  // 75: sendling.secrets.v1.SdsServer.token:type_name -> sendling.secrets.v1.Source
+	4,  // 76: sendling.secrets.v1.SdsServer.connection:type_name -> sendling.secrets.v1.Connection
+	1,  // 77: sendling.secrets.v1.Sources.SecretsEntry.value:type_name -> sendling.secrets.v1.Source
+	1,  // 78: sendling.secrets.v1.TokenUrl.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
+	1,  // 79: sendling.secrets.v1.IstioCa.SecretHeadersEntry.value:type_name -> sendling.secrets.v1.Source
+	80, // [80:80] is the sub-list for method output_type
+	80, // [80:80] is the sub-list for method input_type
+	80, // [80:80] is the sub-list for extension type_name
+	80, // [80:80] is the sub-list for extension extendee
+	0,  // [0:80] is the sub-list for field type_name
 }
 
 func init() { file_sendling_secrets_v1_source_proto_init() }
@@ -3057,6 +3247,8 @@ func file_sendling_secrets_v1_source_proto_init() {
 		(*Source_Certificate)(nil),
 		(*Source_CaBundle)(nil),
 		(*Source_IstioCa)(nil),
+		(*Source_GeneratedCa)(nil),
+		(*Source_Sds)(nil),
 	}
 	file_sendling_secrets_v1_source_proto_msgTypes[8].OneofWrappers = []any{
 		(*OAuthClient_Secret)(nil),
@@ -3077,7 +3269,7 @@ func file_sendling_secrets_v1_source_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sendling_secrets_v1_source_proto_rawDesc), len(file_sendling_secrets_v1_source_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   36,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -11,10 +11,11 @@ import (
 	"github.com/sendling/sendling/internal/source"
 )
 
-// Drivers returns file, env and command.
+// Drivers returns file, env, command and generated_ca.
 func Drivers() []source.Driver {
 	return []source.Driver{
 		source.NewStringDriver("file", planFile), source.NewStringDriver("env", planEnv), source.NewDriver("command", planCommand),
+		source.NewDriver("generated_ca", planGeneratedCA),
 	}
 }
 
