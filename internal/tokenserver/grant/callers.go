@@ -1,14 +1,13 @@
 package grant
 
 import (
-	"encoding/json"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/oidc"
 	"github.com/sendling/sendling/internal/tokenserver/identity"
 )
 
@@ -76,7 +75,9 @@ func compileJWT(s compile.Scope, cfg *sdsv1.JwtCallers, known Known) (all []cond
 	}
 	require := func(s compile.Scope, claim, text string) {
 		wanted := compilePattern(s, text)
-		all = append(all, func(id *identity.Identity) bool { return claimMatches(id.Claims[cfg.GetProvider()][claim], wanted) })
+		all = append(all, func(id *identity.Identity) bool {
+			return oidc.ClaimMatches(id.Claims[cfg.GetProvider()][claim], wanted)
+		})
 	}
 	if cfg.Subject != nil {
 		require(s.Field("subject"), "sub", cfg.GetSubject())
@@ -89,19 +90,4 @@ func compileJWT(s compile.Scope, cfg *sdsv1.JwtCallers, known Known) (all []cond
 		return []condition{func(*identity.Identity) bool { return false }}
 	}
 	return all
-}
-
-// claimMatches takes a value as encoding/json gives it.
-func claimMatches(claim any, wanted pattern) bool {
-	switch value := claim.(type) {
-	case string:
-		return wanted.MatchString(value)
-	case json.Number:
-		return wanted.MatchString(value.String())
-	case bool:
-		return wanted.MatchString(strconv.FormatBool(value))
-	case []any:
-		return slices.ContainsFunc(value, func(member any) bool { return claimMatches(member, wanted) })
-	}
-	return false
 }

@@ -3,17 +3,18 @@ package identity
 
 import (
 	"crypto/x509"
-	"errors"
 	"log/slog"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/sendling/sendling/internal/oidc"
 )
 
 // ErrUnavailable marks a credential that could not be judged, which is no word against it.
-var ErrUnavailable = errors.New("the credential cannot be verified at the moment")
+var ErrUnavailable = oidc.ErrUnavailable
 
 // Process is the other end of a Unix socket, as the kernel gives it.
 type Process struct{ UID, GID uint32 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/golang-jwt/jwt/v5"
 
+	"github.com/sendling/sendling/internal/oidc"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 )
 
@@ -39,7 +40,7 @@ func (v *Verifier) Verify(ctx context.Context, shown Evidence) (Identity, error)
 func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity) error {
 	var refusals []error
 	for name, provider := range v.Providers {
-		claims, err := provider.verify(ctx, token)
+		claims, err := provider.verifier.Verify(ctx, token)
 		if err == nil {
 			if id.Claims == nil {
 				id.Claims = make(map[string]jwt.MapClaims)
@@ -47,7 +48,7 @@ func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity)
 			id.Claims[name] = claims
 			end, _ := claims.GetExpirationTime()
 			id.endBy(end.Time)
-		} else if !errors.Is(err, errOtherIssuer) {
+		} else if !errors.Is(err, oidc.ErrOtherIssuer) {
 			refusals = append(refusals, fmt.Errorf("provider %q: %w", name, err))
 		}
 	}
@@ -64,7 +65,7 @@ func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity)
 	case id.Claims != nil || id.ServiceAccount != "":
 		return nil
 	case refusals == nil:
-		return errOtherIssuer
+		return oidc.ErrOtherIssuer
 	}
 	return errors.Join(refusals...)
 }

@@ -1,8 +1,9 @@
-package identity
+package oidc
 
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -16,7 +17,6 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/jwks"
-	"github.com/sendling/sendling/internal/source"
 )
 
 const (
@@ -29,12 +29,15 @@ const (
 	maxDocumentSize = 1 << 20
 )
 
-// keyOrigin is where keys are fetched. Without a URL, that is discovered at the issuer.
-type keyOrigin struct{ issuer, url string }
+// Origin is where keys are fetched. Without a URL, that is discovered at the issuer.
+type Origin struct{ Issuer, URL string }
 
-// remoteKeys is a key set that is fetched when a caller needs it.
-type remoteKeys struct {
-	origin keyOrigin
+// Roots gives the CAs of an issuer's server. A nil Roots stands for the system's.
+type Roots func() (*x509.CertPool, error)
+
+// RemoteKeys is a key set that is fetched when a caller needs it.
+type RemoteKeys struct {
+	origin Origin
 	log    *slog.Logger
 	// turn is held by the one caller who may fetch.
 	turn  chan struct{}
@@ -48,8 +51,9 @@ type keyState struct {
 	err error
 }
 
-func newRemoteKeys(origin keyOrigin, log *slog.Logger) *remoteKeys {
-	r := &remoteKeys{origin: origin, log: log, turn: make(chan struct{}, 1)}
+// NewRemoteKeys fetches nothing yet.
+func NewRemoteKeys(origin Origin, log *slog.Logger) *RemoteKeys {
+	r := &RemoteKeys{origin: origin, log: log, turn: make(chan struct{}, 1)}
 	r.state.Store(new(keyState))
 	return r
 }
@@ -58,8 +62,11 @@ func (s *keyState) serves(kid string) bool {
 	return s.keys != nil && time.Since(s.fetched) < keysUsableFor && (kid == "" || s.keys.Has(kid) || s.keys.Has(""))
 }
 
-// get returns keys among which is kid, or else the provider's fresh word that it has no such key.
-func (r *remoteKeys) get(ctx context.Context, kid string, ca *source.Feed) (*jwks.Set, error) {
+// Origin returns where the keys come from.
+func (r *RemoteKeys) Origin() Origin { return r.origin }
+
+// Get returns keys among which is kid, or else the provider's fresh word that it has no such key.
+func (r *RemoteKeys) Get(ctx context.Context, kid string, ca Roots) (*jwks.Set, error) {
 	state := r.state.Load()
 	if state.serves(kid) && (time.Since(state.fetched) < keysFreshFor || len(r.turn) > 0) {
 		return state.keys, nil
@@ -86,7 +93,7 @@ func (r *remoteKeys) get(ctx context.Context, kid string, ca *source.Feed) (*jwk
 	return state.keys, nil
 }
 
-func (r *remoteKeys) refresh(ctx context.Context, state keyState, ca *source.Feed) *keyState {
+func (r *RemoteKeys) refresh(ctx context.Context, state keyState, ca Roots) *keyState {
 	keys, err := r.fetch(ctx, ca)
 	if state.tried, state.err = time.Now(), err; err == nil {
 		state.keys, state.fetched = keys, state.tried
@@ -97,16 +104,16 @@ func (r *remoteKeys) refresh(ctx context.Context, state keyState, ca *source.Fee
 	return &state
 }
 
-func (r *remoteKeys) fetch(ctx context.Context, ca *source.Feed) (*jwks.Set, error) {
+func (r *RemoteKeys) fetch(ctx context.Context, ca Roots) (*jwks.Set, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
 	transport := &http.Transport{DisableKeepAlives: true}
 	if ca != nil {
-		bundle, err := ca.Need()
+		roots, err := ca()
 		if err != nil {
 			return nil, err
 		}
-		transport.TLSClientConfig = &tls.Config{RootCAs: poolOf(bundle.Roots())}
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
 	}
 	location, err := r.locate(ctx, transport)
 	if err != nil {
@@ -119,11 +126,11 @@ func (r *remoteKeys) fetch(ctx context.Context, ca *source.Feed) (*jwks.Set, err
 	return jwks.Parse(document, nil)
 }
 
-func (r *remoteKeys) locate(ctx context.Context, transport *http.Transport) (string, error) {
-	if r.origin.url != "" {
-		return r.origin.url, nil
+func (r *RemoteKeys) locate(ctx context.Context, transport *http.Transport) (string, error) {
+	if r.origin.URL != "" {
+		return r.origin.URL, nil
 	}
-	document, err := download(ctx, transport, strings.TrimSuffix(r.origin.issuer, "/")+"/.well-known/openid-configuration")
+	document, err := download(ctx, transport, strings.TrimSuffix(r.origin.Issuer, "/")+"/.well-known/openid-configuration")
 	if err != nil {
 		return "", err
 	}
@@ -131,10 +138,10 @@ func (r *remoteKeys) locate(ctx context.Context, transport *http.Transport) (str
 		Issuer string `json:"issuer"`
 		Keys   string `json:"jwks_uri"`
 	}
-	if json.Unmarshal(document, &found) != nil || found.Issuer != r.origin.issuer {
+	if json.Unmarshal(document, &found) != nil || found.Issuer != r.origin.Issuer {
 		return "", errors.New("the reply is not this issuer's document; check the issuer, or give jwks_url")
 	}
-	if err := checkKeyURL(found.Keys); err != nil {
+	if err := CheckKeyURL(found.Keys); err != nil {
 		return "", fmt.Errorf("jwks_uri: %w", err)
 	}
 	return found.Keys, nil
@@ -157,7 +164,8 @@ func download(ctx context.Context, transport *http.Transport, location string) (
 	return io.ReadAll(io.LimitReader(resp.Body, maxDocumentSize))
 }
 
-func checkKeyURL(text string) error {
+// CheckKeyURL says why keys cannot be trusted if they come from a URL.
+func CheckKeyURL(text string) error {
 	u, err := url.Parse(text)
 	if err != nil || u.Host == "" || u.User != nil || u.Scheme != "https" && u.Scheme != "http" {
 		return errors.New("it is not an https:// URL without a user name")
