@@ -11,6 +11,9 @@ import (
 //
 //	envoy.yaml:42: listener "egress": address
 func (b *Bootstrap) Locate(path string) string {
+	if b.short != nil {
+		return b.short.locate(b.short.compiled.Origin(compile.Path(path)))
+	}
 	return b.describe(b.origin(compile.Path(path)), compile.Path(path))
 }
 

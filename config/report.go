@@ -31,6 +31,9 @@ func (b *Bootstrap) Report(found error) error {
 		}
 	}
 	problems, others := flatten(found)
+	if b.short != nil {
+		problems = b.short.problems(problems)
+	}
 	for _, problem := range problems {
 		if !r.follows(problem) {
 			r.add(b.origin(problem.Path), problem.Path, problem)

@@ -3,13 +3,12 @@ package transport
 import (
 	"crypto/tls"
 	"fmt"
-	"net"
-	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/egress/destination"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/mint"
 	"github.com/sendling/sendling/internal/secret"
@@ -36,19 +35,19 @@ func compileMinter(s compile.Scope, store *secret.Store, selector *corev3.TypedE
 }
 
 func (m *minter) certificate(state message.State, serverName string) (*tls.Certificate, error) {
-	target, _ := state.Lookup("sendling.destination")
-	host, _, err := net.SplitHostPort(target)
+	target, _ := state.Lookup(destination.StateKey)
+	to, err := destination.Parse(target, 0)
 	if err != nil {
 		return nil, &failure{refusedBy: us, reason: "the connection has no destination to make a certificate for; send it through a Gate filter"}
 	}
-	if serverName != "" && !strings.EqualFold(serverName, host) {
-		return nil, &failure{refusedBy: us, reason: fmt.Sprintf("the tunnel leads to %s, and the handshake asks for %q", host, clip(serverName))}
+	if serverName != "" && !to.HasServerName(serverName) {
+		return nil, &failure{refusedBy: us, reason: fmt.Sprintf("the tunnel leads to %s, and the handshake asks for %q", to, clip(serverName))}
 	}
 	ca, ok := m.ca.Load()
 	if !ok {
 		return nil, missingSecret(m.ca.Name())
 	}
-	leaf, err := m.leaves.Leaf(ca.TLS(), host)
+	leaf, err := m.leaves.Leaf(ca.TLS(), to.Host)
 	if err != nil {
 		return nil, &failure{refusedBy: us, reason: fmt.Sprintf("cannot make a certificate with %q: %v", m.ca.Name(), err)}
 	}

@@ -1,0 +1,107 @@
+package shortfile
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
+
+	egressv1 "github.com/sendling/sendling/api/egress/v1"
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/support/spelling"
+)
+
+// upstream is a compiled entry of upstreams.
+type upstream struct {
+	*egressv1.Upstream
+	at      compile.Scope
+	pattern pattern
+	// rules is nil if every request is allowed.
+	rules       *rbacv3.RBAC
+	credentials []credential
+	clusters    clusterNames
+}
+
+// intercepted reports whether the proxy needs to see the requests.
+func (u *upstream) intercepted() bool {
+	return len(u.credentials) > 0 || u.rules != nil || u.GetClientCert() != nil
+}
+
+// name tells the entry from every other. Its clusters go by it rather than by its place in the
+// list, so that in a reload no route can meet the cluster, and the credential, of another host.
+func (u *upstream) name() string {
+	if len(u.GetCallers()) == 0 {
+		return u.pattern.String()
+	}
+	return u.pattern.String() + "/" + strings.Join(slices.Sorted(slices.Values(u.GetCallers())), ",")
+}
+
+func (c *compiler) compileUpstreams(s compile.Scope) (upstreams []*upstream) {
+	if len(c.file.GetUpstreams()) == 0 {
+		s.Warn("none is listed, so every request is refused")
+	}
+	for i, cfg := range c.file.GetUpstreams() {
+		u, ok := c.compileUpstream(s.Index(i), cfg)
+		if !ok {
+			continue
+		}
+		if other := slices.IndexFunc(upstreams, u.overlaps); other >= 0 {
+			u.at.Field("host").Failf("merge the two, or give each its own callers", "%s is also the host of %s", u.pattern, upstreams[other].at.Path())
+			continue
+		}
+		c.addClusters(u)
+		upstreams = append(upstreams, u)
+	}
+	return upstreams
+}
+
+func (c *compiler) compileUpstream(s compile.Scope, cfg *egressv1.Upstream) (u *upstream, ok bool) {
+	u = &upstream{Upstream: cfg, at: s, rules: compileRules(s.Field("allow"), cfg.GetAllow()), credentials: c.compileCredentials(s, cfg)}
+	defaultPort := "443"
+	if cfg.GetPlaintext() {
+		defaultPort = "80"
+	}
+	if u.pattern, ok = parsePattern(s.Field("host"), cfg.GetHost(), defaultPort); ok {
+		u.checkExposure()
+	}
+	callers := slices.Sorted(maps.Keys(c.file.GetCallers()))
+	for i, name := range cfg.GetCallers() {
+		if slices.Contains(callers, name) {
+			continue
+		}
+		fix := "define it under the file's callers"
+		if near, ok := spelling.Nearest(name, callers); ok {
+			fix = fmt.Sprintf("did you mean %q?", near)
+		}
+		s.Field("callers").Index(i).Failf(fix, "no caller is named %q", name)
+	}
+	return u, ok
+}
+
+// checkExposure refuses what would send a credential further than its owner can have meant, or
+// would have no effect.
+func (u *upstream) checkExposure() {
+	s, hasCA := u.at, u.GetCa()+u.GetCaSecret() != ""
+	if (len(u.credentials) > 0 || u.GetClientCert() != nil) && u.pattern.hasWildHost() && strings.Count(u.pattern.host, ".") < 2 {
+		s.Field("host").Fail("anyone can have a host that matches, and would get the credential", "name the host, or a domain of its owner's")
+	}
+	switch {
+	case u.GetPlaintext() && (hasCA || u.GetClientCert() != nil):
+		s.Field("plaintext").Fail("a CA and a client certificate need TLS", "remove either this or them")
+	case !u.GetPlaintext() && u.pattern.port == "80" && u.intercepted():
+		s.Field("host").Fail("this entry would speak TLS to port 80", "use the host's TLS port or, if the network can be trusted, add plaintext: true")
+	case hasCA && !u.intercepted() && u.GetLocalPort() == "":
+		s.Warn("tunnels to this host are passed through, so its clients verify it themselves and not by this CA; to intercept them, add allow: [/**]")
+	}
+}
+
+// overlaps reports whether no request could tell which of two entries it is for.
+func (u *upstream) overlaps(other *upstream) bool {
+	if u.pattern != other.pattern {
+		return false
+	}
+	return len(u.GetCallers())+len(other.GetCallers()) == 0 ||
+		slices.ContainsFunc(u.GetCallers(), func(name string) bool { return slices.Contains(other.GetCallers(), name) })
+}
