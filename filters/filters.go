@@ -3,6 +3,7 @@ package filters
 
 import (
 	"github.com/sendling/sendling/filters/http/credentialinjector"
+	"github.com/sendling/sendling/filters/http/dynamicforwardproxy"
 	"github.com/sendling/sendling/filters/http/jwtauthn"
 	"github.com/sendling/sendling/filters/http/router"
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
@@ -12,6 +13,7 @@ import (
 	"github.com/sendling/sendling/filters/listener/tlsinspector"
 	"github.com/sendling/sendling/filters/mesh"
 	"github.com/sendling/sendling/filters/network/httpmanager"
+	"github.com/sendling/sendling/filters/network/snidynamicforwardproxy"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
 	"github.com/sendling/sendling/filters/rbac"
 	"github.com/sendling/sendling/filters/setfilterstate"
@@ -28,9 +30,11 @@ func Registry() *extension.Registry {
 		tlsinspector.Extension(),
 
 		httpmanager.Extension(),
+		snidynamicforwardproxy.Extension(),
 		tcpproxy.Extension(),
 
 		credentialinjector.Extension(),
+		dynamicforwardproxy.Extension(),
 		jwtauthn.Extension(),
 		router.Extension(),
 		upstreamcodec.Extension(),

@@ -1,5 +1,5 @@
 // Package setfilterstate is the set_filter_state filter, for HTTP and for connections. It
-// leaves text for format strings, original-destination clusters and internal listeners.
+// leaves text for format strings, the clusters whose clients choose the endpoint, and internal listeners.
 package setfilterstate
 
 import (

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -19,9 +20,9 @@ type setters []setter
 
 type setter struct {
 	// entry lacks only its value.
-	entry                  message.StateEntry
-	template               *format.Template
-	isAddress, skipIfEmpty bool
+	entry                          message.StateEntry
+	template                       *format.Template
+	isAddress, isPort, skipIfEmpty bool
 }
 
 // isAddressKey reports whether a well-known key, which is its own factory too, holds ip:port.
@@ -35,7 +36,7 @@ func isAddressKey(key string) bool {
 }
 
 func isTextFactory(name string) bool {
-	return name == "envoy.string" || name == "istio.hashable_string"
+	return name == "envoy.string" || name == "istio.hashable_string" || name == message.DynamicHostKey
 }
 
 func compileSetters(s compile.Scope, list []*commonv3.FilterStateValue) (all setters) {
@@ -51,6 +52,9 @@ func compileSetter(s compile.Scope, cfg *commonv3.FilterStateValue) setter {
 	switch {
 	case isAddressKey(key) && !isAddressKey(factory):
 		s.Field("factory_key").Failf("remove factory_key", "key %q holds an address, which factory %q does not make", key, factory)
+	case key == message.DynamicPortKey && factory != key:
+		s.Field("factory_key").Failf("remove factory_key", "key %q holds a port, which factory %q does not make", key, factory)
+	case factory == message.DynamicPortKey && (key == factory || !strings.HasPrefix(key, "envoy.")):
 	case strings.HasPrefix(key, "envoy.") && !isAddressKey(key) && !isTextFactory(key):
 		s.Field("object_key").Failf(`remove it, or for a value of your own choose a key outside "envoy."`,
 			"key %q may steer Envoy, but nothing here would act on it", key)
@@ -61,6 +65,7 @@ func compileSetter(s compile.Scope, cfg *commonv3.FilterStateValue) setter {
 		entry:       message.StateEntry{Key: key, Sharing: sharing(cfg.GetSharedWithUpstream()), ReadOnly: cfg.GetReadOnly()},
 		template:    compileTemplate(s.Field("format_string"), cfg.GetFormatString()),
 		isAddress:   isAddressKey(factory),
+		isPort:      factory == message.DynamicPortKey,
 		skipIfEmpty: cfg.GetSkipIfEmpty(),
 	}
 }
@@ -110,6 +115,10 @@ func (s *setter) evaluate(in format.Input) (entry message.StateEntry, ok bool) {
 	if s.isAddress {
 		address, err := netip.ParseAddrPort(value.Text)
 		entry.Value = address.String()
+		return entry, err == nil
+	}
+	if s.isPort {
+		_, err := strconv.ParseUint(value.Text, 10, 32)
 		return entry, err == nil
 	}
 	return entry, value.Text != "" || !s.skipIfEmpty

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"strings"
@@ -39,6 +40,8 @@ type target struct {
 	standing
 	hostname string
 	check    health.Override
+	// proxy is the parent that its metadata or its group's names, if any.
+	proxy string
 	// metadata is the endpoint's, and localityMetadata that of its group.
 	metadata, localityMetadata metadata
 
@@ -60,12 +63,15 @@ func (c *Cluster) compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoad
 		if weight := group.GetLoadBalancingWeight(); locality != nil && weight != nil {
 			a.localityWeights[where] = weight.GetValue()
 		}
+		groupProxy := compileNamedProxy(s.Field("endpoints").Index(i), group.GetMetadata())
 		for j, entry := range group.GetLbEndpoints() {
 			t := compileTarget(entries.Index(j).Field("endpoint"), entry.GetEndpoint(), usesDNS)
 			t.standing = standing{place: where, weight: max(entry.GetLoadBalancingWeight().GetValue(), 1), status: entry.GetHealthStatus()}
 			t.metadata, t.localityMetadata = entry.GetMetadata().GetFilterMetadata(), group.GetMetadata().GetFilterMetadata()
-			if c.sockets.choose(t).tunnel != nil && len(t.addresses) > 0 && t.addresses[0].Network() != "tcp" {
-				entries.Index(j).Field("endpoint").Field("address").Fail("an endpoint behind an HBONE peer needs an IP address and a port", "write a socket_address")
+			t.proxy = cmp.Or(compileNamedProxy(entries.Index(j), entry.GetMetadata()), groupProxy)
+			way := c.sockets.choose(t)
+			if (way.tunnel != nil || way.parent.choose(t.proxy) != "") && len(t.addresses) > 0 && t.addresses[0].Network() != "tcp" {
+				entries.Index(j).Field("endpoint").Field("address").Fail("an endpoint behind an HBONE peer or a parent proxy needs an IP address and a port", "write a socket_address")
 			}
 			a.targets = append(a.targets, t)
 		}

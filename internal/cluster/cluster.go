@@ -93,7 +93,7 @@ func (c *Cluster) forEach(do func(*endpoint)) {
 
 // Send implements [extension.Cluster].
 func (c *Cluster) Send(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
-	e, err := c.pick(req.Info, req)
+	e, err := c.pick(req, req.Info, req)
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +128,7 @@ func (c *Cluster) DialFor(req *message.Request) (net.Conn, error) {
 }
 
 func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Request) (net.Conn, error) {
-	e, err := c.pick(info, req)
+	e, err := c.pick(within{ctx}, info, req)
 	if err != nil {
 		return nil, err
 	}
@@ -164,10 +164,10 @@ func (c *Cluster) Count(event extension.RouterEvent) { c.stats.event(event).Inc(
 func (c *Cluster) CountFailure(status int) { c.stats.countStatus(status) }
 
 // pick starts the record of a new attempt. req is nil for a proxied TCP connection.
-func (c *Cluster) pick(info *message.Info, req *message.Request) (e *endpoint, err error) {
+func (c *Cluster) pick(life lifetime, info *message.Info, req *message.Request) (e *endpoint, err error) {
 	info.Upstream = message.UpstreamInfo{Cluster: c.name, Attempts: info.Upstream.Attempts + 1}
 	if c.onDemand != nil {
-		e, err = c.onDemand.pick(info, req)
+		e, err = c.onDemand.pick(life, info, req)
 	} else {
 		e, err = c.balance()
 	}
@@ -193,5 +193,7 @@ func (c *Cluster) balance() (*endpoint, error) {
 func recordFailure(info *message.Info, err error) {
 	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {
 		info.Upstream.TransportFailure = failure.Transport
+	} else if unreachable, ok := errors.AsType[*message.DestinationError](err); ok {
+		unreachable.Record(info)
 	}
 }

@@ -42,10 +42,12 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	c.compileMembership(ctx.Scope, cfg)
 	c.joinZones(compileLocality(ctx.Node.GetLocality()))
 	checkOriginalDstFields(ctx.Scope, cfg)
-	switch cfg.GetType() {
-	case clusterv3.Cluster_EDS:
+	switch {
+	case isDynamic(cfg):
+		c.compileDynamic(ctx.Scope, cfg)
+	case cfg.GetType() == clusterv3.Cluster_EDS:
 		c.compileEDS(ctx, cfg)
-	case clusterv3.Cluster_ORIGINAL_DST:
+	case cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST:
 		c.compileOriginalDst(ctx.Scope, cfg)
 	default:
 		c.compileInline(ctx.Scope, cfg)
@@ -64,13 +66,20 @@ func (c *Cluster) warnOfExposedCredential(s compile.Scope) {
 		}
 	}
 	if c.goesAnywhere() {
-		s.Field("type").Warn("the cluster sends a credential to whichever address a client asks for; " +
+		field := "type"
+		if _, ok := c.onDemand.(*dynamic); ok {
+			field = "cluster_type"
+		}
+		s.Field(field).Warn("the cluster sends a credential to whichever address a client asks for; " +
 			"add a TLS transport_socket with trusted_ca and a SAN matcher")
 	}
 }
 
 // compileMembership comes before the source of the endpoints, and so is released after it.
 func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
+	if isDynamic(cfg) {
+		cfg = compile.Without(cfg, "load_balancing_policy") // It is not one of the balancer's.
+	}
 	c.members = &membership{
 		cluster:        c,
 		options:        balancer.Compile(s, cfg),

@@ -33,6 +33,8 @@ type connector struct {
 	binding   binding
 	// services has the internal listeners.
 	services *extension.Services
+	// system opens a socket. Tests replace it.
+	system func(dialer *net.Dialer, ctx context.Context, network, address string) (net.Conn, error)
 }
 
 // compileConnector binds as the cluster manager does, unless the cluster says otherwise.
@@ -43,6 +45,7 @@ func compileConnector(ctx extension.Context, cfg *clusterv3.Cluster, log *slog.L
 		keepalive: compileKeepalive(cfg.GetUpstreamConnectionOptions().GetTcpKeepalive()),
 		binding:   compileBinding(ctx.Scope.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig(), inherited),
 		services:  ctx.Services,
+		system:    (*net.Dialer).DialContext,
 	}
 }
 
@@ -66,8 +69,11 @@ func compileKeepalive(cfg *corev3.TcpKeepalive) net.KeepAliveConfig {
 // course is where one connection goes, and by what means.
 type course struct {
 	socket *transportSocket
-	// addresses are tried in turn.
+	// proxy is the parent that the endpoint names, if any.
+	proxy string
+	// addresses are tried in turn. With races, one that is slow does not hold up the next.
 	addresses []net.Addr
+	races     bool
 	// names matter only with TLS or a tunnel, and handover only to an internal listener.
 	names    transport.Target
 	handover extension.Handover
@@ -97,6 +103,9 @@ func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
 
 // dialAny gives each address an equal part of the time that is left.
 func (c *connector) dialAny(ctx context.Context, deadline time.Time, to course) (conn net.Conn, err error) {
+	if to.races && len(to.addresses) > 1 {
+		return c.dialFirst(ctx, to)
+	}
 	for i, address := range to.addresses {
 		share, cancel := context.WithTimeout(ctx, time.Until(deadline)/time.Duration(len(to.addresses)-i))
 		conn, err = c.open(share, address, to)
@@ -112,8 +121,15 @@ func (c *connector) open(ctx context.Context, address net.Addr, to course) (net.
 	if to.socket.tunnel != nil {
 		return to.socket.tunnel.open(ctx, address, to.names.Hostname)
 	}
-	if inner, ok := address.(internalAddress); ok {
-		return inner.connect(c.services.Internal, to.handover)
+	if proxy := to.socket.parent.choose(to.proxy); proxy != "" {
+		return to.socket.parent.open(ctx, proxy, address, to.names.Hostname)
+	}
+	switch address := address.(type) {
+	case internalAddress:
+		return address.connect(c.services.Internal, to.handover)
+	case destination:
+		// The system would resolve it, and no guard would see to what.
+		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "the destination is not resolved"}
 	}
 	return c.dial(ctx, address.Network(), address.String())
 }
@@ -125,7 +141,7 @@ func (c *connector) dial(ctx context.Context, network, address string) (net.Conn
 	if network == "tcp" {
 		c.binding.configure(&dialer)
 	}
-	conn, err := dialer.DialContext(ctx, network, address)
+	conn, err := c.system(&dialer, ctx, network, address)
 	if err != nil {
 		return nil, connectFailure(err, network)
 	}

@@ -19,7 +19,7 @@ func (m *Manager) Handler(name string) message.Handler {
 		if err := c.awaitWarm(req); err != nil {
 			return nil, err
 		}
-		e, err := c.pick(req.Info, req)
+		e, err := c.pick(req, req.Info, req)
 		if err != nil {
 			return nil, err
 		}

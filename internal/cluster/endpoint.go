@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"net"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -21,10 +22,14 @@ type endpoint struct {
 	hostname string
 	check    health.Override
 	socket   *transportSocket
+	// proxy is the parent that its metadata names, if any.
+	proxy string
+	// destination is nil outside a dynamic forward proxy cluster.
+	destination *destination
 	// internal is true for an internal listener, whose connections start with the metadata in passed.
 	internal bool
 	passed   metadata
-	// location changes only in a LOGICAL_DNS cluster.
+	// location changes only in a LOGICAL_DNS or dynamic forward proxy cluster.
 	location     atomic.Pointer[location]
 	pool         *pool.Pool
 	normal, high sender
@@ -46,10 +51,12 @@ type endpoint struct {
 type location struct {
 	addresses []net.Addr
 	text      string
+	// ips are the DNS cache's answer, in a dynamic forward proxy cluster.
+	ips []netip.Addr
 }
 
 func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
-	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, socket: c.sockets.choose(t)}
+	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, proxy: t.proxy, socket: c.sockets.choose(t)}
 	e.socket.matched.Inc()
 	if _, e.internal = addresses[0].(internalAddress); e.internal {
 		e.passed = e.socket.passthrough.collect(t.metadata)
@@ -63,7 +70,7 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 
 // suits reports whether e's connections and checks are those that t asks for.
 func (e *endpoint) suits(t *target) bool {
-	return e.hostname == t.hostname && e.check == t.check && e.socket == e.cluster.sockets.choose(t) &&
+	return e.hostname == t.hostname && e.check == t.check && e.proxy == t.proxy && e.socket == e.cluster.sockets.choose(t) &&
 		(!e.internal || e.passed.equal(e.socket.passthrough.collect(t.metadata)))
 }
 
@@ -83,12 +90,18 @@ func (e *endpoint) moveTo(addresses []net.Addr) {
 func (e *endpoint) Load() int64 { return e.pool.Load() }
 
 func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2 bool, err error) {
-	conn, err = e.cluster.connector.connect(ctx, course{
+	to := course{
+		proxy:     e.proxy,
 		socket:    e.socket,
 		addresses: e.location.Load().addresses,
 		names:     transport.Target{ServerName: key.ServerName, VerifyName: key.VerifyName, Hostname: e.hostname, ALPN: alpnFor(key.Protocol)},
 		handover:  e.handover(key),
-	})
+	}
+	if e.destination != nil {
+		to.races = true
+		e.cluster.http.names.pin(&to.names, e.destination.host)
+	}
+	conn, err = e.cluster.connector.connect(ctx, to)
 	if secured, ok := conn.(*tls.Conn); ok && key.Protocol == pool.Negotiated {
 		return conn, secured.ConnectionState().NegotiatedProtocol == "h2", nil
 	}
@@ -109,11 +122,22 @@ func (s *sender) RoundTrip(req *message.Request) (*message.Response, error) {
 	return s.send(req)
 }
 
+// chooseNames runs after the upstream filters, and so sees the authority that is sent.
+func (e *endpoint) chooseNames(key *pool.Key, req *message.Request) error {
+	switch names := &e.cluster.http.names; {
+	case e.destination == nil:
+		return names.fill(key, req)
+	case names.sni || names.verify:
+		return e.destination.admit(req)
+	}
+	return nil
+}
+
 func (s *sender) send(req *message.Request) (*message.Response, error) {
 	c := s.cluster
 	key := pool.Key{Protocol: c.http.protocolFor(req), HighPriority: s.highPriority}
 	if s.socket.tls != nil {
-		if err := c.http.names.fill(&key, req); err != nil {
+		if err := s.chooseNames(&key, req); err != nil {
 			recordFailure(req.Info, err)
 			return nil, err
 		}

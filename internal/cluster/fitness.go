@@ -36,7 +36,7 @@ func (e *endpoint) watchHealth() {
 		Addresses: func() []net.Addr { return e.location.Load().addresses },
 		Dial: func(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
 			names.Hostname = e.hostname
-			return c.connector.connect(ctx, course{socket: socket, addresses: addresses, names: names, handover: e.handover(pool.Key{})})
+			return c.connector.connect(ctx, course{socket: socket, proxy: e.proxy, addresses: addresses, names: names, handover: e.handover(pool.Key{})})
 		},
 		Changed: c.members.healthChanged,
 		Passed:  e.record.CheckPassed,

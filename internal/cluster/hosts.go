@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -15,8 +17,33 @@ import (
 // onDemand takes the balancer's place in a cluster whose clients say where they are going.
 type onDemand interface {
 	// pick is given no req for a proxied TCP connection.
-	pick(info *message.Info, req *message.Request) (*endpoint, error)
+	pick(life lifetime, info *message.Info, req *message.Request) (*endpoint, error)
 	forEach(do func(*endpoint))
+}
+
+// lifetime bounds a wait. A request makes its context only when asked, and few picks wait.
+type lifetime interface{ Context() context.Context }
+
+type within struct{ ctx context.Context }
+
+func (w within) Context() context.Context { return w.ctx }
+
+// refuseListing reports what has no place in a cluster of this kind, whose clients say where they are going.
+func (c *Cluster) refuseListing(s compile.Scope, cfg *clusterv3.Cluster, kind string) {
+	unlisted := kind + " has only the endpoints that its clients ask for"
+	if cfg.GetLoadAssignment() != nil {
+		s.Field("load_assignment").Fail(unlisted, "remove it")
+	}
+	if cfg.GetEdsClusterConfig() != nil {
+		s.Field("eds_cluster_config").Fail(unlisted, "remove it")
+	}
+	if len(cfg.GetHealthChecks()) > 0 {
+		s.Field("health_checks").Fail(unlisted, "remove them")
+	}
+	if c.outliers != nil {
+		s.Field("outlier_detection").Harmless(kind + " has no other endpoint to turn to")
+		c.outliers = nil
+	}
 }
 
 // hostTable holds an endpoint for each destination that is in use. A Key is whatever
@@ -26,6 +53,10 @@ type hostTable[Key comparable] struct {
 	limit   int
 	// create is called under the lock, and must not wait.
 	create func(Key) *endpoint
+	// own, if not nil, copies a key that may be a slice of a whole header block.
+	own func(Key) Key
+	// elastic lets busy hosts go beyond the limit, which leaves them to the circuit breakers.
+	elastic bool
 
 	mu       sync.RWMutex
 	hosts    map[Key]*host
@@ -58,7 +89,7 @@ func newHostTable[Key comparable](s compile.Scope, c *Cluster, limit int, interv
 	return t
 }
 
-// get fails with an overflow if the table is full of hosts that are busy.
+// get fails with an overflow if a table that is not elastic is full of hosts that are busy.
 func (t *hostTable[Key]) get(key Key) (*endpoint, error) {
 	t.mu.RLock()
 	h := t.hosts[key]
@@ -78,9 +109,12 @@ func (t *hostTable[Key]) add(key Key) (*endpoint, error) {
 	if h := t.hosts[key]; h != nil {
 		return h.endpoint, nil
 	}
-	if len(t.hosts) >= t.limit && !t.makeRoom() {
+	if len(t.hosts) >= t.limit && !t.makeRoom() && !t.elastic {
 		t.cluster.stats.scope.Counter("upstream_cx_overflow").Inc()
 		return nil, &message.UpstreamError{Reason: message.Overflow}
+	}
+	if t.own != nil {
+		key = t.own(key)
 	}
 	h := &host{endpoint: t.create(key)}
 	if t.released {

@@ -32,6 +32,8 @@ type httpOptions struct {
 	codec             codec.Options
 	maxStreamDuration time.Duration
 	names             autoNames
+	// typed is true if they come from typed_extension_protocol_options.
+	typed bool
 	// filters is nil if there are none.
 	filters message.Handler
 }
@@ -81,6 +83,7 @@ func (o *httpOptions) compile(ctx extension.Context, cfg *clusterv3.Cluster, has
 	if packed, ok := cfg.GetTypedExtensionProtocolOptions()[httpOptionsKey]; ok {
 		at, typed := all.Key(httpOptionsKey), new(httpv3.HttpProtocolOptions)
 		compile.Unpack(at.Scope, packed, typed)
+		o.typed = true
 		o.compileTyped(at, typed, hasTLS)
 		reportSuperseded(ctx.Scope, cfg)
 	} else {
@@ -136,7 +139,7 @@ func (o *httpOptions) compileShared(s compile.Scope, cfg sharedOptions, versions
 	}
 
 	at, upstream := s.Field("upstream_http_protocol_options"), cfg.GetUpstreamHttpProtocolOptions()
-	o.names = autoNames{sni: upstream.GetAutoSni(), verify: upstream.GetAutoSanValidation()}
+	o.names = autoNames{sni: upstream.GetAutoSni(), verify: upstream.GetAutoSanValidation(), stated: upstream != nil}
 	if header := upstream.GetOverrideAutoSniHeader(); header != "" && header != ":authority" {
 		o.names.header = compile.HeaderName(at.Field("override_auto_sni_header"), header)
 	}

@@ -15,6 +15,7 @@ import (
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
+	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -28,7 +29,9 @@ type Manager struct {
 	root    stats.Scope
 	group   *pool.Group
 	tunnels tunnelPools
-	slots   sync.Map // name → *slot
+	// dnsCaches serve dynamic forward proxy clusters and filters.
+	dnsCaches *dns.Caches
+	slots     sync.Map // name → *slot
 
 	// These are set while the bootstrap compiles.
 	allowLate    bool
@@ -51,7 +54,7 @@ type slot struct {
 
 // NewManager returns a manager with no clusters.
 func NewManager(log *slog.Logger, root stats.Scope) *Manager {
-	m := &Manager{log: log, root: root, group: pool.NewGroup()}
+	m := &Manager{log: log, root: root, group: pool.NewGroup(), dnsCaches: dns.NewCaches(root)}
 	m.arrival.Store(new(make(chan struct{})))
 	return m
 }
@@ -202,6 +205,7 @@ func (m *Manager) Close() {
 			c.stopDiscovery()
 		}
 	}
+	m.dnsCaches.Close()
 	m.group.Close()
 	m.tunnels.close()
 }

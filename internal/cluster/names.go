@@ -4,13 +4,17 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/transport"
 )
 
 // autoNames says which names of a TLS handshake come from the request.
 type autoNames struct {
 	sni, verify bool
+	// stated is true if the configuration has upstream_http_protocol_options.
+	stated bool
 	// header, if the request has it, is used in place of the authority.
 	header string
 }
@@ -37,6 +41,17 @@ func (a *autoNames) fill(key *pool.Key, req *message.Request) error {
 		key.VerifyName = host
 	}
 	return nil
+}
+
+// pin has a handshake name and verify the host that is dialled, whatever the request says.
+func (a *autoNames) pin(names *transport.Target, host dns.Host) {
+	names.Hostname = host.String()
+	if a.sni && !host.IsAddress() {
+		names.ServerName = names.Hostname
+	}
+	if a.verify {
+		names.VerifyName = names.Hostname
+	}
 }
 
 // hostOf strips a port, and the brackets of an IPv6 address.

@@ -43,8 +43,8 @@ func checkOriginalDstFields(s compile.Scope, cfg *clusterv3.Cluster) {
 	switch provided := cfg.GetLbPolicy() == clusterv3.Cluster_CLUSTER_PROVIDED; {
 	case original && (!provided || cfg.GetLoadBalancingPolicy() != nil):
 		s.Field("lb_policy").Fail("an ORIGINAL_DST cluster has nothing to balance", "write CLUSTER_PROVIDED, and no load_balancing_policy")
-	case provided && !original:
-		s.Field("lb_policy").Fail("only an ORIGINAL_DST cluster chooses its own endpoint", "use ROUND_ROBIN, LEAST_REQUEST or RANDOM")
+	case provided && !original && !isDynamic(cfg):
+		s.Field("lb_policy").Fail("only an ORIGINAL_DST or dynamic forward proxy cluster chooses its own endpoint", "use ROUND_ROBIN, LEAST_REQUEST or RANDOM")
 	}
 	if !original && cfg.GetOriginalDstLbConfig() != nil {
 		s.Field("original_dst_lb_config").Fail("it applies only to an ORIGINAL_DST cluster", "set type: ORIGINAL_DST, or remove it")
@@ -55,20 +55,7 @@ func checkOriginalDstFields(s compile.Scope, cfg *clusterv3.Cluster) {
 }
 
 func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
-	const unlisted = "an ORIGINAL_DST cluster has only the endpoints that its clients ask for"
-	if cfg.GetLoadAssignment() != nil {
-		s.Field("load_assignment").Fail(unlisted, "remove it")
-	}
-	if cfg.GetEdsClusterConfig() != nil {
-		s.Field("eds_cluster_config").Fail(unlisted, "remove it")
-	}
-	if len(cfg.GetHealthChecks()) > 0 {
-		s.Field("health_checks").Fail(unlisted, "remove them")
-	}
-	if c.outliers != nil {
-		s.Field("outlier_detection").Harmless("an ORIGINAL_DST cluster has no other endpoint to turn to")
-		c.outliers = nil
-	}
+	c.refuseListing(s, cfg, "an ORIGINAL_DST cluster")
 
 	at, lb := s.Field("original_dst_lb_config"), cfg.GetOriginalDstLbConfig()
 	o := &originalDst{
@@ -94,7 +81,7 @@ func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
 	c.members.assign(emptyAssignment())
 }
 
-func (o *originalDst) pick(info *message.Info, req *message.Request) (*endpoint, error) {
+func (o *originalDst) pick(_ lifetime, info *message.Info, req *message.Request) (*endpoint, error) {
 	address := o.destination(info, req)
 	if !address.IsValid() {
 		o.cluster.stats.noneHealthy.Inc()

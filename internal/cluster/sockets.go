@@ -7,11 +7,13 @@ import (
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
+	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -36,6 +38,8 @@ type transportSocket struct {
 	passthrough *passthrough
 	// tunnel is nil unless the endpoints are behind an HBONE peer.
 	tunnel *hbone
+	// parent is nil unless they may be behind an HTTP proxy.
+	parent *parent
 	// tls is that to the endpoint itself, and nil for plaintext.
 	tls *transport.Client
 	// pools lacks its Breakers until the cluster is in service.
@@ -91,6 +95,16 @@ func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, ow
 		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
 		t.tunnel = c.compileHBONE(s, wrapper, deps)
 		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
+	} else if wrapper := new(parentv1.Proxy); cfg.GetTypedConfig().MessageIs(wrapper) {
+		s = s.Field("typed_config")
+		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
+		t.parent = c.compileParent(s, wrapper, deps)
+		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
+	} else if wrapper := new(http11v3.Http11ProxyUpstreamTransport); cfg.GetTypedConfig().MessageIs(wrapper) {
+		s = s.Field("typed_config")
+		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
+		t.parent = c.compileHTTP11Proxy(s, wrapper, deps)
+		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
 	}
 	t.tls = transport.CompileClient(s, deps, cfg)
 	return t
@@ -145,6 +159,14 @@ func schemeOf(tls bool) string {
 		return "https"
 	}
 	return "http"
+}
+
+// passesNames reports whether a connection to a named host can be made without its address.
+func (t *transportSocket) passesNames() bool {
+	if t.tunnel != nil {
+		return t.tunnel.peerAddress != "" && t.tunnel.useHostname
+	}
+	return t.parent.choose("") != ""
 }
 
 // secured reports whether connections depend on certificates or CA bundles.

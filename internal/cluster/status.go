@@ -151,13 +151,20 @@ func addressOf(address net.Addr) *corev3.Address {
 			EndpointId:           inner.id,
 		}}}
 	}
+	if to, ok := address.(destination); ok {
+		return socketAddressOf(to.host.String(), uint32(to.port))
+	}
 	tcp, ok := address.(*net.TCPAddr)
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: address.String()}}}
 	}
+	return socketAddressOf(tcp.AddrPort().Addr().Unmap().String(), uint32(tcp.Port))
+}
+
+func socketAddressOf(host string, port uint32) *corev3.Address {
 	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       tcp.AddrPort().Addr().Unmap().String(),
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(tcp.Port)},
+		Address:       host,
+		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
 	}}}
 }
 

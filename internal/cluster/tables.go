@@ -7,11 +7,15 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
+	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
+	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
 	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
+	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/dns"
@@ -49,6 +53,10 @@ func clusterTables() []support.Table {
 			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets").
 			Refused("use transport_socket_matches", "transport_socket_matcher"),
 		support.Honour(&clusterv3.Cluster_OriginalDstLbConfig{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
+		support.Honour(&dynamicv3.ClusterConfig{}, "dns_cache_config", "allow_insecure_cluster_options").
+			Harmless("each host has connections of its own", "allow_coalesced_connections").
+			Refused("use dns_cache_config", "sub_clusters_config"),
+		support.Honour(&providedv3.ClusterProvided{}),
 		support.Honour(&clusterv3.Cluster_EdsClusterConfig{}, "eds_config", "service_name"),
 		support.Honour(&clusterv3.UpstreamConnectionOptions{}, "tcp_keepalive").
 			Harmless("logs do not show interface names", "set_local_interface_name_on_upstream_connections"),
@@ -76,6 +84,8 @@ func socketTables() []support.Table {
 			"peer_address", "peer_port", "sni", "authority", "use_hostname", "transport_socket", "pool"),
 		support.Honour(&hbonev1.Pool{}, "max_tunnels_per_connection", "idle_timeout", "stream_window", "connection_window",
 			"ping_interval", "ping_timeout"),
+		support.Honour(&parentv1.Proxy{}, "address", "user", "password", "transport_socket"),
+		support.Honour(&http11v3.Http11ProxyUpstreamTransport{}, "transport_socket", "default_proxy_address"),
 		support.Honour(&internalv3.InternalUpstreamTransport{}, "passthrough_metadata", "transport_socket"),
 		support.Honour(&internalv3.InternalUpstreamTransport_MetadataValueSource{}, "kind", "name"),
 		support.Honour(&metadatav3.MetadataKind{}, "host", "cluster"),

@@ -4,6 +4,8 @@ import (
 	"context"
 	"net"
 
+	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -21,6 +23,21 @@ type Clusters interface {
 	// Handler carries the proxy's own requests, such as for SDS, keys and tokens. It
 	// waits for the cluster to arrive and be warm, and fills in a missing scheme.
 	Handler(name string) message.Handler
+	// DNSCache holds the cache at s until s's release. It fails s if others configure that name differently.
+	DNSCache(s compile.Scope, cfg *dfpv3.DnsCacheConfig) DNSCache
+}
+
+// DNSCache is what a filter shares with dynamic forward proxy clusters.
+type DNSCache interface {
+	// For reports false unless the named cluster is such a one.
+	For(cluster string) (DestinationCheck, bool)
+}
+
+// DestinationCheck does with a filter's cache what a cluster is about to do with its own.
+type DestinationCheck interface {
+	// Check resolves the host that state names, or else req's. It fails with a
+	// *message.DestinationError, or with the cause of req's end.
+	Check(req *message.Request, state message.State) error
 }
 
 // Cluster is a group of upstream endpoints.
@@ -28,7 +45,8 @@ type Cluster interface {
 	Name() string
 	// Send makes one attempt: it picks an endpoint, runs the upstream filters, and uses
 	// a pooled connection. It records the endpoint in req.Info.Upstream and counts the
-	// response. Besides a codec's errors, it fails with message.ErrNoHealthyUpstream.
+	// response. Besides a codec's errors, it fails with message.ErrNoHealthyUpstream or a
+	// *message.DestinationError.
 	Send(req *message.Request, opts SendOptions) (*message.Response, error)
 	// Dial opens a connection, which has CloseWrite, and records the endpoint in
 	// info.Upstream. It fails as Send does. The destination may depend on the metadata and

@@ -39,6 +39,7 @@ func compileAddress(s compile.Scope, cfg *matcherv3.AddressMatcher) String {
 		if err != nil {
 			addr, _ = netip.ParseAddr(value)
 		}
-		return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr.Unmap().WithZone("")) })
+		listed := slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr.Unmap().WithZone("")) })
+		return addr.IsValid() && listed != cfg.GetInvertMatch()
 	}
 }

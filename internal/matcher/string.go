@@ -35,7 +35,7 @@ func Tables() []support.Table {
 		support.Honour(&matcherv3.ListMatcher{}, "one_of"),
 		support.Honour(&matcherv3.OrMatcher{}, "value_matchers"),
 		support.Honour(&matcherv3.FilterStateMatcher{}, "key", "string_match", "address_match"),
-		support.Honour(&matcherv3.AddressMatcher{}, "ranges"),
+		support.Honour(&matcherv3.AddressMatcher{}, "ranges", "invert_match"),
 		support.Honour(&xdscorev3.CidrRange{}, "address_prefix", "prefix_len"),
 	}
 }

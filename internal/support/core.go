@@ -14,7 +14,7 @@ func CoreTables() []Table {
 		Honour(&corev3.SocketAddress{}, "address", "port_value", "ipv4_compat").Only("protocol", "TCP"),
 		Honour(&corev3.Pipe{}, "path", "mode"),
 		Honour(&corev3.SocketOption{}, "description", "level", "name", "int_value", "buf_value", "state"),
-		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("nothing that is supported reads it", "typed_filter_metadata"),
+		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("only an endpoint's proxy address is read, by http_11_proxy", "typed_filter_metadata"),
 		Honour(&metadatav3.MetadataKey{}, "key", "path"),
 		Honour(&metadatav3.MetadataKey_PathSegment{}, "key"),
 		Honour(&corev3.CidrRange{}, "address_prefix", "prefix_len"),

@@ -40,6 +40,12 @@ func (c *client) lookup(ctx context.Context, name string, v version) (answer, er
 	if addresses, listed := c.fromHostsFile(name, v); listed {
 		return answer{addresses: addresses}, nil
 	}
+	if isLocalhost(name) {
+		if v == ipv4 {
+			return answer{addresses: []netip.Addr{ipv4Loopback()}}, nil
+		}
+		return answer{addresses: []netip.Addr{netip.IPv6Loopback()}}, nil
+	}
 	servers, names := c.plan(name)
 	if len(servers) == 0 {
 		return answer{}, fmt.Errorf("%s lists no name server", c.configFile)

@@ -23,7 +23,7 @@ const defaultRefresh = 5 * time.Second
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return []support.Table{
+	return append(cacheTables(),
 		support.Honour(&clusterv3.Cluster_CustomClusterType{}, "name", "typed_config"),
 		support.Honour(&clusterv3.Cluster_RefreshRate{}, "base_interval", "max_interval"),
 		support.Honour(&dnsv3.DnsCluster{}, "dns_refresh_rate", "dns_failure_refresh_rate", "respect_dns_ttl", "dns_jitter",
@@ -39,7 +39,7 @@ func Tables() []support.Table {
 			Harmless("answers are not cached between refreshes", "qcache_max_ttl"),
 		support.Honour(&getaddrinfov3.GetAddrInfoDnsResolverConfig{}).
 			Harmless("the system's resolver decides this", "num_retries", "num_resolver_threads"),
-	}
+	)
 }
 
 // settings are the fields that a Cluster and a DnsCluster have in common.
@@ -66,12 +66,12 @@ func Compile(s compile.Scope, cfg *clusterv3.Cluster, log *slog.Logger, cluster 
 		w.Logical = typed.GetAllAddressesInSingleEndpoint()
 		w.minRefresh = compile.Duration(typed.GetDnsMinRefreshRate(), 0)
 		w.configure(at, typed, typed.GetDnsLookupFamily().String(), typed.GetDnsFailureRefreshRate())
-		w.resolver = w.compileResolver(at, typed.GetTypedDnsResolverConfig())
+		w.resolver = compileResolver(at, typed.GetTypedDnsResolverConfig(), w.respectTTL)
 		refuseOwnResolver(s, cfg)
 	case cfg.GetType() == clusterv3.Cluster_STRICT_DNS, cfg.GetType() == clusterv3.Cluster_LOGICAL_DNS:
 		w.Logical = cfg.GetType() == clusterv3.Cluster_LOGICAL_DNS
 		w.configure(s, cfg, cfg.GetDnsLookupFamily().String(), cfg.GetDnsFailureRefreshRate())
-		w.resolver = w.compileClusterResolver(s, cfg)
+		w.resolver = compileAnyResolver(s, cfg, cfg.GetDnsResolvers(), w.respectTTL)
 	default:
 		return nil
 	}
@@ -91,51 +91,69 @@ func refuseOwnResolver(s compile.Scope, cfg *clusterv3.Cluster) {
 
 // configure takes the family by name, since each of the two messages has its own enum.
 func (w *Watcher) configure(s compile.Scope, cfg settings, familyName string, onFailure refreshRate) {
-	w.family = map[string]family{"V4_ONLY": onlyIPv4, "V6_ONLY": onlyIPv6, "V4_PREFERRED": preferIPv4, "ALL": bothFamilies}[familyName]
+	w.family = familyNamed(familyName)
 	w.refresh = compile.Duration(cfg.GetDnsRefreshRate(), defaultRefresh)
 	w.jitter = compile.Duration(cfg.GetDnsJitter(), 0)
 	w.respectTTL = cfg.GetRespectDnsTtl()
-	if onFailure.ProtoReflect().IsValid() {
-		base := onFailure.GetBaseInterval().AsDuration()
-		w.onFailure = &backoff.Policy{Base: base, Max: compile.Duration(onFailure.GetMaxInterval(), 10*base)}
-		if w.onFailure.Max < base {
-			s.Field("dns_failure_refresh_rate").Field("max_interval").Fail("it is less than base_interval", "raise it or remove it")
-		}
-	}
+	w.onFailure = compileFailureRate(s, onFailure)
 }
 
-// compileClusterResolver takes the newest of the three ways to configure a resolver.
-func (w *Watcher) compileClusterResolver(s compile.Scope, cfg *clusterv3.Cluster) resolver {
+func familyNamed(name string) family {
+	return map[string]family{"V4_ONLY": onlyIPv4, "V6_ONLY": onlyIPv6, "V4_PREFERRED": preferIPv4, "ALL": bothFamilies}[name]
+}
+
+// compileFailureRate is given the position of the message that holds cfg, and returns nil if that is unset.
+func compileFailureRate(s compile.Scope, cfg refreshRate) *backoff.Policy {
+	if !cfg.ProtoReflect().IsValid() {
+		return nil
+	}
+	base := cfg.GetBaseInterval().AsDuration()
+	policy := &backoff.Policy{Base: base, Max: compile.Duration(cfg.GetMaxInterval(), 10*base)}
+	if policy.Max < base {
+		s.Field("dns_failure_refresh_rate").Field("max_interval").Fail("it is less than base_interval", "raise it or remove it")
+	}
+	return policy
+}
+
+// resolverSettings are the fields that a Cluster and a DnsCacheConfig have in common.
+type resolverSettings interface {
+	GetTypedDnsResolverConfig() *corev3.TypedExtensionConfig
+	GetDnsResolutionConfig() *corev3.DnsResolutionConfig
+	GetUseTcpForDnsLookups() bool
+}
+
+// compileAnyResolver takes the newest of the three ways to configure a resolver.
+func compileAnyResolver(s compile.Scope, cfg resolverSettings, servers []*corev3.Address, needsTTL bool) resolver {
 	if typed := cfg.GetTypedDnsResolverConfig(); typed != nil {
-		return w.compileResolver(s, typed)
+		return compileResolver(s, typed, needsTTL)
 	}
 	if older := cfg.GetDnsResolutionConfig(); older != nil {
-		return w.compileCares(s.Field("dns_resolution_config").Field("resolvers"),
-			&caresv3.CaresDnsResolverConfig{Resolvers: older.GetResolvers(), DnsResolverOptions: older.GetDnsResolverOptions()})
+		return compileCares(s.Field("dns_resolution_config").Field("resolvers"),
+			&caresv3.CaresDnsResolverConfig{Resolvers: older.GetResolvers(), DnsResolverOptions: older.GetDnsResolverOptions()}, needsTTL)
 	}
-	return w.compileCares(s.Field("dns_resolvers"), &caresv3.CaresDnsResolverConfig{
-		Resolvers:          cfg.GetDnsResolvers(),
+	return compileCares(s.Field("dns_resolvers"), &caresv3.CaresDnsResolverConfig{
+		Resolvers:          servers,
 		DnsResolverOptions: &corev3.DnsResolverOptions{UseTcpForDnsLookups: cfg.GetUseTcpForDnsLookups()},
-	})
+	}, needsTTL)
 }
 
 // compileResolver is given the position of the message that holds typed, which may be nil.
-func (w *Watcher) compileResolver(s compile.Scope, typed *corev3.TypedExtensionConfig) resolver {
+func compileResolver(s compile.Scope, typed *corev3.TypedExtensionConfig, needsTTL bool) resolver {
 	at, cares := s.Field("typed_dns_resolver_config").Field("typed_config"), new(caresv3.CaresDnsResolverConfig)
 	switch {
 	case typed.GetTypedConfig().MessageIs(&getaddrinfov3.GetAddrInfoDnsResolverConfig{}):
-		if w.respectTTL {
+		if needsTTL {
 			s.Field("respect_dns_ttl").Warn("getaddrinfo tells no TTL, so dns_refresh_rate applies")
 		}
 		return systemResolver{}
 	case typed != nil:
 		compile.Unpack(at, typed.GetTypedConfig(), cares)
 	}
-	return w.compileCares(at.Field("resolvers"), cares)
+	return compileCares(at.Field("resolvers"), cares, needsTTL)
 }
 
 // compileCares is given the position of the list of servers.
-func (w *Watcher) compileCares(s compile.Scope, cfg *caresv3.CaresDnsResolverConfig) resolver {
+func compileCares(s compile.Scope, cfg *caresv3.CaresDnsResolverConfig, needsTTL bool) resolver {
 	c := newClient()
 	c.asFallback = cfg.GetUseResolversAsFallback()
 	c.tcp = cfg.GetDnsResolverOptions().GetUseTcpForDnsLookups()
@@ -156,7 +174,7 @@ func (w *Watcher) compileCares(s compile.Scope, cfg *caresv3.CaresDnsResolverCon
 		}
 	}
 	tuned := cfg.GetQueryTries() != nil || cfg.GetQueryTimeoutSeconds() != nil
-	if len(c.servers) == 0 && !c.tcp && !c.noSearch && !tuned && !w.respectTTL {
+	if len(c.servers) == 0 && !c.tcp && !c.noSearch && !tuned && !needsTTL {
 		return systemResolver{}
 	}
 	return c

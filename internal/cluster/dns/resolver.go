@@ -1,4 +1,5 @@
-// Package dns keeps the addresses of a cluster's host names up to date.
+// Package dns keeps addresses up to date: a [Watcher] those of the names that a cluster lists,
+// and a [Cache] those of the names that clients ask for.
 package dns
 
 import (
@@ -101,11 +102,12 @@ func (r systemResolver) lookup(ctx context.Context, name string, v version) (ans
 }
 
 // Mark puts a packet mark on the watcher's queries. It must be called before the first.
-func (w *Watcher) Mark(mark uint32) {
-	switch r := w.resolver.(type) {
-	case systemResolver:
-		w.resolver = systemResolver{mark}
-	case *client:
-		r.control = socket.Mark(mark)
+func (w *Watcher) Mark(mark uint32) { w.resolver = marked(w.resolver, mark) }
+
+func marked(r resolver, mark uint32) resolver {
+	if c, ok := r.(*client); ok {
+		c.control = socket.Mark(mark)
+		return c
 	}
+	return systemResolver{mark}
 }

@@ -182,6 +182,7 @@ func responseFlags(flags message.Flags) *datav3.ResponseFlags {
 		DurationTimeout:                  has(message.DurationTimeout),
 		UpstreamProtocolError:            has(message.UpstreamProtocolError),
 		NoClusterFound:                   has(message.NoClusterFound),
+		DnsResolutionFailure:             has(message.DNSResolutionFailed),
 		DownstreamRemoteReset:            has(message.DownstreamRemoteReset),
 		InvalidEnvoyRequestHeaders:       has(message.InvalidEnvoyRequestHeaders),
 		NoFilterConfigFound:              has(message.NoFilterConfigFound),

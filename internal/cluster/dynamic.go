@@ -1,0 +1,154 @@
+package cluster
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
+	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
+	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
+
+	"github.com/sendling/sendling/internal/cluster/dns"
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+)
+
+// dynamic is a dynamic forward proxy: it has an endpoint for each host and port that its clients name.
+type dynamic struct {
+	*hostTable[destination]
+	cache       *dns.Cache
+	defaultPort uint16
+	// byName is true if the next hop is told the name, and resolves it.
+	byName bool
+}
+
+func isDynamic(cfg *clusterv3.Cluster) bool {
+	return cfg.GetClusterType().GetTypedConfig().MessageIs(&dynamicv3.ClusterConfig{})
+}
+
+func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
+	at, typed := s.Field("cluster_type").Field("typed_config"), new(dynamicv3.ClusterConfig)
+	compile.Unpack(at, cfg.GetClusterType().GetTypedConfig(), typed)
+	if typed.GetClusterImplementationSpecifier() == nil {
+		at.Field("dns_cache_config").Fail("there is no DNS cache", "add one, as in {name: NAME}")
+	}
+	c.refuseListing(s, cfg, "a dynamic forward proxy cluster")
+	checkDynamicBalancing(s, cfg)
+	if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
+		s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cache_config")
+	}
+	c.http.settleDynamicNames(at, typed.GetAllowInsecureClusterOptions())
+
+	way := c.sockets.match(nil, nil)
+	d := &dynamic{defaultPort: 80, byName: way.passesNames()}
+	if way.tls != nil {
+		d.defaultPort = 443
+	}
+	d.cache = c.manager.dnsCaches.Acquire(at.Field("dns_cache_config"), typed.GetDnsCacheConfig(),
+		dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)})
+	d.hostTable = newHostTable(s, c, d.cache.MaxHosts, d.cache.HostTTL, func(to destination) *endpoint {
+		e := c.newEndpoint(endpointKey{address: to.String()}, &target{hostname: to.authority(d.defaultPort)}, []net.Addr{to})
+		e.weight, e.destination = 1, &to
+		return e
+	})
+	d.elastic, d.own = true, func(to destination) destination { return destination{to.host.Clone(), to.port} }
+	c.onDemand = d
+	c.members.assign(emptyAssignment())
+}
+
+func checkDynamicBalancing(s compile.Scope, cfg *clusterv3.Cluster) {
+	const cause = "a dynamic forward proxy cluster has nothing to balance"
+	provided := func(policy *clusterv3.LoadBalancingPolicy_Policy) bool {
+		return policy.GetTypedExtensionConfig().GetTypedConfig().MessageIs(&providedv3.ClusterProvided{})
+	}
+	switch policy := cfg.GetLbPolicy(); {
+	case cfg.GetLoadBalancingPolicy() != nil:
+		if !slices.ContainsFunc(cfg.GetLoadBalancingPolicy().GetPolicies(), provided) {
+			s.Field("load_balancing_policy").Fail(cause, "list the cluster_provided policy")
+		}
+	case policy != clusterv3.Cluster_CLUSTER_PROVIDED && policy != clusterv3.Cluster_ROUND_ROBIN: // The latter is also "unset".
+		s.Field("lb_policy").Fail(cause, "write CLUSTER_PROVIDED")
+	}
+}
+
+// settleDynamicNames has TLS name and verify each destination, unless s, the cluster's extension, lets that be turned off.
+func (o *httpOptions) settleDynamicNames(s compile.Scope, allowInsecure bool) {
+	switch {
+	case o.names.header != "":
+		s.Fail("override_auto_sni_header would verify another host than the one that is dialled", "remove it")
+	case !o.names.stated && (!o.typed || !allowInsecure):
+		o.names.sni, o.names.verify = true, true
+	case !allowInsecure && (!o.names.sni || !o.names.verify):
+		s.Fail("any host with a trusted certificate could pass for the destination",
+			"set auto_sni and auto_san_validation in upstream_http_protocol_options, or set allow_insecure_cluster_options")
+	}
+}
+
+func (d *dynamic) pick(life lifetime, info *message.Info, req *message.Request) (*endpoint, error) {
+	to, err := destinationOf(stateOf(info), info.Conn, req, d.defaultPort)
+	var ips []netip.Addr
+	if err == nil {
+		ips, err = d.resolve(life.Context(), d.cache, to.host)
+	}
+	if err != nil {
+		d.cluster.stats.noneHealthy.Inc()
+		d.cluster.connector.log.Debug("the destination is not dialled", "error", err)
+		recordFailure(info, err)
+		return nil, err
+	}
+	e, err := d.get(to)
+	if err == nil && !slices.Equal(e.location.Load().ips, ips) {
+		// Nothing resolves the name again, so these are what is dialled.
+		addresses := withPort(ips, to.port)
+		e.location.Store(&location{addresses: addresses, text: addresses[0].String(), ips: ips})
+	}
+	return e, err
+}
+
+// resolve returns no address if that is left to the next hop.
+func (d *dynamic) resolve(ctx context.Context, cache *dns.Cache, host dns.Host) ([]netip.Addr, error) {
+	if d.byName {
+		return nil, cache.Vet(host)
+	}
+	return cache.Resolve(ctx, host)
+}
+
+// DNSCache implements [extension.Clusters].
+func (m *Manager) DNSCache(s compile.Scope, cfg *dfpv3.DnsCacheConfig) extension.DNSCache {
+	return filterCache{m, m.dnsCaches.Acquire(s, cfg, dns.User{Mark: socket.MarkAmong(m.binding.options)})}
+}
+
+// filterCache is a DNS cache as a filter holds it.
+type filterCache struct {
+	manager *Manager
+	cache   *dns.Cache
+}
+
+// For implements [extension.DNSCache].
+func (f filterCache) For(cluster string) (extension.DestinationCheck, bool) {
+	if c := f.manager.inService(cluster); c != nil {
+		if d, ok := c.onDemand.(*dynamic); ok {
+			return destinationCheck{d, f.cache}, true
+		}
+	}
+	return nil, false
+}
+
+type destinationCheck struct {
+	cluster *dynamic
+	cache   *dns.Cache
+}
+
+// Check implements [extension.DestinationCheck].
+func (c destinationCheck) Check(req *message.Request, state message.State) error {
+	to, err := destinationOf(state, nil, req, c.cluster.defaultPort)
+	if err == nil {
+		_, err = c.cluster.resolve(req.Context(), c.cache, to.host)
+	}
+	return err
+}
