@@ -35,6 +35,9 @@ type Request struct {
 	Authority string
 	// Path includes the query. It is empty for CONNECT.
 	Path string
+	// AddSecrets, if not nil, returns a path with the credentials that go in its query. It is
+	// applied as the request is sent, so Path holds no secret for a log or a redirect to show.
+	AddSecrets func(path string) string
 	// Upgrade is the protocol to switch to, such as "websocket". Upgrades take their
 	// HTTP/1.1 form everywhere: a GET that is accepted with 101. The HTTP/2 codec
 	// translates to and from extended CONNECT.
@@ -76,7 +79,7 @@ func (r *Request) Reset() {
 	r.Method, r.Scheme, r.Authority, r.Path, r.Upgrade = "", "", "", "", ""
 	r.Header.Reset()
 	r.ContentLength = UnknownLength
-	r.Body, r.Interim, r.Endpoint = nil, nil, nil
+	r.Body, r.Interim, r.Endpoint, r.AddSecrets = nil, nil, nil, nil
 	if r.Info == nil {
 		r.Info = new(Info)
 	} else {
@@ -92,6 +95,7 @@ func (r *Request) Fork() *Request {
 		Scheme:        r.Scheme,
 		Authority:     r.Authority,
 		Path:          r.Path,
+		AddSecrets:    r.AddSecrets,
 		Upgrade:       r.Upgrade,
 		Header:        r.Header.Clone(),
 		ContentLength: r.ContentLength,
@@ -114,7 +118,16 @@ func (r *Request) Reroute() {
 	if route := r.Info.Routes.Match(r); route != r.Info.Route {
 		r.Info.Route = route
 		r.Header.DropCredentials()
+		r.AddSecrets = nil
 	}
+}
+
+// SentPath returns the path as it goes to the upstream, which may hold a secret.
+func (r *Request) SentPath() string {
+	if r.AddSecrets == nil {
+		return r.Path
+	}
+	return r.AddSecrets(r.Path)
 }
 
 // IsTunnel reports whether r asks for an upgrade or is a CONNECT.

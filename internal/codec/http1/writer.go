@@ -195,23 +195,24 @@ func (w *writer) requestHead(req *message.Request, absolute bool) (framing, erro
 }
 
 func (w *writer) requestLine(req *message.Request, absolute bool) error {
-	if !isToken(req.Method) || !consistsOf(req.Authority, inHost) || !consistsOf(req.Path, inSentTarget) {
+	path := req.SentPath()
+	if !isToken(req.Method) || !consistsOf(req.Authority, inHost) || !consistsOf(path, inSentTarget) {
 		return errUnsafeStart
 	}
 	w.text(req.Method, " ")
 	switch {
 	case req.Method == "CONNECT" && req.Authority != "":
 		w.text(req.Authority)
-	case req.Method == "OPTIONS" && req.Path == "*":
-		w.text(req.Path)
-	case req.Method == "CONNECT" || !strings.HasPrefix(req.Path, "/"):
+	case req.Method == "OPTIONS" && path == "*":
+		w.text(path)
+	case req.Method == "CONNECT" || !strings.HasPrefix(path, "/"):
 		return errUnsafeStart
 	case !absolute:
-		w.text(req.Path)
+		w.text(path)
 	case req.Scheme == "https":
-		w.text("https://", req.Authority, req.Path)
+		w.text("https://", req.Authority, path)
 	default:
-		w.text("http://", req.Authority, req.Path)
+		w.text("http://", req.Authority, path)
 	}
 	w.text(" HTTP/1.1\r\n")
 	return nil

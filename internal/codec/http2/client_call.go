@@ -144,7 +144,7 @@ func (k *call) encodeRequest() {
 	}
 	if !k.tunnel || k.upgrade != "" {
 		e.indexed(":scheme", cmp.Or(req.Scheme, k.client.scheme))
-		e.path(cmp.Or(req.Path, "/"))
+		e.path(cmp.Or(req.SentPath(), "/"), req.AddSecrets != nil)
 	}
 	e.header(&req.Header)
 	e.contentLength(k.toSend)

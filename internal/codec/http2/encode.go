@@ -59,7 +59,11 @@ func (e *blockEncoder) status(status int) {
 	e.indexed(":status", e.statusText)
 }
 
-func (e *blockEncoder) path(path string) {
+func (e *blockEncoder) path(path string, secret bool) {
+	if secret {
+		_ = e.hpack.WriteField(hpack.HeaderField{Name: ":path", Value: path, Sensitive: true})
+		return
+	}
 	e.block = appendString(append(e.block, literalPath...), path)
 }
 
