@@ -25,20 +25,39 @@ const defaultHeader = "authorization"
 
 // Extension registers the filter for both downstream and upstream chains.
 func Extension() extension.Extension {
-	factory := extension.NewFactory(compileFilter)
 	return extension.Extension{
 		Tables: append(oauth2.Tables(),
 			support.Honour(&injectorv3.CredentialInjector{}, "overwrite", "allow_request_without_credential", "credential"),
 			support.Honour(&genericv3.Generic{}, "credential", "header", "header_value_prefix"),
-			support.Honour(&credentialv1.Credential{}, "secret", "header", "replay_on_401"),
+			support.Honour(&credentialv1.Credential{}, "secret", "header", "basic", "query", "placeholder", "aws", "allow_echo", "replay_on_401"),
 			support.Honour(&credentialv1.Header{}, "name", "prefix"),
+			support.Honour(&credentialv1.Basic{}, "user", "user_secret"),
+			support.Honour(&credentialv1.Query{}, "name"),
+			support.Honour(&credentialv1.Placeholder{}, "text", "header", "query"),
+			support.Honour(&credentialv1.AwsSignature{}, "access_key_id", "session_token", "region", "service"),
 		),
-		HTTPFilter:         factory,
-		UpstreamHTTPFilter: factory,
+		HTTPFilter:         extension.NewFactory(compileDownstream),
+		UpstreamHTTPFilter: extension.NewFactory(compileUpstream),
 	}
 }
 
-func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) message.Filter {
+func compileDownstream(ctx extension.Context, cfg *injectorv3.CredentialInjector) message.Filter {
+	f := compileFilter(ctx, cfg)
+	if f.credential != nil {
+		if _, signs := f.credential.form.(*awsForm); signs {
+			ctx.Scope.Field("credential").Field("typed_config").Field("aws").Fail(
+				"a listener's filter runs before the route's rewrites, which would break the signature",
+				"move the filter to the cluster's http_filters, or to the router's upstream_http_filters")
+		}
+	}
+	return f
+}
+
+func compileUpstream(ctx extension.Context, cfg *injectorv3.CredentialInjector) message.Filter {
+	return compileFilter(ctx, cfg)
+}
+
+func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) *injector {
 	ctx.MarkCredential()
 	ctx.Stats = ctx.Stats.Sub("credential_injector")
 	f := &injector{
@@ -52,6 +71,9 @@ func compileFilter(ctx extension.Context, cfg *injectorv3.CredentialInjector) me
 	}
 	if f.credential != nil && f.credential.replay {
 		f.replayed = ctx.Stats.Counter("replayed")
+	}
+	if f.credential != nil && f.credential.scrubs {
+		f.scrubbed, f.unreadable = ctx.Stats.Counter("scrubbed"), ctx.Stats.Counter("unreadable")
 	}
 	return f
 }
@@ -70,7 +92,7 @@ func compileCredential(ctx extension.Context, packed *anypb.Any) *credential {
 	case packed.MessageIs(client):
 		if compile.Unpack(ctx.Scope, packed, client) {
 			deps := oauth2.Deps{Secrets: ctx.Secrets, Clusters: ctx.Clusters, Stats: ctx.Stats}
-			return &credential{header: defaultHeader, prefix: "Bearer ", token: oauth2.Compile(ctx.Scope, deps, client)}
+			return &credential{form: bearer(), secrets: handles{mainPart: oauth2.Compile(ctx.Scope, deps, client)}}
 		}
 	default:
 		ctx.Failf(`set "@type" to generic.v3.Generic or oauth2.v3.OAuth2, of envoy.extensions.http.injected_credentials, or to sendling.injector.v1.Credential`,
@@ -81,22 +103,12 @@ func compileCredential(ctx extension.Context, packed *anypb.Any) *credential {
 
 func compileGeneric(ctx extension.Context, cfg *genericv3.Generic) *credential {
 	return &credential{
-		header: compileHeader(ctx.Scope.Field("header"), cfg.GetHeader()),
-		prefix: compilePrefix(ctx.Scope.Field("header_value_prefix"), cfg.GetHeaderValuePrefix()),
-		token:  ctx.Secrets.Token(ctx.Scope.Field("credential"), cfg.GetCredential()),
+		form: headerForm{
+			header: header(compileHeader(ctx.Scope.Field("header"), cfg.GetHeader())),
+			prefix: compilePrefix(ctx.Scope.Field("header_value_prefix"), cfg.GetHeaderValuePrefix()),
+		},
+		secrets: handles{mainPart: ctx.Secrets.Token(ctx.Scope.Field("credential"), cfg.GetCredential())},
 	}
-}
-
-func compileOwn(ctx extension.Context, cfg *credentialv1.Credential) *credential {
-	c := &credential{
-		header: defaultHeader, prefix: "Bearer ", replay: cfg.GetReplayOn_401(),
-		token: ctx.Secrets.Token(ctx.Scope.Field("secret"), cfg.GetSecret()),
-	}
-	if header := cfg.GetHeader(); header != nil {
-		c.header = compileHeader(ctx.Scope.Field("header").Field("name"), header.GetName())
-		c.prefix = compilePrefix(ctx.Scope.Field("header").Field("prefix"), header.GetPrefix())
-	}
-	return c
 }
 
 func compileHeader(s compile.Scope, name string) string {

@@ -5,7 +5,6 @@ import (
 
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/replay"
-	"github.com/sendling/sendling/internal/secret"
 )
 
 // renewalWait bounds how long a request that may be replayed waits for a new token.
@@ -18,17 +17,17 @@ func isRefusal(resp *message.Response) bool {
 }
 
 // send has the token renewed if the upstream refuses it.
-func (f *injector) send(req *message.Request, next message.Handler, sent *prefixed) (*message.Response, error) {
-	f.credential.apply(req, sent)
-	resp, err := next.RoundTrip(req)
+func (f *injector) send(req *message.Request, next message.Handler, sent *version) (*message.Response, error) {
+	sent.inject(req)
+	resp, err := f.forward(req, next, sent)
 	if isRefusal(resp) {
-		f.credential.token.Refresh(sent.from)
+		f.credential.refresh(sent)
 	}
 	return resp, err
 }
 
 // sendAndReplay is send, and then sends req once more if that led to another token.
-func (f *injector) sendAndReplay(req *message.Request, next message.Handler, sent *prefixed) (*message.Response, error) {
+func (f *injector) sendAndReplay(req *message.Request, next message.Handler, sent *version) (*message.Response, error) {
 	var recording *replay.Recording
 	if req.Body != nil {
 		recording = replay.Record(req.Body, req.Info.BufferLimit, func() {})
@@ -47,9 +46,9 @@ func (f *injector) sendAndReplay(req *message.Request, next message.Handler, sen
 	if !isRefusal(resp) || recording != nil && !recording.Replayable() {
 		return resp, err
 	}
-	awaitRenewal(req, f.credential.token, sent.from)
-	renewed, ok := f.credential.value()
-	if !ok || renewed.value == sent.value || recording != nil && !recording.Rewind() {
+	awaitAll(req, f.credential.refresh(sent))
+	renewed, ok := f.credential.current(f.log)
+	if !ok || renewed.values == sent.values || recording != nil && !recording.Rewind() {
 		return resp, nil
 	}
 	resp.Close()
@@ -62,12 +61,28 @@ func (f *injector) sendAndReplay(req *message.Request, next message.Handler, sen
 	return f.send(second, next, renewed)
 }
 
-func awaitRenewal(req *message.Request, token *secret.Handle[secret.Token], refused *secret.Token) {
-	if over := token.Refresh(refused); over != nil {
+// refresh asks for each secret anew, and returns a channel for each fetch that is under way.
+func (c *credential) refresh(refused *version) (fetches []<-chan struct{}) {
+	for part, handle := range c.secrets {
+		if handle == nil {
+			continue
+		}
+		if over := handle.Refresh(refused.from[part]); over != nil {
+			fetches = append(fetches, over)
+		}
+	}
+	return fetches
+}
+
+func awaitAll(req *message.Request, fetches []<-chan struct{}) {
+	timeout := time.After(renewalWait)
+	for _, over := range fetches {
 		select {
 		case <-over:
-		case <-time.After(renewalWait):
+		case <-timeout:
+			return
 		case <-req.Context().Done():
+			return
 		}
 	}
 }

@@ -1,0 +1,80 @@
+package scrub
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/sendling/sendling/internal/message"
+)
+
+var (
+	errUnknownCoding = errors.New("its Content-Encoding is not one of gzip, deflate, br and zstd")
+	errStackedCoding = errors.New("it has more than one Content-Encoding")
+	errCodedRange    = errors.New("it is a range of a compressed body")
+)
+
+// limitCodings leaves in Accept-Encoding only what can be decoded, which a range cannot.
+func limitCodings(h *message.Header) {
+	if !h.Has("accept-encoding") {
+		return
+	}
+	var kept []string
+	for offer := range h.Tokens("accept-encoding") {
+		if name, _, _ := strings.Cut(offer, ";"); decoderFor(strings.TrimSpace(name)) != nil {
+			kept = append(kept, offer)
+		}
+	}
+	if len(kept) == 0 || h.Has("range") {
+		kept = []string{"identity"}
+	}
+	h.Set("accept-encoding", strings.Join(kept, ", "))
+}
+
+// decode takes any content coding off resp, so a second call finds nothing to do.
+func decode(req *message.Request, resp *message.Response, observer Observer) error {
+	open, err := codingOf(resp)
+	bodiless := resp.Body == nil || resp.ContentLength == 0 || req.Method == "HEAD" || resp.Status == 204 || resp.Status == 304
+	switch {
+	case err != nil && !bodiless:
+		return err
+	case open == nil:
+		return nil
+	case !bodiless:
+		resp.Body = &decodedBody{Body: resp.Body, open: open, observer: observer}
+	}
+	// The headers of HEAD and 304 describe what a GET would be given.
+	if resp.ContentLength != 0 {
+		resp.ContentLength = message.UnknownLength
+	}
+	resp.Header.DelFunc(describesCodedBytes)
+	if tag := resp.Header.Get("etag"); strings.HasPrefix(tag, `"`) {
+		resp.Header.Set("etag", "W/"+tag)
+	}
+	return nil
+}
+
+// codingOf returns nil if the body has no coding, or with an error.
+func codingOf(resp *message.Response) (open decoder, err error) {
+	for name := range resp.Header.Tokens("content-encoding") {
+		switch {
+		case strings.EqualFold(name, "identity"):
+		case open != nil:
+			return nil, errStackedCoding
+		case resp.Status == 206:
+			return nil, errCodedRange
+		default:
+			if open = decoderFor(name); open == nil {
+				return nil, errUnknownCoding
+			}
+		}
+	}
+	return open, nil
+}
+
+func describesCodedBytes(f message.Field) bool {
+	switch f.Name {
+	case "content-encoding", "content-length", "accept-ranges", "content-md5", "digest", "content-digest", "repr-digest", "x-goog-hash", "x-amz-crc32":
+		return true
+	}
+	return strings.HasPrefix(f.Name, "x-amz-checksum-")
+}

@@ -1,0 +1,150 @@
+package scrub
+
+import (
+	"bufio"
+	"compress/flate"
+	"compress/gzip"
+	"compress/zlib"
+	"errors"
+	"io"
+	"strings"
+
+	"github.com/andybalholm/brotli"
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/sendling/sendling/internal/buffer"
+	"github.com/sendling/sendling/internal/message"
+)
+
+const (
+	decodedChunk = 32 << 10
+	// maxZstdWindow is the most that HTTP allows (RFC 9659). Brotli's own limit is 16 MiB.
+	maxZstdWindow = 8 << 20
+)
+
+// errUndecodable stands in for the decoders' errors, which may quote their input.
+var errUndecodable = errors.New("its compressed body is damaged, or needs too large a window")
+
+// decoder starts to decode one content coding. None starts a goroutine.
+type decoder func(coded *bufio.Reader) (io.ReadCloser, error)
+
+// decoderFor returns nil for a coding that cannot be read.
+func decoderFor(coding string) decoder {
+	switch strings.ToLower(coding) {
+	case "gzip", "x-gzip":
+		return func(coded *bufio.Reader) (io.ReadCloser, error) { return gzip.NewReader(coded) }
+	case "deflate":
+		return openDeflate
+	case "br":
+		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(brotli.NewReader(coded)), nil }
+	case "zstd":
+		return openZstd
+	}
+	return nil
+}
+
+// openDeflate also reads the bare stream that some servers send, without zlib's wrapping.
+func openDeflate(coded *bufio.Reader) (io.ReadCloser, error) {
+	const methodDeflate, checkDivisor = 8, 31
+	if head, err := coded.Peek(2); err == nil && head[0]&0x0f == methodDeflate && (int(head[0])<<8|int(head[1]))%checkDivisor == 0 {
+		return zlib.NewReader(coded)
+	}
+	return flate.NewReader(coded), nil
+}
+
+func openZstd(coded *bufio.Reader) (io.ReadCloser, error) {
+	d, err := zstd.NewReader(coded, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true),
+		zstd.WithDecoderMaxWindow(maxZstdWindow), zstd.WithDecoderMaxMemory(maxZstdWindow))
+	if err != nil {
+		return nil, err
+	}
+	return d.IOReadCloser(), nil
+}
+
+// decodedBody reads nothing until it is asked to, so that the headers do not wait for the body.
+type decodedBody struct {
+	message.Body
+	open     decoder
+	observer Observer
+
+	source  source
+	coded   *bufio.Reader
+	decoded io.ReadCloser
+	chunk   *buffer.Buffer
+	err     error
+}
+
+// source remembers how a body ended, which a decoder may not pass on as it was.
+type source struct {
+	io.Reader
+	err error
+}
+
+func (s *source) Read(p []byte) (n int, err error) {
+	n, s.err = s.Reader.Read(p)
+	return n, s.err
+}
+
+func (b *decodedBody) Next() ([]byte, error) {
+	if b.err != nil {
+		return nil, b.err
+	}
+	chunk, err := b.read()
+	switch {
+	case err == nil, isEnd(err):
+		b.err = err
+	case b.source.err != nil && !isEnd(b.source.err):
+		b.err = b.source.err
+	default:
+		b.observer.Unreadable(errUndecodable)
+		b.err = cutShort(errUndecodable)
+	}
+	return chunk, b.err
+}
+
+func (b *decodedBody) read() ([]byte, error) {
+	if b.decoded == nil {
+		b.source.Reader = message.BodyReader(b.Body)
+		b.coded = bufio.NewReader(&b.source)
+		if _, err := b.coded.Peek(1); err != nil {
+			return nil, err // An empty body is not a damaged one.
+		}
+		decoded, err := b.open(b.coded)
+		if err != nil {
+			return nil, errUndecodable
+		}
+		b.decoded, b.chunk = decoded, buffer.Get(decodedChunk)
+	}
+	chunk := b.chunk.B[:decodedChunk]
+	n, err := b.decoded.Read(chunk)
+	switch {
+	case !isEnd(err):
+		return chunk[:n], err
+	case n > 0:
+		return chunk[:n], nil // It need not wait for the source's end.
+	}
+	// The trailers come only at the source's own end.
+	if _, err = b.coded.Peek(1); err == nil {
+		err = errUndecodable
+	}
+	return nil, err
+}
+
+// Ready cannot tell whether a decoder has enough input to give any output.
+func (b *decodedBody) Ready() bool { return b.err != nil }
+
+func (b *decodedBody) Trailer() *message.Header {
+	trailer := b.Body.Trailer()
+	if trailer != nil {
+		trailer.DelFunc(describesCodedBytes)
+	}
+	return trailer
+}
+
+func (b *decodedBody) Close() {
+	if b.decoded != nil {
+		_ = b.decoded.Close() // It only repeats an error of Read.
+		b.chunk.Release()
+	}
+	b.Body.Close()
+}
