@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -16,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/transport"
 	"github.com/sendling/sendling/internal/tunnel"
+	"github.com/sendling/sendling/internal/tunnel/peering"
 )
 
 const tunnelWarningInterval = 10 * time.Second
@@ -68,52 +68,12 @@ func (h *hbone) open(ctx context.Context, address net.Addr, hostname string) (ne
 	} else if h.useHostname && hostname != "" {
 		req.Authority = net.JoinHostPort(hostOf(hostname), port)
 	}
-	conn, err := h.connect(ctx, req)
+	conn, err := peering.Open(ctx, h.tunnels, req, h.token)
 	if err != nil {
 		return nil, h.explain(err, &req)
 	}
 	h.opened.Inc()
 	return &renamedConn{Conn: conn, remote: address}, nil
-}
-
-// connect tries once more if the peer refuses a token that its source then replaces.
-func (h *hbone) connect(ctx context.Context, req tunnel.Request) (*tunnel.Conn, error) {
-	if h.token == nil {
-		return h.tunnels.Open(ctx, req)
-	}
-	token, ok := h.token.Load()
-	if !ok {
-		h.tokenMissing.Inc()
-		h.warn("no tunnel is opened while its bearer token is missing or expired", "secret", h.token.Name())
-		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "HBONE error: the bearer token is missing or expired"}
-	}
-	req.Header = bearing(token)
-	conn, err := h.tunnels.Open(ctx, req)
-	if refusal, ok := errors.AsType[*tunnel.RefusedError](err); !ok || refusal.Status != 401 {
-		return conn, err
-	}
-	if fetched := h.token.Refresh(token); fetched != nil {
-		select {
-		case <-fetched:
-		case <-ctx.Done():
-		}
-	}
-	if latest, ok := h.token.Load(); ok && latest.Value() != token.Value() {
-		req.Header = bearing(latest)
-		return h.tunnels.Open(ctx, req)
-	}
-	return nil, err
-}
-
-func bearing(token *secret.Token) (header message.Header) {
-	// A secret that credential_injector shares may have the scheme already.
-	const scheme = "Bearer "
-	value := token.Value()
-	if len(value) < len(scheme) || !strings.EqualFold(value[:len(scheme)], scheme) {
-		value = scheme + value
-	}
-	header.AddField(message.Field{Name: "authorization", Value: value, Secrecy: message.Credential})
-	return header
 }
 
 // generation retires the connections that were made with an earlier certificate or bundle.
@@ -146,6 +106,11 @@ func (h *hbone) dialPeer(ctx context.Context, address string) (net.Conn, error) 
 
 // explain makes a failure to connect of whatever went wrong, since nothing has reached the endpoint.
 func (h *hbone) explain(err error, req *tunnel.Request) *message.UpstreamError {
+	if errors.Is(err, peering.ErrNoToken) {
+		h.tokenMissing.Inc()
+		h.warn("no tunnel is opened while its bearer token is missing or expired", "secret", h.token.Name())
+		return &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "HBONE error: " + err.Error()}
+	}
 	if refusal, ok := errors.AsType[*tunnel.RefusedError](err); ok {
 		h.refused.Inc()
 		h.warn("the HBONE peer refused a tunnel", "peer", req.Key.NextHop, "authority", req.Authority, "status", refusal.Status)
