@@ -82,7 +82,7 @@ type Mesh struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required.
 	Workload *Workload `protobuf:"bytes,1,opt,name=workload,proto3" json:"workload,omitempty"`
-	// Where to ask for our workload on demand. If set, it must equal that workload's network.
+	// The network on which to ask for our workload on demand. Routes go by that workload's own.
 	Network string `protobuf:"bytes,2,opt,name=network,proto3" json:"network,omitempty"`
 	// The default is cluster.local.
 	ClusterDomain string `protobuf:"bytes,3,opt,name=cluster_domain,json=clusterDomain,proto3" json:"cluster_domain,omitempty"`
@@ -107,7 +107,7 @@ type Mesh struct {
 	// Clusters and secret sources have settings of their own.
 	PacketMark uint32 `protobuf:"varint,10,opt,name=packet_mark,json=packetMark,proto3" json:"packet_mark,omitempty"`
 	// Whether the workload sees the peer's IP address as the source of an inbound connection.
-	// The host's rules must route the replies back to us.
+	// The host's rules must route the replies back to us. In YAML, quote "ON" and "OFF".
 	OriginalSource Mesh_OriginalSource `protobuf:"varint,11,opt,name=original_source,json=originalSource,proto3,enum=sendling.mesh.v1.Mesh_OriginalSource" json:"original_source,omitempty"`
 	// Tunes the connections that we dial. The inbound listener has http2_protocol_options.
 	Pool *v1.Pool `protobuf:"bytes,12,opt,name=pool,proto3" json:"pool,omitempty"`

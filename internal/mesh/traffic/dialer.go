@@ -3,6 +3,7 @@ package traffic
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -37,7 +38,7 @@ func compileDialer(s compile.Scope, cfg *meshv1.Mesh, log *slog.Logger) *dialer 
 		s.OnStart(func() error {
 			err := probe(makeTransparent)
 			if d.keepsSource = err == nil; err != nil && mode == meshv1.Mesh_ON {
-				return errors.New("original_source is ON, but a transparent socket cannot be opened: " + err.Error() + "; run on Linux with CAP_NET_ADMIN, or write TRY")
+				return fmt.Errorf("original_source is ON, but a transparent socket cannot be opened: %w; run on Linux with CAP_NET_ADMIN, or write TRY", err)
 			}
 			log.Info("inbound connections' source addresses", "preserved", d.keepsSource)
 			return nil

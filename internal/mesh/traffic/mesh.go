@@ -79,7 +79,7 @@ func Compile(ctx extension.Context, cfg *meshv1.Mesh) *Mesh {
 	m.compilePeers(ctx, cfg)
 	if cfg.GetDns() != nil {
 		if cfg.GetOnDemand() {
-			s.Field("dns").Fail("the DNS proxy needs the whole mesh, and on_demand is set", "remove one of the two")
+			s.Field("on_demand").Fail("the DNS proxy needs the whole mesh", "remove on_demand or dns")
 		}
 		m.compileDNS(ctx.Field("dns"), cfg.GetDns())
 	}

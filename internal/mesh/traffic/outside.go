@@ -89,7 +89,7 @@ func (m *Mesh) compileOutsidePeer(ctx extension.Context, cfg *meshv1.OutsidePeer
 
 func (p *outsidePeer) compileDestinations(s compile.Scope, cfg *meshv1.OutsidePeer) {
 	if len(cfg.GetCidrs())+len(cfg.GetHosts()) == 0 {
-		s.Fail("no destination is listed for this peer", "add cidrs or hosts")
+		s.Field("cidrs").Fail("no destination is listed for this peer", "add cidrs or hosts")
 	}
 	for i, text := range cfg.GetCidrs() {
 		prefix, err := netip.ParsePrefix(text)
