@@ -24,10 +24,11 @@ type commandLine struct {
 	drainSeconds, parentShutdownSeconds, flushMilliseconds         uint32
 	concurrency                                                    uint16
 	printVersion, printHotRestartVersion                           bool
+	shutdownGrace                                                  time.Duration
 }
 
 func declareFlags(flags *pflag.FlagSet) *commandLine {
-	c := &commandLine{CommandLineOptions: &adminv3.CommandLineOptions{}}
+	c := &commandLine{CommandLineOptions: &adminv3.CommandLineOptions{}, shutdownGrace: shutdownGrace}
 	flags.SortFlags = false
 	flags.StringVarP(&c.ConfigPath, "config-path", "c", "", "the Envoy v3 bootstrap `file`, in YAML or JSON")
 	flags.StringVar(&c.ConfigYaml, "config-yaml", "", "a bootstrap as `text`, merged over the file")

@@ -60,6 +60,10 @@ func (c *commandLine) run(cmd *cobra.Command, _ []string) error {
 	if err != nil {
 		return err
 	}
+	return c.runBootstrap(cmd, log)
+}
+
+func (c *commandLine) runBootstrap(cmd *cobra.Command, log *slog.Logger) error {
 	if cmd.Flags().Changed("concurrency") {
 		runtime.GOMAXPROCS(max(int(c.concurrency), 1))
 	}
@@ -148,7 +152,7 @@ func (c *commandLine) serve(bootstrap *config.Bootstrap, log *slog.Logger) error
 			// A second signal ends the wait.
 			ctx, release := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 			defer release()
-			ctx, cancel := context.WithTimeout(ctx, min(shutdownGrace, c.DrainTime.AsDuration()))
+			ctx, cancel := context.WithTimeout(ctx, min(c.shutdownGrace, c.DrainTime.AsDuration()))
 			defer cancel()
 			p.Shutdown(ctx)
 			return nil
