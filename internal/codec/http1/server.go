@@ -104,13 +104,23 @@ func (s *server) serveRequest() (again bool, err error) {
 	hasBody := req.Body != nil
 	s.monitor.serving(req, h.framing == byClose, hasBody && s.body.Ready())
 	resp, err := s.svc.RoundTrip(req)
-	again, err = s.conclude(req, resp, err, h.persistent && h.framing != byClose)
+	again, err = s.conclude(req, resp, err, h.persistent && (h.framing != byClose || s.endForChallenge(req, resp)))
 	s.monitor.busy()
 	if hasBody && !s.body.closed.Load() {
 		s.abandonBody()
 	}
 	s.req.Reset()
 	return again, err
+}
+
+// endForChallenge ends a CONNECT that we answer with 407, so that the client can try again on
+// this connection. It does not if any of the tunnel has come, which could pass for a request.
+func (s *server) endForChallenge(req *message.Request, resp *message.Response) bool {
+	if req.Method != "CONNECT" || resp == nil || !resp.Local || resp.Status != 407 || req.Info.BytesReceived.Load() > 0 || s.body.inProgress.Load() {
+		return false
+	}
+	req.Info.RequestEnded.Store(true)
+	return true
 }
 
 func (s *server) readRequest(req *message.Request, h *head) error {
