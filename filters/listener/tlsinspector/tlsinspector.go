@@ -4,10 +4,10 @@ package tlsinspector
 import (
 	"crypto/tls"
 	"errors"
-	"net"
 
 	inspectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/listener/tls_inspector/v3"
 
+	"github.com/sendling/sendling/internal/clienthello"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -23,7 +23,6 @@ const (
 var (
 	errTooLarge = errors.New("the ClientHello is larger than max_client_hello_size")
 	errNotTLS   = errors.New("the client sent no valid ClientHello")
-	errSeen     = errors.New("the ClientHello has been seen")
 )
 
 // Extension registers envoy.filters.listener.tls_inspector.
@@ -91,30 +90,25 @@ func (in *inspector) Inspect(a *message.Arrival) error {
 	return nil
 }
 
-// readHello returns nil, and no error, if the client sent something else. It uses the parser
-// that a handshake here would, so the two cannot disagree about the name.
+// readHello returns nil, and no error, if the client sent something else.
 func (in *inspector) readHello(a *message.Arrival) (hello *tls.ClientHelloInfo, err error) {
 	if first, err := a.Peek(1); err != nil || first[0] != handshakeRecord {
 		return nil, err
 	}
-	view := &muteConn{Conn: a.Conn, peek: a.Peek, limit: in.maxHello}
-	_ = tls.Server(view, &tls.Config{GetConfigForClient: func(seen *tls.ClientHelloInfo) (*tls.Config, error) {
-		hello = seen
-		return nil, errSeen
-	}}).Handshake()
+	view := &peekReader{peek: a.Peek, limit: in.maxHello}
+	hello = clienthello.Read(view)
 	return hello, view.err
 }
 
-// muteConn reads without consuming, and drops what is written.
-type muteConn struct {
-	net.Conn
+// peekReader reads without consuming.
+type peekReader struct {
 	peek          func(int) ([]byte, error)
 	offset, limit int
 	// err is why a read failed.
 	err error
 }
 
-func (c *muteConn) Read(p []byte) (int, error) {
+func (c *peekReader) Read(p []byte) (int, error) {
 	if c.offset >= c.limit {
 		c.err = errTooLarge
 		return 0, c.err
@@ -124,5 +118,3 @@ func (c *muteConn) Read(p []byte) (int, error) {
 	c.offset, c.err = c.offset+n, err
 	return n, err
 }
-
-func (*muteConn) Write(p []byte) (int, error) { return len(p), nil }
