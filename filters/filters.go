@@ -2,6 +2,7 @@
 package filters
 
 import (
+	"github.com/sendling/sendling/filters/egress/gate"
 	"github.com/sendling/sendling/filters/http/credentialinjector"
 	"github.com/sendling/sendling/filters/http/dynamicforwardproxy"
 	"github.com/sendling/sendling/filters/http/jwtauthn"
@@ -35,6 +36,7 @@ func Registry() *extension.Registry {
 
 		credentialinjector.Extension(),
 		dynamicforwardproxy.Extension(),
+		gate.Extension(),
 		jwtauthn.Extension(),
 		router.Extension(),
 		upstreamcodec.Extension(),

@@ -55,7 +55,7 @@ func (c *connection) Finish(req *message.Request, resp *message.Response, err er
 
 func (c *connection) begin(req *message.Request) {
 	req.Info.Conn, req.Info.ClientIP, req.Info.BufferLimit = c.conn, c.peer.ip, c.conn.BufferLimit
-	req.Info.State = c.conn.State
+	req.Info.State, req.Info.StatedScheme = c.conn.State, req.Scheme != ""
 	c.stats.beginRequest(req.Info.Protocol)
 }
 

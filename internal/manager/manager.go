@@ -78,7 +78,8 @@ func compileRoutes(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) exte
 	case cfg.GetScopedRoutes() != nil:
 		return ctx.Discovered.ScopedRoutes(ctx.Field("scoped_routes"), cfg.GetScopedRoutes())
 	}
-	return route.Compile(ctx.Field("route_config"), cfg.GetRouteConfig(), route.Options{ValidateClusters: true})
+	table := route.Compile(ctx.Field("route_config"), cfg.GetRouteConfig(), route.Options{ValidateClusters: true})
+	return ctx.LiveRoutes.Share(ctx.Scope, cfg.GetRouteConfig().GetName(), table, new(route.Table))
 }
 
 func compileOptions(s compile.Scope, cfg *hcmv3.HttpConnectionManager) codec.Options {

@@ -28,6 +28,8 @@ type Info struct {
 	ClientIP netip.Addr
 	// Internal is true if the client may steer the proxy with x-envoy-* headers.
 	Internal bool
+	// StatedScheme is true if the request had a scheme when it came, as an absolute URL has.
+	StatedScheme bool
 	// BufferLimit is the most of a body that may be held in memory, as for a retry.
 	BufferLimit int
 

@@ -25,6 +25,8 @@ type Line struct {
 	Decision Decision `json:"decision"`
 	// Reason says why a request was denied, or why one that was allowed failed.
 	Reason Reason `json:"reason,omitempty"`
+	// Detail is the reason in words.
+	Detail string `json:"detail,omitempty"`
 	// Credentials names the secrets that go with the request.
 	Credentials []string `json:"credentials,omitempty"`
 	// Status is zero if the client got none.
@@ -47,17 +49,20 @@ type Reason string
 
 // The reasons for a denial.
 const (
-	BadTarget          Reason = "bad_target"
-	Unauthenticated    Reason = "unauthenticated"
-	CallerExpired      Reason = "caller_expired"
-	HostNotListed      Reason = "host_not_listed"
-	CallerNotListed    Reason = "caller_not_listed"
-	SchemeNotListed    Reason = "scheme_not_listed"
-	RequestNotAllowed  Reason = "request_not_allowed"
-	OverrideHeader     Reason = "override_header"
-	HostMismatch       Reason = "host_mismatch"
-	ServerNameMismatch Reason = "server_name_mismatch"
-	AddressRefused     Reason = "address_refused"
+	BadTarget             Reason = "bad_target"
+	Unauthenticated       Reason = "unauthenticated"
+	CallerUnverifiable    Reason = "caller_unverifiable"
+	CallerExpired         Reason = "caller_expired"
+	HostNotListed         Reason = "host_not_listed"
+	CallerNotListed       Reason = "caller_not_listed"
+	SchemeNotListed       Reason = "scheme_not_listed"
+	RequestNotAllowed     Reason = "request_not_allowed"
+	OverrideHeader        Reason = "override_header"
+	HostMismatch          Reason = "host_mismatch"
+	ServerNameMismatch    Reason = "server_name_mismatch"
+	WebPage               Reason = "web_page"
+	CannotCarryCredential Reason = "cannot_carry_credential"
+	AddressRefused        Reason = "address_refused"
 )
 
 // The reasons for which a request that was allowed fails.

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/message"
 )
 
 // The filter state that the gate leaves for routes, clusters and internal listeners.
@@ -20,8 +21,8 @@ const (
 	// SchemeKey holds http or https, and is empty for CONNECT.
 	SchemeKey = "sendling.scheme"
 	// HostKey and PortKey are where a dynamic forward proxy cluster looks.
-	HostKey = "envoy.upstream.dynamic_host"
-	PortKey = "envoy.upstream.dynamic_port"
+	HostKey = message.DynamicHostKey
+	PortKey = message.DynamicPortKey
 )
 
 // The ports that schemes imply.

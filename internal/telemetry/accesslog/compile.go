@@ -80,7 +80,7 @@ func union(a, b []string) []string {
 	return slices.Compact(all)
 }
 
-func (ss *Sinks) attach(s compile.Scope, path string, layout layout) output {
+func (ss *Sinks) attach(s compile.Scope, path string, layout layout) *textOutput {
 	o := &textOutput{layout: layout}
 	s.OnStart(func() error {
 		k, err := ss.acquire(path)

@@ -1,0 +1,45 @@
+package gate
+
+import (
+	"encoding/json"
+
+	"github.com/sendling/sendling/internal/egress/audit"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/stats"
+)
+
+// maxAuditedPath keeps one client's long paths from crowding others' lines out of the log's buffer.
+const maxAuditedPath = 2048
+
+type auditor struct {
+	// lines is nil if there is no audit.
+	lines           *accesslog.Lines
+	allowed, denied *stats.Counter
+}
+
+// record takes a nil why for a request that the upstream answered.
+func (a *auditor) record(v *visit, status int, why *refusal) {
+	line := audit.Line{
+		Time: v.start.UTC(), Caller: v.caller.name, Client: v.client, Method: v.method, Scheme: v.scheme,
+		Path: clip(v.path, maxAuditedPath), Upstream: v.entry.upstream, Rule: v.rule, Status: status,
+	}
+	if why == nil || why.allowed {
+		a.allowed.Inc()
+		line.Decision, line.Credentials = audit.Allow, v.entry.credentials
+	} else {
+		a.denied.Inc()
+		line.Decision = audit.Deny
+	}
+	if a.lines == nil {
+		return
+	}
+	if v.to.Host != "" {
+		line.Destination = v.to.String()
+	}
+	if why != nil {
+		line.Reason, line.Detail, line.Fix = why.reason, why.cause, why.fix()
+	}
+	if text, err := json.Marshal(line); err == nil {
+		a.lines.Add(append(text, '\n'))
+	}
+}
