@@ -33,7 +33,11 @@ func (b *Bootstrap) readShortFile(src Source, name string, data []byte) error {
 	if src.EditShortFile != nil {
 		src.EditShortFile(file)
 	}
-	b.short.compiled = shortfile.Compile(b.short.report.Scope(), file, filepath.Dir(src.Path))
+	directory, err := filepath.Abs(filepath.Dir(src.Path))
+	if err != nil {
+		return err
+	}
+	b.short.compiled = shortfile.Compile(b.short.report.Scope(), file, directory)
 	b.message, b.layers = b.short.compiled.Bootstrap, []layer{{doc: doc}}
 	return nil
 }

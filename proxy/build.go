@@ -40,8 +40,11 @@ import (
 // build returns a proxy that has not started, or every problem that the bootstrap has.
 func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p := newProxy(bootstrap, opts.log)
-	p.commandLine = opts.commandLine
+	p.options, p.commandLine = opts, opts.commandLine
 	s := &p.services
+	if bootstrap.IsShortFile() {
+		s.LiveRoutes = make(extension.LiveRoutes)
+	}
 	s.Registry, s.RootStats = filters.Registry(), p.stats.Root()
 	s.LocalIPv6 = opts.commandLine.GetLocalAddressIpVersion() == adminv3.CommandLineOptions_v6
 	s.Env = compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv, Runtime: p.runtime}
@@ -64,7 +67,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 		return nil, err
 	}
 	for _, warning := range bootstrap.Warnings() {
-		s.Notes.Add(ctx.Scope, slog.LevelWarn, warning)
+		s.Notes.Add(p.namedResource.Scope(), slog.LevelWarn, warning)
 	}
 	for _, resource := range p.allResources() {
 		s.Notes.Keep(resource, func(path compile.Path) string { return bootstrap.Locate(string(path)) })

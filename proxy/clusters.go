@@ -43,7 +43,9 @@ func (k *clusterKind) Compile(ctx extension.Context, _ string, cfg *clusterv3.Cl
 }
 
 func (k *clusterKind) Accepted(name string, v *clusterVersion) {
-	v.Compiled.MarkDiscovered()
+	if !v.Static {
+		v.Compiled.MarkDiscovered()
+	}
 	k.clusters.Declare(name)
 }
 
@@ -76,7 +78,7 @@ func (p *Proxy) clustersDump() *adminv3.ClustersConfigDump {
 		dump.VersionInfo = p.clusterSet.Version()
 		for _, e := range p.clusterSet.Entries() {
 			switch {
-			case e.Static:
+			case e.Static && e.Active != nil:
 				dump.StaticClusters = append(dump.StaticClusters, &adminv3.ClustersConfigDump_StaticCluster{
 					Cluster: compile.Pack(e.Active.Config), LastUpdated: timestamppb.New(e.Active.Updated),
 				})

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	"google.golang.org/protobuf/proto"
@@ -16,7 +17,8 @@ import (
 // configDump returns the sections of /config_dump in Envoy's order, empty ones too, since
 // scripts read them by position. The admin port redacts them.
 func (p *Proxy) configDump(includeEndpoints bool) []proto.Message {
-	bootstrap := proto.CloneOf(p.bootstrap.Proto())
+	var bootstrap *bootstrapv3.Bootstrap
+	p.services.Discovery.Update(func() { bootstrap = proto.CloneOf(p.bootstrap.Proto()) })
 	bootstrap.Node = p.services.Node
 	sections := []proto.Message{&adminv3.BootstrapConfigDump{Bootstrap: bootstrap, LastUpdated: timestamppb.New(p.started)}, p.clustersDump()}
 	if filters := p.discovered.ExtensionsDump(); proto.Size(filters) > 0 {

@@ -27,7 +27,13 @@ import (
 
 // Proxy is a running proxy. Its methods are safe for concurrent use.
 type Proxy struct {
-	bootstrap   *config.Bootstrap
+	options options
+	// A reload changes bootstrap, named and namedResource, holding both reloading and the configuration lock.
+	reloading     sync.Mutex
+	bootstrap     *config.Bootstrap
+	named         *source.Set
+	namedResource *compile.Resource
+
 	credentials *sendlingv1.Credentials
 	log         *slog.Logger
 	stats       stats.Store
@@ -125,6 +131,9 @@ func (p *Proxy) Shutdown(ctx context.Context) {
 	p.stopping.Do(func() {
 		p.endLife()
 		p.warming.Wait()
+		// A reload under way ends with life, and no other begins.
+		p.reloading.Lock()
+		defer p.reloading.Unlock()
 		p.stopWatchingContext()
 		p.setState(admin.Draining)
 		p.services.Discovery.Update(p.lds.Release)
@@ -159,6 +168,7 @@ func (p *Proxy) release() {
 	p.sources.Close()
 	p.clusterSet.Close()
 	s.Discovery.Update(func() {
+		p.namedResource.Release()
 		for _, resource := range slices.Backward(p.resources) {
 			resource.Release()
 		}

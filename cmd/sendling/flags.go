@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
@@ -25,12 +26,14 @@ type commandLine struct {
 	concurrency                                                    uint16
 	printVersion, printHotRestartVersion                           bool
 	shutdownGrace                                                  time.Duration
+	// followed is the short file as it was first read, or nil if nothing is reloaded.
+	followed *filewatch.Snapshot
 }
 
 func declareFlags(flags *pflag.FlagSet) *commandLine {
 	c := &commandLine{CommandLineOptions: &adminv3.CommandLineOptions{}, shutdownGrace: shutdownGrace}
 	flags.SortFlags = false
-	flags.StringVarP(&c.ConfigPath, "config-path", "c", "", "the Envoy v3 bootstrap `file`, in YAML or JSON")
+	flags.StringVarP(&c.ConfigPath, "config-path", "c", "", "a short `file` or an Envoy v3 bootstrap, in YAML or JSON")
 	flags.StringVar(&c.ConfigYaml, "config-yaml", "", "a bootstrap as `text`, merged over the file")
 	flags.StringVar(&c.mode, "mode", "serve", "serve; validate the configuration and exit; or init_only, to bind its addresses too")
 	flags.StringVar(&c.ServiceNode, "service-node", "", "the node's `id`, in place of the bootstrap's")

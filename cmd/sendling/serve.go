@@ -71,9 +71,14 @@ func (c *commandLine) runBootstrap(cmd *cobra.Command, log *slog.Logger) error {
 	if c.EnableCoreDump {
 		debug.SetTraceback("crash")
 	}
+	seen := noteFile(c.ConfigPath)
 	bootstrap, err := c.readBootstrap()
 	if err != nil {
 		return err
+	}
+	if bootstrap.IsShortFile() {
+		c.drainForShortFile(cmd.Flags())
+		c.followed = seen
 	}
 	if c.Mode != adminv3.CommandLineOptions_Validate {
 		return c.serve(bootstrap, log)
@@ -137,6 +142,9 @@ func (c *commandLine) serve(bootstrap *config.Bootstrap, log *slog.Logger) error
 	defer p.Close()
 	if c.Mode == adminv3.CommandLineOptions_InitOnly {
 		return nil
+	}
+	if c.followed != nil {
+		defer c.reloadOnChange(p, c.followed, log)()
 	}
 	// Scripts that launch Envoy wait for these words.
 	log.Info("starting main dispatch loop")

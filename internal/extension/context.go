@@ -27,6 +27,8 @@ type Services struct {
 	LogSinks  *accesslog.Sinks
 	// Discovered holds the routes and filters that come from Discovery.
 	Discovered Discovered
+	// LiveRoutes is nil unless the proxy serves a short file.
+	LiveRoutes LiveRoutes
 	// Internal is where an endpoint with an envoy_internal_address leads.
 	Internal InternalListeners
 	// RootStats has no prefix.

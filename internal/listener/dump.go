@@ -15,7 +15,7 @@ func (m *Manager) Dump() *adminv3.ListenersConfigDump {
 	m.update(func() {
 		dump.VersionInfo = m.set.Version()
 		for _, e := range m.set.Entries() {
-			if e.Static {
+			if e.Static && e.Active != nil {
 				dump.StaticListeners = append(dump.StaticListeners, &adminv3.ListenersConfigDump_StaticListener{
 					Listener: compile.Pack(e.Active.Config), LastUpdated: timestamppb.New(e.Active.Updated),
 				})

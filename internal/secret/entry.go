@@ -21,6 +21,8 @@ type entry[T Value] struct {
 	stats  stats.Scope
 	handle Handle[T]
 	ready  readiness
+	// pump is nil unless a [Supply] feeds the entry.
+	pump *pump[T]
 
 	// own holds what must last until the last user goes, whoever came first.
 	own *compile.Resource

@@ -80,6 +80,7 @@ func (id identity) key() identity {
 type holding struct {
 	entry interface {
 		status() status
+		resupply(Supply)
 		close()
 	}
 	users int

@@ -2,6 +2,7 @@ package secret
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -29,7 +30,8 @@ type offer struct {
 }
 
 // Offer lets an SdsSecretConfig without sds_config find supply by name. It must follow the
-// static secrets, and precede any use of the name.
+// static secrets, and precede any use of the name. Those who use an earlier offer of the name
+// and kind get their values from this one now.
 func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional bool) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
@@ -39,6 +41,9 @@ func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional boo
 		}
 	}
 	st.offers[name] = offer{supply: supply, optional: optional}
+	if held := st.entries[identity{origin: supplied, kind: supply.Field(), name: name}]; held != nil {
+		held.entry.resupply(supply)
+	}
 }
 
 func (st *Store) offered(name string) (offer, bool) {
@@ -57,10 +62,10 @@ func takeOffer[T Value](st *Store, s compile.Scope, k kind[T], name string, from
 	}
 	e := acquire(st, s, k, identity{origin: supplied, kind: k.Field(), name: name}, func(e *entry[T]) bool {
 		e.handle.optional = from.optional
-		e.handle.refresh = func(refused *Token) <-chan struct{} { return from.supply.Refresh(refused.Value()) }
-		pump := &pump[T]{entry: e, supply: from.supply}
-		e.own.Scope().OnRelease(from.supply.Watch(pump.update))
-		pump.update()
+		e.pump = &pump[T]{entry: e}
+		e.handle.refresh = func(refused *Token) <-chan struct{} { return (*e.pump.supply.Load()).Refresh(refused.Value()) }
+		e.own.Scope().OnRelease(func() { e.pump.unwatch() })
+		e.resupply(from.supply)
 		return true
 	})
 	if !from.optional {
@@ -82,15 +87,25 @@ func wrapping(field string) string {
 // pump copies a supply's value to an entry.
 type pump[T Value] struct {
 	*entry[T]
-	supply Supply
+	supply  atomic.Pointer[Supply]
+	unwatch func()
 	// order keeps an older value from overtaking a newer one.
 	order sync.Mutex
+}
+
+// resupply makes supply the one that feeds e. It needs the store's mutex.
+func (e *entry[T]) resupply(supply Supply) {
+	if e.pump.supply.Swap(&supply) != nil {
+		e.pump.unwatch()
+	}
+	e.pump.unwatch = supply.Watch(e.pump.update)
+	e.pump.update()
 }
 
 func (p *pump[T]) update() {
 	p.order.Lock()
 	defer p.order.Unlock()
-	secret, expires, err := p.supply.Secret()
+	secret, expires, err := (*p.supply.Load()).Secret()
 	var a *attempt[T]
 	if err == nil {
 		a = p.try(secret, new(filewatch.Snapshot))

@@ -42,7 +42,7 @@ type clusterNames struct {
 }
 
 func (c *compiler) addClusters(u *upstream) {
-	name, wrap, cache := "upstream/"+u.name(), c.compileWay(u), dnsCache(u.refusedRanges())
+	name, wrap, cache := u.clusterName(), c.compileWay(u), dnsCache(u.refusedRanges())
 	add := func(name string, socket *corev3.TransportSocket, options *httpv3.HttpProtocolOptions) string {
 		if socket != nil {
 			options.UpstreamHttpProtocolOptions = &corev3.UpstreamHttpProtocolOptions{AutoSni: true, AutoSanValidation: true}

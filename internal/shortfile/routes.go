@@ -46,15 +46,7 @@ func (u *upstream) requestRoutes() (routes []*routev3.Route) {
 }
 
 func (u *upstream) requestRoute(cluster string) *routev3.Route {
-	gate := &egressv1.GateRoute{Upstream: u.name()}
-	for _, credential := range u.credentials {
-		for _, name := range credential.secrets {
-			if name != "" && !slices.Contains(gate.Credentials, name) {
-				gate.Credentials = append(gate.Credentials, name)
-			}
-		}
-	}
-	route := u.route(cluster, gate)
+	route := u.route(cluster, &egressv1.GateRoute{Upstream: u.name(), Credentials: u.secretNames()})
 	route.Match.PathSpecifier = &routev3.RouteMatch_Prefix{Prefix: "/"}
 	if u.rules != nil {
 		route.TypedPerFilterConfig[rbacFilter] = compile.Pack(&rbacfilterv3.RBACPerRoute{Rbac: &rbacfilterv3.RBAC{Rules: u.rules}})

@@ -53,7 +53,6 @@ func (c *compiler) compileSDS(s compile.Scope, name string, cfg *secretsv1.Sourc
 		options.HttpFilters = injectors([]credential{{Credential: bearer}})
 	}
 	c.addCluster(s, cluster, options)
-	c.Bootstrap.Node = &corev3.Node{Id: "sendling", Cluster: "sendling"}
 	service := &corev3.GrpcService{TargetSpecifier: &corev3.GrpcService_EnvoyGrpc_{
 		EnvoyGrpc: &corev3.GrpcService_EnvoyGrpc{ClusterName: cluster.GetName(), Authority: "sds"},
 	}}

@@ -60,7 +60,8 @@ type compiler struct {
 // Compile reports the file's problems at s, its root. The result is then of use only for finding more.
 func Compile(s compile.Scope, file *egressv1.File, directory string) *Compiled {
 	c := &compiler{directory: directory, root: s, file: file, static: new(bootstrapv3.Bootstrap_StaticResources)}
-	c.Bootstrap = &bootstrapv3.Bootstrap{StaticResources: c.static}
+	// An SDS server wants a node, which a reload could not add.
+	c.Bootstrap = &bootstrapv3.Bootstrap{Node: &corev3.Node{Id: "sendling", Cluster: "sendling"}, StaticResources: c.static}
 	c.defineSecrets(s.Field("secrets"))
 
 	upstreams := c.compileUpstreams(s.Field("upstreams"))
@@ -78,6 +79,8 @@ func Compile(s compile.Scope, file *egressv1.File, directory string) *Compiled {
 		c.Bootstrap.Admin = &bootstrapv3.Admin{Address: c.bindAddress(s.Field("admin"), address, false)}
 	}
 	c.Bootstrap.BootstrapExtensions = []*corev3.TypedExtensionConfig{extension("sendling.secrets", c.secrets.sources)}
+	// So that a reload can tell what is unchanged.
+	compile.Canonicalise(c.Bootstrap)
 	return &c.Compiled
 }
 

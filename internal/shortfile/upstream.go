@@ -29,13 +29,37 @@ func (u *upstream) intercepted() bool {
 	return len(u.credentials) > 0 || u.rules != nil || u.GetClientCert() != nil
 }
 
-// name tells the entry from every other. Its clusters go by it rather than by its place in the
-// list, so that in a reload no route can meet the cluster, and the credential, of another host.
+// name tells the entry from every other.
 func (u *upstream) name() string {
 	if len(u.GetCallers()) == 0 {
 		return u.pattern.String()
 	}
 	return u.pattern.String() + "/" + strings.Join(slices.Sorted(slices.Values(u.GetCallers())), ",")
+}
+
+// secretNames lists the secrets that the entry's requests carry.
+func (u *upstream) secretNames() (names []string) {
+	for _, credential := range u.credentials {
+		for _, name := range credential.secrets {
+			if name != "" && !slices.Contains(names, name) {
+				names = append(names, name)
+			}
+		}
+	}
+	return names
+}
+
+// clusterName holds the host and all that is presented to it. In a reload, no route can then
+// meet a cluster with other credentials than those that its rules were written for.
+func (u *upstream) clusterName() string {
+	presented := u.secretNames()
+	if cert := u.GetClientCert(); cert != nil {
+		presented = append(presented, cert.GetSecret()+cert.GetCert())
+	}
+	if len(presented) == 0 {
+		return "upstream/" + u.name()
+	}
+	return "upstream/" + u.name() + "/as/" + strings.Join(presented, "+")
 }
 
 func (c *compiler) compileUpstreams(s compile.Scope) (upstreams []*upstream) {

@@ -6,6 +6,7 @@
 package source
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -153,6 +154,20 @@ func (f *Feed) Wake(wake chan<- struct{}) (stop func()) {
 		default:
 		}
 	})
+}
+
+// Answer waits until the source has given a value or failed, and returns why it has none.
+func (f *Feed) Answer(ctx context.Context) error {
+	changed := make(chan struct{}, 1)
+	defer f.Wake(changed)()
+	for f.Status().Pending && ctx.Err() == nil {
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
+	_, err := f.Need()
+	return err
 }
 
 // update runs change under mu, and then tells the watchers if it reports that there is news.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/sendling/sendling/internal/backoff"
@@ -49,12 +48,8 @@ type poller struct {
 func (p *poller) run(ctx context.Context) {
 	inputChanged := make(chan struct{}, 1)
 	defer p.Wake(inputChanged)()
-	for slices.ContainsFunc(p.feed.inputs, func(input *Feed) bool { return input.Status().Pending }) {
-		select {
-		case <-inputChanged:
-		case <-ctx.Done():
-			return
-		}
+	for _, input := range p.feed.inputs {
+		_ = input.Answer(ctx) // The fetch knows whether it can do without.
 	}
 	for ctx.Err() == nil {
 		p.feed.demand.Serve(func() time.Time { return p.attempt(ctx) })

@@ -26,7 +26,9 @@ type Version[Config proto.Message, Compiled any] struct {
 	Compiled Compiled
 	Resource *compile.Resource
 	// Info is the control plane's name for the version.
-	Info    string
+	Info string
+	// Static is true if a reload brought it, and no control plane.
+	Static  bool
 	Updated time.Time
 }
 

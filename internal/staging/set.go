@@ -128,6 +128,11 @@ func (s *Set[Config, Compiled]) update(name, info string, cfg Config) error {
 	case e.Static:
 		return errors.New("the bootstrap defines this name, and what it defines cannot be replaced; use another name")
 	}
+	return s.replace(e, info, cfg)
+}
+
+func (s *Set[Config, Compiled]) replace(e *Entry[Config, Compiled], info string, cfg Config) error {
+	name := e.Name
 	e.Failure = nil
 	switch {
 	case e.Warming != nil && proto.Equal(e.Warming.Config, cfg):
@@ -137,7 +142,7 @@ func (s *Set[Config, Compiled]) update(name, info string, cfg Config) error {
 		return nil
 	}
 
-	v := &Version[Config, Compiled]{Config: cfg, Info: info, Updated: time.Now()}
+	v := &Version[Config, Compiled]{Config: cfg, Info: info, Static: e.Static, Updated: time.Now()}
 	var err error
 	v.Resource, err = s.services.Admit(s.noun, name, cfg, func(ctx extension.Context) {
 		v.Compiled = s.kind.Compile(ctx, name, cfg)
