@@ -3,9 +3,30 @@ package scrub
 import (
 	"encoding/binary"
 	"errors"
+	"strings"
+
+	"github.com/sendling/sendling/internal/message"
 )
 
-var errEnvelope = errors.New("a gRPC message in it is compressed or malformed")
+var (
+	errEnvelope      = errors.New("a gRPC message in it is compressed or malformed")
+	errMessageCoding = errors.New("its gRPC messages are compressed, as some servers' are whenever the client's are")
+)
+
+func hasEnvelopes(resp *message.Response) bool {
+	kind := strings.ToLower(resp.Header.Get("content-type"))
+	return resp.Status == 200 && (strings.HasPrefix(kind, "application/connect+") ||
+		strings.HasPrefix(kind, "application/grpc") && !strings.HasPrefix(kind, "application/grpc-web-text"))
+}
+
+func compressesMessages(resp *message.Response) bool {
+	for _, name := range [...]string{"grpc-encoding", "connect-content-encoding"} {
+		if coding := resp.Header.Get(name); coding != "" && coding != "identity" {
+			return true
+		}
+	}
+	return false
+}
 
 // envelopes follows the messages of gRPC, gRPC-Web and Connect, each of which has a byte of flags
 // and four of length before it. The end of one is never held back, since the server may be

@@ -3,7 +3,6 @@ package scrub
 import (
 	"errors"
 	"io"
-	"strings"
 
 	"github.com/sendling/sendling/internal/message"
 )
@@ -42,6 +41,9 @@ func (s Scrubber) Reply(req *message.Request, resp *message.Response) error {
 		if err := decode(req, resp, s.Observer); err != nil {
 			return err
 		}
+		if resp.Body != nil && compressesMessages(resp) {
+			return errMessageCoding
+		}
 		if hasEnvelopes(resp) {
 			framing = &envelopes{text: stream{Scrubber: s}}
 		}
@@ -62,12 +64,6 @@ func (s Scrubber) header(h *message.Header) {
 	for i := range fields {
 		fields[i].Name, fields[i].Value = s.text(fields[i].Name), s.text(fields[i].Value)
 	}
-}
-
-func hasEnvelopes(resp *message.Response) bool {
-	kind := strings.ToLower(resp.Header.Get("content-type"))
-	return resp.Status == 200 && (strings.HasPrefix(kind, "application/connect+") ||
-		strings.HasPrefix(kind, "application/grpc") && !strings.HasPrefix(kind, "application/grpc-web-text"))
 }
 
 // framing scrubs a body, knowing where the messages in it end.

@@ -38,6 +38,7 @@ func generic(fields string) string {
 
 type fixture struct {
 	filter   message.Filter
+	ctx      extension.Context
 	resource *compile.Resource
 	stats    stats.Store
 	log      bytes.Buffer
@@ -51,8 +52,8 @@ func newFixture(t *testing.T, config, secretValue string, idp message.HandlerFun
 	t.Cleanup(f.resource.Release)
 	store.Define(f.resource.Scope(),
 		compiletest.Parse(t, &tlsv3.Secret{}, fmt.Sprintf(`name:"api-key" generic_secret{secret{inline_string:%q}}`, secretValue)))
-	ctx := extension.Context{Scope: f.resource.Scope(), Services: &extension.Services{Secrets: store, Clusters: clusters}, Stats: f.stats.Root()}
-	f.filter = compileFilter(ctx, compiletest.Parse(t, &injectorv3.CredentialInjector{}, config))
+	f.ctx = extension.Context{Scope: f.resource.Scope(), Services: &extension.Services{Secrets: store, Clusters: clusters}, Stats: f.stats.Root()}
+	f.filter = compileFilter(f.ctx, compiletest.Parse(t, &injectorv3.CredentialInjector{}, config))
 	f.resource.Scope().OnStart(func() error { store.Start(); return nil })
 	return f
 }
