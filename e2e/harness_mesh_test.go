@@ -60,7 +60,7 @@ type meshPlaneOptions struct {
 func startMeshPlane(t *testing.T, options meshPlaneOptions) *meshPlane {
 	if options.listen == nil {
 		address := reservedAddress(t)
-		options.listen = func() net.Listener { return must(net.Listen("tcp4", address))(t) }
+		options.listen = func() net.Listener { return listenOnceFree(t, address) }
 	}
 	m := &meshPlane{
 		t: t, options: options, changed: make(chan struct{}), endpoints: make(map[string][]string),
@@ -69,6 +69,16 @@ func startMeshPlane(t *testing.T, options meshPlaneOptions) *meshPlane {
 	m.address = m.start()
 	t.Cleanup(m.stop)
 	return m
+}
+
+// listenOnceFree allows for a listener that was just closed, and that a child process holds until it execs.
+func listenOnceFree(t *testing.T, address string) (l net.Listener) {
+	eventually(t, address+" is free", func() bool {
+		var err error
+		l, err = net.Listen("tcp4", address)
+		return err == nil
+	})
+	return l
 }
 
 // start brings a stopped control plane back, with its resources.

@@ -139,7 +139,7 @@ func (r *trafficRig) bootstrap(n trafficNode) string {
 		}
 	}
 	file := mapping("filename: " + n.pair)
-	secrets := append(n.secrets,
+	n.secrets = append(n.secrets,
 		mapping("name: default", "tls_certificate: "+mapping("certificate_chain: "+file, "private_key: "+file)),
 		mapping("name: ROOTCA", "validation_context: {trusted_ca: "+inline(r.ca.PEM())+"}"))
 	return mapping(
@@ -149,7 +149,7 @@ func (r *trafficRig) bootstrap(n trafficNode) string {
 			"workload: "+mapping("namespace: "+meshNamespace, "name: "+name, "service_account: "+name, "addresses: "+list(ip.String())),
 			"config_source: {ads: {}}, certificate: {name: default}, ca_bundle: {name: ROOTCA}",
 			"hbone_port: "+r.hbonePort, "own_ports: "+list(r.hbonePort), n.fields)),
-		"static_resources: "+mapping("listeners: "+list(listeners...), "clusters: "+list(clusters...), "secrets: "+list(secrets...)))
+		"static_resources: "+mapping("listeners: "+list(listeners...), "clusters: "+list(clusters...), "secrets: "+list(n.secrets...)))
 }
 
 func (r *trafficRig) start(n trafficNode, flags ...string) *proxy {
@@ -255,7 +255,7 @@ type trafficPeer struct {
 func (r *trafficRig) startPeer(ip string, leaf *devca.Leaf, admit func(*http.Request) bool) *trafficPeer {
 	peer := &trafficPeer{}
 	server := &httptest.Server{
-		Listener: must(net.Listen("tcp4", ip+":"+r.hbonePort))(r.t), EnableHTTP2: true, TLS: serverTLS(leaf, r.ca),
+		Listener: listenOnceFree(r.t, ip+":"+r.hbonePort), EnableHTTP2: true, TLS: serverTLS(leaf, r.ca),
 		Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 			peer.mu.Lock()
 			peer.connects = append(peer.connects, req)

@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -417,4 +419,31 @@ func TestMeshTrafficWithoutAControlPlane(t *testing.T) {
 	web := startProxy(t, strings.Replace(r.bootstrap(trafficNode{workload: r.web}), "config_source: {ads: {}}", "contents: "+inline(contents), 1))
 	wantTrafficEcho(web, r.echo.String())
 	wantEqual(t, "connections to the peer", web.stat("mesh.peer_connections"), 1)
+}
+
+func TestMeshTrafficOutlivesALockOut(t *testing.T) {
+	r := startTrafficRig(t)
+	var lockedOut atomic.Bool
+	r.plane = startMeshPlane(t, meshPlaneOptions{authenticate: func(context.Context) error {
+		if lockedOut.Load() {
+			return errors.New("locked out")
+		}
+		return nil
+	}})
+	r.plane.put(r.web, r.api, r.service)
+	web := r.start(trafficNode{workload: r.web})
+	r.start(trafficNode{workload: r.api})
+	held := wantTrafficEcho(web, trafficService)
+
+	lockedOut.Store(true)
+	r.plane.dropStreams()
+	eventually(t, "a stream is refused", func() bool { return r.plane.refusals() > 0 })
+	r.plane.put(meshPolicy("not-web", workloadpb.Authorization_DENY, "web"))
+	wantTrafficEcho(web, trafficService)
+	wantEqual(t, "the open tunnel echoes", hboneSocketEchoes(held), true)
+
+	lockedOut.Store(false)
+	wantTrafficCut(t, held)
+	eventually(t, "both proxies are back", func() bool { return len(r.plane.streams()) == 4 })
+	wantEqual(t, "NACKs", len(r.plane.rejections()), 0)
 }
