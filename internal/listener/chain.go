@@ -127,5 +127,6 @@ func (c *chain) handshake(conn *message.Conn) bool {
 	}
 	conn.Conn, conn.TLS, conn.LocalCertificate = secured, new(secured.ConnectionState()), presented
 	conn.ServerName = conn.TLS.ServerName
+	conn.PeerVerified = len(conn.TLS.PeerCertificates) > 0 && c.tls.VerifiesClients()
 	return true
 }

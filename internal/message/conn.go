@@ -16,6 +16,8 @@ type Conn struct {
 	ID uint64
 	// TLS is nil for plaintext.
 	TLS *tls.ConnectionState
+	// PeerVerified is true if the client presented a certificate, and it was not taken on trust.
+	PeerVerified bool
 	// ServerName is the name that the client asked for by SNI, whether TLS ends here or was
 	// only inspected. It is the client's own text.
 	ServerName string

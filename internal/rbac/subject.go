@@ -1,8 +1,6 @@
 package rbac
 
 import (
-	"crypto/x509/pkix"
-	"encoding/asn1"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -12,6 +10,7 @@ import (
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
 // subject is what is judged. A connection has no req, and a dry run may have no conn.
@@ -85,11 +84,6 @@ func (s subject) isNamed(matches matcher.String) bool {
 		return matches("")
 	}
 	leaf := s.conn.TLS.PeerCertificates[0]
-	if slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return matches(uri.String()) }) || slices.ContainsFunc(leaf.DNSNames, matches) {
-		return true
-	}
-	// leaf.Subject would put the attributes in an order of its own.
-	var name pkix.RDNSequence
-	_, err := asn1.Unmarshal(leaf.RawSubject, &name)
-	return err == nil && matches(name.String())
+	return slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return matches(uri.String()) }) ||
+		slices.ContainsFunc(leaf.DNSNames, matches) || matches(format.Subject(leaf))
 }

@@ -119,6 +119,12 @@ func (srv *Server) currentState() (*serverState, *failure) {
 	return state, nil
 }
 
+// VerifiesClients is false before the first handshake, and under ACCEPT_UNTRUSTED.
+func (srv *Server) VerifiesClients() bool {
+	state := srv.state.Load()
+	return state != nil && !acceptsUntrusted(state.verifier.trust)
+}
+
 // serverHandshake is one handshake, and what it learns on the way.
 type serverHandshake struct {
 	server      *Server

@@ -151,7 +151,7 @@ func (c *callers) isPassword(user, shown string) bool {
 }
 
 func (c *callers) identifyCertificate(conn *message.Conn) (caller, bool) {
-	if conn == nil || conn.TLS == nil || len(conn.TLS.PeerCertificates) == 0 {
+	if conn == nil || !conn.PeerVerified {
 		return caller{}, false
 	}
 	leaf := conn.TLS.PeerCertificates[0]

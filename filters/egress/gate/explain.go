@@ -34,13 +34,12 @@ func hostNotListed(v *visit) *refusal {
 	}
 }
 
-func schemeNotListed(v *visit) *refusal {
-	why := hostNotListed(v)
-	why.reason, why.cause = audit.SchemeNotListed, fmt.Sprintf("%s is listed, but not for %s", v.to, v.scheme)
-	if why.advice = "Use http://, or make this the host's entry in the file:"; v.scheme == "http" {
-		why.advice = "Use https://. Or, if anyone on the way may read the request and its credential, add to the host's entry in the file:"
+func schemeNotListed(v *visit, listed string) *refusal {
+	return &refusal{
+		status: 403, reason: audit.SchemeNotListed, kind: denied,
+		cause:  fmt.Sprintf("%s is listed for %s, not for %s", v.to.Authority(destination.DefaultPort(v.scheme)), listed, v.scheme),
+		advice: fmt.Sprintf("Use %s://. Or, to allow %s://, put this in the file:", listed, v.scheme), yaml: newEntry(v),
 	}
-	return why
 }
 
 func callerNotListed(v *visit) *refusal {

@@ -90,28 +90,38 @@ func (g *gate) entryOf(route message.Route) entry {
 
 // explainNoRoute asks the routes whether another caller, or the other scheme, would have had one.
 func (g *gate) explainNoRoute(req *message.Request, v *visit) *refusal {
-	routed := func(caller, scheme string) bool {
-		if req.Info.Routes == nil {
-			return false
-		}
-		other, state := *v, req.Info.State
-		other.caller.name, other.scheme = caller, scheme
-		req.Info.State = other.addTo(state, g.sharing)
-		route := req.Info.Routes.Match(req)
-		if req.Info.State = state; route != nil {
-			v.entry.upstream = g.entryOf(route).upstream
-		}
-		return route != nil
-	}
 	for _, name := range g.callerNames {
-		if routed(name, v.scheme) {
+		other := *v
+		other.caller.name = name
+		if route := g.routeFor(req, &other); route != nil {
+			v.entry.upstream = g.entryOf(route).upstream
 			return callerNotListed(v)
 		}
 	}
-	if v.scheme == "http" && routed(v.caller.name, "https") || v.scheme == "https" && routed(v.caller.name, "http") {
-		return schemeNotListed(v)
+	if v.scheme != "" {
+		other := *v
+		if other.scheme = "http"; v.scheme == "http" {
+			other.scheme = "https"
+		}
+		if v.to.Port == destination.DefaultPort(v.scheme) {
+			other.to.Port = destination.DefaultPort(other.scheme)
+		}
+		if g.routeFor(req, &other) != nil {
+			return schemeNotListed(v, other.scheme)
+		}
 	}
 	return hostNotListed(v)
+}
+
+// routeFor returns the route that req would have if it were v.
+func (g *gate) routeFor(req *message.Request, v *visit) message.Route {
+	if req.Info.Routes == nil {
+		return nil
+	}
+	state := req.Info.State
+	defer func() { req.Info.State = state }()
+	req.Info.State = v.addTo(state, g.sharing)
+	return req.Info.Routes.Match(req)
 }
 
 func (g *gate) refuse(req *message.Request, v *visit, why *refusal) *message.Response {
