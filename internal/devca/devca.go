@@ -91,6 +91,12 @@ func newCA(name string, parent *CA) (*CA, error) {
 // PEM returns the CA's own certificate.
 func (ca *CA) PEM() []byte { return encode("CERTIFICATE", ca.cert.Raw) }
 
+// KeyPEM returns the CA's key.
+func (ca *CA) KeyPEM() ([]byte, error) {
+	der, err := x509.MarshalPKCS8PrivateKey(ca.key)
+	return encode("PRIVATE KEY", der), err
+}
+
 // Pool returns a new pool that holds the CA's own certificate.
 func (ca *CA) Pool() *x509.CertPool {
 	pool := x509.NewCertPool()

@@ -116,10 +116,6 @@ func (c *compiler) addLocalPort(u *upstream) {
 
 // addListener returns the listener's path.
 func (c *compiler) addListener(s compile.Scope, listener *listenerv3.Listener) compile.Path {
-	if listener.GetAddress() != nil {
-		// Another process on the port would be handed a share of the requests, and their passwords.
-		listener.EnableReusePort = wrapperspb.Bool(false)
-	}
 	path := compile.Path("static_resources.listeners").Index(len(c.static.Listeners))
 	c.note(path, s)
 	c.static.Listeners = append(c.static.Listeners, listener)
