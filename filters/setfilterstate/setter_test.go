@@ -59,6 +59,7 @@ func TestRefusals(t *testing.T) {
 		`object_key: "envoy.tcp_proxy.cluster"`:                       "nothing here would act on it",
 		ownKey("envoy.network.upstream_server_name", "a"):             "nothing here would act on it",
 		ownKey(localIP, "10.0.0.1:80"):                                "holds an address",
+		ownKey(message.DynamicPortKey, "80"):                          "holds a port",
 		`object_key: "mine"`:                                          `no factory named "mine"`,
 		`object_key: "envoy.string" format_string { json_format {} }`: "only text",
 	} {

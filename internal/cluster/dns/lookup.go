@@ -154,7 +154,11 @@ func (c *Cache) publish(l *lookup, before outcome, replies []reply, final bool) 
 	if e.failures++; answered {
 		e.failures = 0
 	}
-	e.due = time.Now().Add(c.lifeOf(ttl, e.failures))
+	life := c.lifeOf(ttl, e.failures)
+	if answered && slices.ContainsFunc(replies, func(r reply) bool { return r.err != nil }) {
+		life = min(life, c.minRefresh) // The missing version may be the only one that we can reach.
+	}
+	e.due = time.Now().Add(life)
 }
 
 func (c *Cache) lifeOf(ttl time.Duration, failures int) time.Duration {
