@@ -176,6 +176,18 @@ func TestBusyHostsShutNobodyOut(t *testing.T) {
 	r.wantStats(map[string]int{"membership_total": 2})
 }
 
+func TestIdleHostsLeaveRoomForTunnels(t *testing.T) {
+	r := startDynamic(t, startServer(t), "", "circuit_breakers { thresholds { max_connections { value: 16 } } }")
+	for port := range 40 {
+		_, err := r.send(r.to(fmt.Sprint("a.example.test:", port+1), "/"))
+		check(t, err)
+		r.eventually("the breaker has room", func() bool { return r.stat("upstream_cx_active") < 16 })
+	}
+	conn, err := r.cluster.DialFor(r.to("b.example.test:443", ""))
+	check(t, err)
+	conn.Close()
+}
+
 func TestDynamicRefusals(t *testing.T) {
 	const cache = `dns_cache_config { name: "c" } `
 	names := func(fields string) string {

@@ -55,7 +55,8 @@ type hostTable[Key comparable] struct {
 	create func(Key) *endpoint
 	// own, if not nil, copies a key that may be a slice of a whole header block.
 	own func(Key) Key
-	// elastic lets busy hosts go beyond the limit, which leaves them to the circuit breakers.
+	// elastic lets busy hosts go beyond the limit, which leaves them to the circuit breakers,
+	// and drops idle ones before their connections would open a breaker.
 	elastic bool
 
 	mu       sync.RWMutex
@@ -108,6 +109,9 @@ func (t *hostTable[Key]) add(key Key) (*endpoint, error) {
 	defer t.mu.Unlock()
 	if h := t.hosts[key]; h != nil {
 		return h.endpoint, nil
+	}
+	if t.elastic && t.cluster.breakers.For(false).Connections.NearlyFull() {
+		t.drop(func(h *host) bool { return h.Load() == 0 })
 	}
 	if len(t.hosts) >= t.limit && !t.makeRoom() && !t.elastic {
 		t.cluster.stats.scope.Counter("upstream_cx_overflow").Inc()

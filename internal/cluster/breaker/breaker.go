@@ -56,6 +56,9 @@ type bound struct {
 // Full reports whether the breaker is open.
 func (l *Limit) Full() bool { return l.used.Load() >= l.bound.Load().max }
 
+// NearlyFull reports whether at most an eighth of the room is left.
+func (l *Limit) NearlyFull() bool { return 8*l.used.Load() >= 7*l.bound.Load().max }
+
 // Take counts one more, whether or not there is room.
 func (l *Limit) Take() { l.changed(l.used.Add(1)) }
 
