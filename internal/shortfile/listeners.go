@@ -146,9 +146,6 @@ func (c *compiler) filterChain(name string, gate *egressv1.Gate, routes []*route
 		ServerHeaderTransformation: hcmv3.HttpConnectionManager_PASS_THROUGH,
 		GenerateRequestId:          wrapperspb.Bool(false),
 		Proxy_100Continue:          true,
-		UseRemoteAddress:           wrapperspb.Bool(true),
-		SkipXffAppend:              true,
-		PreserveExternalRequestId:  true,
 	}
 	return &listenerv3.FilterChain{Filters: []*listenerv3.Filter{{
 		Name: "envoy.filters.network.http_connection_manager", ConfigType: &listenerv3.Filter_TypedConfig{TypedConfig: compile.Pack(manager)},
