@@ -53,6 +53,7 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 	}}
 	log.Info("admin address: " + a.addr.String())
 	a.serving.Go(func() { _ = a.server.Serve(bound) })
+	a.serving.Go(func() { p.services.Activity.Run(p.life) })
 	return a, nil
 }
 
@@ -91,6 +92,7 @@ func (p *Proxy) adminSource() admin.Source {
 		Runtime:       p.runtime.Page,
 		Subscriptions: p.services.Discovery.Status,
 		Lockouts:      p.services.Calls.Lockouts,
+		Overview:      p.overview,
 		Mesh:          p.meshPage(),
 		Controls:      p.adminControls(),
 	}

@@ -31,6 +31,7 @@ import (
 	"github.com/sendling/sendling/internal/source/sts"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/version"
 	"github.com/sendling/sendling/internal/warmup"
@@ -79,6 +80,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
 	if address := cfg.GetAdmin().GetAddress(); address != nil {
 		p.adminAddress = new(listener.CompileAddress(s.Field("admin").Field("address"), address))
+		p.services.Activity = new(activity.Log)
 	}
 	for i, extension := range cfg.GetBootstrapExtensions() {
 		at := s.Field("bootstrap_extensions").Index(i).Field("typed_config")

@@ -65,6 +65,7 @@ type Source struct {
 	Subscriptions func() []xds.Status
 	// Lockouts describes each credential that a control plane refuses.
 	Lockouts func() []string
+	Overview func() Overview
 	// Mesh returns /mesh as JSON. It is nil unless the proxy has joined a mesh.
 	Mesh func() ([]byte, error)
 }
@@ -120,6 +121,8 @@ func NewHandler(source Source) http.Handler {
 		{"", "/server_info", "the version, state, command line and node", h.serveServerInfo},
 		{"", "/stats", "statistics (filter, usedonly, type, format=text|json|prometheus)", h.serveStats},
 		{"", "/stats/prometheus", "statistics for Prometheus (filter, usedonly, type, text_readouts)", h.servePrometheus},
+		{"", "/status", "the status page, for a browser", serveStatusPage},
+		{"", "/status.json", "what the status page shows", h.serveStatusReport},
 	}
 	return h
 }
@@ -137,6 +140,9 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 // serve does without http.ServeMux, which would answer //stats with a redirect.
 func (h *handler) serve(w http.ResponseWriter, req *http.Request) *refusal {
 	wanted := path.Clean("/" + req.URL.Path)
+	if wanted == "/" && isFromBrowser(req) {
+		wanted = "/status"
+	}
 	for _, p := range h.pages {
 		switch {
 		case p.path != wanted:

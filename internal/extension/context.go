@@ -9,6 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/xds"
 )
@@ -29,6 +30,8 @@ type Services struct {
 	Discovered Discovered
 	// LiveRoutes is nil unless the proxy serves a short file.
 	LiveRoutes LiveRoutes
+	// Activity is nil unless the proxy has an admin port.
+	Activity *activity.Log
 	// Internal is where an endpoint with an envoy_internal_address leads.
 	Internal InternalListeners
 	// RootStats has no prefix.

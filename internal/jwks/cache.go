@@ -36,6 +36,7 @@ type Cache struct {
 	mu              sync.Mutex
 	remotes         map[definition]*remote
 	files           map[string]*file
+	listed          []*func() Overview
 	started, closed bool
 }
 

@@ -25,6 +25,7 @@ func (c *Cache) Local(s compile.Scope, cfg *corev3.DataSource) *Source {
 			s.Fail(err.Error(), keySetFix)
 		}
 	}
+	c.List(s, func() Overview { return source.overview("the configuration") })
 	return source
 }
 

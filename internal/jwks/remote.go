@@ -42,6 +42,8 @@ type remote struct {
 
 	mu    sync.Mutex
 	users map[Counters]int
+	// outcome is that of the last fetch.
+	outcome error
 
 	// These belong to run.
 	failures int
@@ -75,6 +77,7 @@ func (r *remote) addUsers(counters Counters, n int) bool {
 func (r *remote) count(err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.outcome = err
 	for counters := range r.users {
 		if err == nil {
 			counters.Success.Inc()

@@ -8,20 +8,25 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
 // RoundTrip takes one request from the codec to its response's headers.
 func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) {
 	c.begin(req)
+	asked := activity.Target{Authority: req.Authority, Path: req.Path}
 	resp, err := c.handle(req)
 	if err != nil {
 		if resp = c.replyToFailure(req, err); resp == nil {
 			return nil, err
 		}
 	}
-	if entry, ok := req.Info.Route.(*route.Entry); ok && resp.Local {
-		entry.EditResponse(req, resp)
+	if resp.Local {
+		c.activity.Answered(req, asked, resp)
+		if entry, ok := req.Info.Route.(*route.Entry); ok {
+			entry.EditResponse(req, resp)
+		}
 	}
 	c.outbound.apply(req, resp)
 	c.drainIfAsked()
@@ -32,6 +37,7 @@ func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) 
 func (c *connection) Reject(req *message.Request, why *codec.BadRequest) *message.Response {
 	c.begin(req)
 	resp := c.replyToFailure(req, why)
+	c.activity.Answered(req, activity.Target{Authority: req.Authority, Path: req.Path}, resp)
 	c.outbound.apply(req, resp)
 	return resp
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/activity"
 )
 
 // Manager is a compiled HttpConnectionManager, and a terminal network filter.
@@ -36,6 +37,7 @@ type Manager struct {
 	upgrades map[string]upgrade
 
 	accessLogs accesslog.Loggers
+	activity   *activity.Log
 	stats      managerStats
 	log        *slog.Logger
 }
@@ -64,6 +66,8 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	listenerStats := ctx.HoldStats(statsScope(ctx.Stats, cfg.GetStatPrefix()))
 	ctx.Stats = ctx.HoldStats(statsScope(ctx.RootStats, cfg.GetStatPrefix()))
 	m.stats = newManagerStats(ctx.Stats, listenerStats)
+	m.activity = ctx.Activity
+	ctx.OnRelease(m.activity.Follow(m.stats.requests.total, m.stats.statuses))
 
 	m.chain = ctx.Registry.CompileHTTPChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
 	m.upgrades = compileUpgrades(ctx.Field("upgrade_configs"), cfg.GetUpgradeConfigs(), m.chain)

@@ -92,6 +92,7 @@ func (k *TokenSink) Fail(err error) {
 	if e.ctx.Err() != nil {
 		return
 	}
+	e.recordFailure("", err)
 	e.ready.stall(err.Error())
 	log := e.log.Debug
 	if k.warnings.Allow(failureLogInterval) {

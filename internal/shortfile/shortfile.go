@@ -69,6 +69,7 @@ func Compile(s compile.Scope, file *egressv1.File, directory string) *Compiled {
 	slices.SortStableFunc(upstreams, func(a, b *upstream) int {
 		return cmp.Or(a.pattern.compare(b.pattern), cmp.Compare(min(len(b.GetCallers()), 1), min(len(a.GetCallers()), 1)))
 	})
+	c.noteEntries(upstreams)
 	c.addProxyListener(s, upstreams)
 	c.addInterception(s.Field("intercept"), upstreams)
 	for _, u := range upstreams {

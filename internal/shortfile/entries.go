@@ -1,0 +1,36 @@
+package shortfile
+
+import (
+	"strings"
+
+	"github.com/sendling/sendling/internal/compile"
+)
+
+// EntryPath is a path that [Compiled.Origin] leads to the entry that a GateRoute names.
+func EntryPath(entry string) compile.Path { return compile.Path("entries").Key(entry) }
+
+// RulePath is [EntryPath] for the rule behind one of the entry's policies.
+func RulePath(entry, policy string) compile.Path { return EntryPath(entry).Field("rules").Key(policy) }
+
+func (c *compiler) noteEntries(upstreams []*upstream) {
+	for _, u := range upstreams {
+		c.note(EntryPath(u.name()), u.at)
+		for i, rule := range u.GetAllow() {
+			c.note(RulePath(u.name(), strings.Join(strings.Fields(rule), " ")), u.at.Field("allow").Index(i))
+		}
+	}
+}
+
+// ClusterTitle returns what the file's author knows a cluster as, which for one of an entry's
+// several is the entry. It is empty for a cluster that leads only back into the proxy.
+func ClusterTitle(cluster string) string {
+	entry, ok := strings.CutPrefix(cluster, "upstream/")
+	switch {
+	case cluster == interceptName:
+		return ""
+	case !ok:
+		return cluster
+	}
+	entry, _, _ = strings.Cut(entry, "/as/")
+	return strings.TrimSuffix(strings.TrimSuffix(entry, "/plain"), "/upgrade")
+}
