@@ -72,15 +72,18 @@ func bufferBody(req *message.Request) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	req.Body, req.ContentLength = bufferedBody{Body: message.BytesBody(data), source: req.Body}, int64(len(data))
+	buffered := bufferedBody{Body: message.BytesBody(data)}
+	if trailer := req.Body.Trailer(); trailer != nil {
+		buffered.trailer = new(trailer.Clone())
+	}
+	req.Body, req.ContentLength = buffered, int64(len(data))
 	return data, nil
 }
 
-// bufferedBody is a copy of source, which has been read to its end.
+// bufferedBody keeps nothing of the client's stream, which may be over before it has been sent.
 type bufferedBody struct {
 	message.Body
-	source message.Body
+	trailer *message.Header
 }
 
-func (b bufferedBody) Trailer() *message.Header { return b.source.Trailer() }
-func (b bufferedBody) Close()                   { b.source.Close() }
+func (b bufferedBody) Trailer() *message.Header { return b.trailer }
