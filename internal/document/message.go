@@ -2,6 +2,7 @@ package document
 
 import (
 	"fmt"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -114,10 +115,19 @@ func (d *Document) decodeValue(path compile.Path, node *yaml.Node, field protore
 		}
 		return blank, d.decodeMessage(path, node, blank.Message())
 	}
+	if scalar := resolve(node); isOwn(field) && field.Kind() == protoreflect.StringKind && scalar.Kind == yaml.ScalarNode {
+		// A port or an id needs no quotes.
+		node = textNode(scalar.Value)
+	}
 	if value, ok = d.decodeScalar(path, node, field); !ok {
 		return blank, false
 	}
 	return value, true
+}
+
+// isOwn reports whether a field is Sendling's, which may be written in ways that Envoy would refuse.
+func isOwn(field protoreflect.FieldDescriptor) bool {
+	return strings.HasPrefix(string(field.FullName()), "sendling.")
 }
 
 // holdsNull reports whether the field takes any JSON value as it is, null and lists included.

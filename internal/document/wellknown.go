@@ -79,10 +79,10 @@ func (d *Document) decodeFormatted(path compile.Path, node *yaml.Node, msg proto
 	return false
 }
 
-// decodeOwnDuration reads 5m and its like, in our own messages alone: Envoy would refuse them in its.
+// decodeOwnDuration reads 5m and its like.
 func decodeOwnDuration(node *yaml.Node, field protoreflect.FieldDescriptor, msg protoreflect.Message) bool {
 	into, ok := msg.Interface().(*durationpb.Duration)
-	if !ok || !strings.HasPrefix(string(field.FullName()), "sendling.") {
+	if !ok || !isOwn(field) {
 		return false
 	}
 	duration, err := time.ParseDuration(resolve(node).Value)
