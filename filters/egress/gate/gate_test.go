@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/egress/destination"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -156,7 +157,7 @@ func TestUnsafeGatesAreRefused(t *testing.T) {
 		caller(`jwt { issuer: "http://idp.test" audience: "a" subject: "a" }`): "could replace keys",
 	} {
 		resource := compiletest.NewResource(t)
-		ctx := extension.Context{Scope: resource.Scope(), Services: new(extension.Services), Stats: new(stats.Store).Root()}
+		ctx := extension.Context{Scope: resource.Scope(), Services: &extension.Services{KeySets: new(jwks.Cache)}, Stats: new(stats.Store).Root()}
 		compileGate(ctx, compiletest.Parse(t, &egressv1.Gate{}, text), keyCache{})
 		compiletest.WantProblem(t, resource, problem)
 	}
