@@ -9,7 +9,7 @@ import (
 func main() {
 	root := newServeCommand()
 	root.SetArgs(normaliseArgs(root.Flags(), os.Args[1:]))
-	root.AddCommand(newDemoCommand(), newConfigCommand(), newSDSCommand(), newMeshCommand())
+	root.AddCommand(newDemoCommand(), newConfigCommand(), newRunCommand(), newExplainCommand(), newSDSCommand(), newMeshCommand())
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.SilenceUsage, root.SilenceErrors = true, true
 	if err := root.Execute(); err != nil {

@@ -1,0 +1,56 @@
+package sandbox
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// mount shows the folder root of a device at point.
+type mount struct{ device, root, point, filesystem string }
+
+func readMounts() (mounts []mount, err error) {
+	text, err := os.ReadFile("/proc/self/mountinfo")
+	unescape := strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace
+	for line := range strings.Lines(string(text)) {
+		before, after, _ := strings.Cut(line, " - ")
+		filesystem, _, _ := strings.Cut(after, " ")
+		if fields := strings.Split(before, " "); len(fields) > 4 {
+			mounts = append(mounts, mount{fields[2], unescape(fields[3]), unescape(fields[4]), filesystem})
+		}
+	}
+	return mounts, err
+}
+
+func (m mount) controlsKernel() bool {
+	return slices.Contains([]string{"proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "configfs", "binfmt_misc", "bpf"}, m.filesystem)
+}
+
+// aliases returns a path without links, and every other at which a bind mount shows the same entry.
+func aliases(path string, mounts []mount) []string {
+	var home mount
+	for _, m := range mounts {
+		if within(path, m.point) && len(m.point) >= len(home.point) {
+			home = m
+		}
+	}
+	all, onDevice := []string{path}, filepath.Join(home.root, strings.TrimPrefix(path, home.point))
+	for _, m := range mounts {
+		if m.device != home.device || !within(onDevice, m.root) {
+			continue
+		}
+		alias := filepath.Join(m.point, strings.TrimPrefix(onDevice, m.root))
+		// Another mount may cover it. For a file that is yet to come, its folder tells.
+		if !slices.Contains(all, alias) && (sameFile(alias, path) || sameFile(filepath.Dir(alias), filepath.Dir(path))) {
+			all = append(all, alias)
+		}
+	}
+	return all
+}
+
+func sameFile(a, b string) bool {
+	first, errFirst := os.Lstat(a)
+	second, errSecond := os.Lstat(b)
+	return errFirst == nil && errSecond == nil && os.SameFile(first, second)
+}
