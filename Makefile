@@ -26,3 +26,4 @@ generate: ## the code of all protos, which needs protoc, and docs/compatibility.
 	protoc --plugin=bin/protoc-gen-go -I sendling/internal=internal --go_out=. --go_opt=module=$(MODULE) \
 		$(addprefix sendling/,$(wildcard internal/mesh/workloadpb/*.proto))
 	go test ./proxy -run TestCompatibilityPage -update
+	go test ./internal/shortfile -run TestTheSchemaIsCurrent -update

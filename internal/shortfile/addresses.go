@@ -20,6 +20,9 @@ const (
 // refusedRanges returns the addresses that an entry's host may not resolve to.
 func (u *upstream) refusedRanges() (refused []netip.Prefix) {
 	if _, isLiteral := u.pattern.address(); isLiteral {
+		if u.GetAllowPrivate() || len(u.GetAllowAddresses()) > 0 {
+			u.at.Warn("allow_private and allow_addresses are about names, and an address allows itself")
+		}
 		return nil
 	}
 	ranges := guardedRanges
