@@ -4,6 +4,8 @@ package fetchtest
 import (
 	"time"
 
+	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -23,6 +25,9 @@ func (c Clusters) Require(s compile.Scope, name string) {
 		s.Failf("define it", "cluster %q is not defined", name)
 	}
 }
+
+// DNSCache finds nothing, since no test of a fetch has a forward proxy.
+func (Clusters) DNSCache(compile.Scope, *dfpv3.DnsCacheConfig) extension.DNSCache { return nil }
 
 // Handler returns the named handler.
 func (c Clusters) Handler(name string) message.Handler { return c[name] }
