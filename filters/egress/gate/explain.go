@@ -178,7 +178,9 @@ func newEntry(v *visit) string {
 }
 
 func editEntry(v *visit, setting string) string {
-	return entryYAML(cmp.Or(v.entry.upstream, v.to.Authority(destination.DefaultPort(v.scheme)))) + "    " + setting + "\n"
+	// After its host and a slash, an entry's name may list its callers.
+	host, _, _ := strings.Cut(v.entry.upstream, "/")
+	return entryYAML(cmp.Or(host, v.to.Authority(destination.DefaultPort(v.scheme)))) + "    " + setting + "\n"
 }
 
 func entryYAML(host string) string {
