@@ -1,6 +1,8 @@
 package e2e
 
 import (
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"net"
 	"net/http"
@@ -10,6 +12,9 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/spiffe/go-spiffe/v2/proto/spiffe/workload"
+	"google.golang.org/grpc"
 
 	"github.com/sendling/sendling/internal/devca"
 )
@@ -180,6 +185,30 @@ func TestMeshTakesItsCertificateFromElsewhereAndDrains(t *testing.T) {
 		t.Errorf("the connection was cut after %v, before the deadline", took)
 	}
 	receive(t, "the proxy's exit", web.exited)
+}
+
+func TestMeshTakesItsCertificateFromAWorkloadAPI(t *testing.T) {
+	t.Parallel()
+	istiod, socket, server, echo := startMockIstiod(t, nil), socketPath(t), grpc.NewServer(), startTrafficEcho(t, "127.0.0.1")
+	self := meshWorkload("web", "127.0.0.1")
+	self.TrustDomain = "prod"
+	istiod.put(self)
+	const id = "spiffe://prod/ns/shop/sa/web"
+	root, _ := pem.Decode(istiod.ca.PEM())
+	leaf := must(istiod.ca.Issue(devca.Subject{URIs: []string{id}}))(t)
+	agent := &spiffeAgent{root: root.Bytes, svids: make(chan *workload.X509SVID, 1)}
+	agent.svids <- &workload.X509SVID{
+		SpiffeId: id, Bundle: root.Bytes, X509Svid: leaf.TLS.Certificate[0], X509SvidKey: must(x509.MarshalPKCS8PrivateKey(leaf.TLS.PrivateKey))(t),
+	}
+	workload.RegisterSpiffeWorkloadAPIServer(server, agent)
+	serveGRPC(server, must(net.Listen("unix", socket))(t))
+	t.Cleanup(server.Stop)
+	address := reservedAddress(t)
+	_, port, _ := net.SplitHostPort(address)
+	p := launchMesh(t, istiod.environment("web", "SENDLING_SPIFFE_SOCKET="+socket, "SENDLING_HBONE_PEER_PORT="+port), "--hbone-address", address)
+	p.waitReady()
+	wantTrafficEcho(p, echo.String())
+	waitTrafficMetric(p, 1, "istio_tcp_connections_opened_total", "reporter=destination", "source_principal="+id)
 }
 
 func TestMeshAsksForEachOutsidePeersToken(t *testing.T) {
