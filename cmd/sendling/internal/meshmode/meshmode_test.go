@@ -13,7 +13,7 @@ import (
 // compileValid returns a plan whose bootstrap the proxy accepts. Nothing is started.
 func compileValid(t *testing.T, host Host, variables ...string) Plan {
 	t.Helper()
-	host.Environ = append(variables, "PROXY_WORKLOAD_INFO=shop/vm/web", "XDS_ROOT_CA=SYSTEM", "CA_ROOT_CA=SYSTEM", "SENDLING_DNS_RESOLVERS=127.0.0.1")
+	host.Environ = append(strings.Fields("PROXY_WORKLOAD_INFO=shop/vm/web XDS_ROOT_CA=SYSTEM CA_ROOT_CA=SYSTEM SENDLING_DNS_RESOLVERS=127.0.0.1"), variables...)
 	plan, err := Compile(host)
 	if err != nil {
 		t.Fatal(err)

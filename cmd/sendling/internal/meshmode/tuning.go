@@ -63,8 +63,9 @@ func (e *environment) passOverUnused() {
 	if e.text("COMPLIANCE_POLICY") != "" {
 		e.fail("COMPLIANCE_POLICY", "TLS cannot be restricted to such a policy", "unset it; X25519MLKEM768 is preferred where the peer has it")
 	}
-	if e.text("PREFERED_SERVICE_NAMESPACE") != "" {
-		e.fail("PREFERED_SERVICE_NAMESPACE", "DNS prefers no namespace but the workload's own", "unset it, and give each host name to one service")
+	const preferred = "PREFERED_SERVICE_NAMESPACE" //nolint:misspell // ztunnel spells it so.
+	if e.text(preferred) != "" {
+		e.fail(preferred, "DNS prefers no namespace but the workload's own", "unset it, and give each host name to one service")
 	}
 }
 
