@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"slices"
 	"strings"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
@@ -10,6 +11,8 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/structpb"
+
+	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 )
 
 const redacted = "[redacted]"
@@ -32,6 +35,8 @@ func redact(msg protoreflect.Message, secret bool) {
 	case *adminv3.UpdateFailureState:
 		redactFailure(value)
 		return
+	case *secretsv1.Source:
+		redactSource(value)
 	case typedStruct:
 		redactTypedStruct(value, secret)
 		return
@@ -109,6 +114,31 @@ func redactValue(field protoreflect.FieldDescriptor, value protoreflect.Value, s
 		}
 	}
 	return value, !secret
+}
+
+// redactSource hides what a source passes on to its server or program, whatever that is named.
+func redactSource(source *secretsv1.Source) {
+	if run := source.GetCommand().GetRun(); len(run) > 0 {
+		copy(run[1:], slices.Repeat([]string{redacted}, len(run)))
+	}
+	for _, value := range source.ProtoReflect().Range {
+		kind, ok := value.Interface().(protoreflect.Message)
+		if !ok {
+			continue
+		}
+		for field, value := range kind.Range {
+			switch name := field.Name(); {
+			case name == "url" && isText(field):
+				if base, _, hasQuery := strings.Cut(value.String(), "?"); hasQuery {
+					kind.Set(field, protoreflect.ValueOfString(base+"?"+redacted))
+				}
+			case name == "headers" || name == "params":
+				for key := range value.Map().Range {
+					value.Map().Set(key, protoreflect.ValueOfString(redacted))
+				}
+			}
+		}
+	}
 }
 
 // redactAny empties an Any that it cannot read, as there is no telling what that holds.
