@@ -141,3 +141,41 @@ func TestAMistakeInSTSServiceNamesItsOwnField(t *testing.T) {
 		t.Errorf("error %v, and output: %s", err, out)
 	}
 }
+
+func TestASourceSendsNoSecretThroughAnExposedCluster(t *testing.T) {
+	t.Parallel()
+	idp := &tokenEndpoint{t: t, clientSecret: newSecret(), life: time.Hour}
+	refused, allowed := startUpstream(t, idp.ServeHTTP), startUpstream(t, idp.ServeHTTP)
+	var clusters []cluster
+	for name, server := range map[string]*upstream{"refused": refused, "allowed": allowed} {
+		// This reaches the same server, and is no loopback address.
+		clusters = append(clusters, cluster{name: name, endpoints: []string{strings.Replace(server.address(), "127.0.0.1", "0.0.0.0", 1)}})
+	}
+	grant := `{oauth2: {url: "https://idp.test/token", scopes: [read, write], client: {id: gateway, secret: {file: ` +
+		writeFile(t, "secret", idp.clientSecret) + "}}, connection: {cluster: %s}}}"
+	p := startProxy(t, bootstrap{clusters: clusters, fields: httpSources(
+		"refused: "+fmt.Sprintf(grant, "refused"), "allowed: "+fmt.Sprintf(grant, "allowed, allow_plaintext: true"),
+	)}.String())
+	p.waitLog("source failed", "source=refused", "allow_plaintext")
+	eventually(t, "the other has a token", func() bool { return p.stat("source.allowed.valid") == 1 })
+	wantEqual(t, "requests", len(refused.seen()), 0)
+}
+
+func TestASourceThatNeedsItselfThroughAClusterIsRefused(t *testing.T) {
+	t.Parallel()
+	idp := startUpstream(t, nil).cluster(h1)
+	idp.filters = bearerInjector("{name: api}")
+	const through = `{url: {url: "http://idp.test/", connection: {cluster: up}}}`
+	for secrets, isCycle := range map[string]bool{
+		"api: " + through:                                                    true,
+		"api: {from: inner}, inner: " + through:                              true,
+		"api: {first_of: {sources: [" + through + ", " + through + "]}}":     true,
+		"api: {first_of: {sources: [" + through + ", {file: first-token}]}}": false,
+	} {
+		config := bootstrap{clusters: []cluster{idp}, fields: httpSources(secrets)}.String()
+		out, err := sendling(t, "--mode", "validate", "-c", writeFile(t, "bootstrap.yaml", config)).CombinedOutput()
+		if (err != nil) != isCycle || strings.Contains(string(out), `cluster "up" needs secret "api" through cluster "up"`) != isCycle {
+			t.Errorf("%s: error %v, and output: %s", secrets, err, out)
+		}
+	}
+}

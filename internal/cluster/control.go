@@ -2,7 +2,10 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net"
+	"slices"
 
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -10,7 +13,29 @@ import (
 )
 
 // Handler implements [extension.Clusters].
-func (m *Manager) Handler(name string) message.Handler {
+func (m *Manager) Handler(name string) message.Handler { return m.handler(name, false) }
+
+// ConfidentialHandler is Handler for requests that nobody on the way may read.
+func (m *Manager) ConfidentialHandler(name string) message.Handler { return m.handler(name, true) }
+
+var errExposed = errors.New("the cluster has no TLS that verifies its server, so a secret could be read on the way; " +
+	"give it a transport_socket with trusted_ca, or set connection.allow_plaintext")
+
+// isConfidential is true for a verified peer, and for one on this machine.
+func (e *endpoint) isConfidential() bool {
+	if e.socket.tunnel != nil || e.socket.tls != nil && !e.socket.unverified() {
+		return true
+	}
+	if e.internal || e.destination != nil || e.socket.parent.choose(e.proxy) != "" {
+		return false
+	}
+	return !slices.ContainsFunc(e.location.Load().addresses, func(address net.Addr) bool {
+		tcp, isTCP := address.(*net.TCPAddr)
+		return address.Network() != "unix" && (!isTCP || !tcp.IP.IsLoopback())
+	})
+}
+
+func (m *Manager) handler(name string, confidential bool) message.Handler {
 	return message.HandlerFunc(func(req *message.Request) (*message.Response, error) {
 		c, err := m.awaitArrival(req, name)
 		if err != nil {
@@ -22,6 +47,9 @@ func (m *Manager) Handler(name string) message.Handler {
 		e, err := c.pick(req, req.Info, req)
 		if err != nil {
 			return nil, err
+		}
+		if confidential && !e.isConfidential() {
+			return nil, errExposed
 		}
 		if req.Scheme == "" {
 			req.Scheme = e.socket.scheme()

@@ -120,6 +120,7 @@ func (k *TokenSink) stopExpiry() {
 
 func (k *TokenSink) run(ctx context.Context, source TokenSource) {
 	source.Run(ctx, k)
+	k.Demand.Close()
 	// A source may return early, and its token must still expire.
 	<-ctx.Done()
 	k.entry.mu.Lock()

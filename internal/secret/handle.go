@@ -20,11 +20,11 @@ type Value interface {
 
 // Handle gives the current value of one secret. It is safe for concurrent use.
 type Handle[T Value] struct {
-	name  string
-	value atomic.Pointer[T]
-	// optional and refresh are set before the handle is shared.
-	optional bool
-	refresh  func(refused *Token) <-chan struct{}
+	name     string
+	value    atomic.Pointer[T]
+	optional atomic.Bool
+	// refresh is set before the handle is shared.
+	refresh func(refused *Token) <-chan struct{}
 
 	mu      sync.Mutex
 	changed chan struct{}
@@ -53,7 +53,7 @@ func (h *Handle[T]) Load() (*T, bool) {
 }
 
 // Optional reports whether users should go on without the secret while it is missing.
-func (h *Handle[T]) Optional() bool { return h.optional }
+func (h *Handle[T]) Optional() bool { return h.optional.Load() }
 
 // Refresh asks for a new token, since a peer refused this one. It returns a channel that is
 // closed when the fetch has ended, well or not. It returns nil if there will be none: the

@@ -46,7 +46,7 @@ type Store struct {
 
 	mu      sync.Mutex
 	entries map[identity]*holding
-	offers  map[string]offer
+	offers  map[string]*offer
 }
 
 // origin is where a secret is defined.
@@ -80,7 +80,7 @@ func (id identity) key() identity {
 type holding struct {
 	entry interface {
 		status() status
-		resupply(Supply)
+		resupply(*offer)
 		close()
 	}
 	users int
@@ -97,7 +97,7 @@ func NewStore(opts Options) *Store {
 			return support.NewChecker(support.CoreTables(), matcher.Tables(), Tables())
 		}),
 		entries: make(map[identity]*holding),
-		offers:  make(map[string]offer),
+		offers:  make(map[string]*offer),
 	}
 	store.ctx, store.cancel = context.WithCancel(context.Background())
 	return store

@@ -27,12 +27,13 @@ type Supply interface {
 type offer struct {
 	supply   Supply
 	optional bool
+	through  []string
 }
 
-// Offer lets an SdsSecretConfig without sds_config find supply by name. It must follow the
-// static secrets, and precede any use of the name. Those who use an earlier offer of the name
-// and kind get their values from this one now.
-func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional bool) {
+// Offer lets an SdsSecretConfig without sds_config find supply by name, until s is released. It must
+// follow the static secrets, and precede any use of the name. Those who use an earlier offer of the
+// name and kind get their values from this one now. through lists the clusters that supply needs.
+func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional bool, through ...string) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	for id := range st.entries {
@@ -40,32 +41,44 @@ func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional boo
 			s.Failf("give each its own name", "a static secret is also named %q", name)
 		}
 	}
-	st.offers[name] = offer{supply: supply, optional: optional}
+	made := &offer{supply: supply, optional: optional, through: through}
+	st.offers[name] = made
+	s.OnRelease(func() {
+		st.mu.Lock()
+		defer st.mu.Unlock()
+		if st.offers[name] == made {
+			delete(st.offers, name)
+		}
+	})
 	if held := st.entries[identity{origin: supplied, kind: supply.Field(), name: name}]; held != nil {
-		held.entry.resupply(supply)
+		held.entry.resupply(made)
 	}
 }
 
-func (st *Store) offered(name string) (offer, bool) {
+func (st *Store) offered(name string) (*offer, bool) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	found, ok := st.offers[name]
 	return found, ok
 }
 
-func takeOffer[T Value](st *Store, s compile.Scope, k kind[T], name string, from offer) *Handle[T] {
+func takeOffer[T Value](st *Store, s compile.Scope, k kind[T], name string, from *offer) *Handle[T] {
 	if field := from.supply.Field(); field != k.Field() {
 		if field != "" {
 			s.Field("name").Failf(wrapping(k.Field()), "source %q gives a %s, and a %s is needed here", name, field, k.Field())
 		}
 		return &Handle[T]{name: name}
 	}
+	if !from.optional {
+		for _, cluster := range from.through {
+			s.Need(cluster)
+		}
+	}
 	e := acquire(st, s, k, identity{origin: supplied, kind: k.Field(), name: name}, func(e *entry[T]) bool {
-		e.handle.optional = from.optional
 		e.pump = &pump[T]{entry: e}
-		e.handle.refresh = func(refused *Token) <-chan struct{} { return (*e.pump.supply.Load()).Refresh(refused.Value()) }
+		e.handle.refresh = func(refused *Token) <-chan struct{} { return e.pump.from.Load().supply.Refresh(refused.Value()) }
 		e.own.Scope().OnRelease(func() { e.pump.unwatch() })
-		e.resupply(from.supply)
+		e.resupply(from)
 		return true
 	})
 	if !from.optional {
@@ -87,25 +100,26 @@ func wrapping(field string) string {
 // pump copies a supply's value to an entry.
 type pump[T Value] struct {
 	*entry[T]
-	supply  atomic.Pointer[Supply]
+	from    atomic.Pointer[offer]
 	unwatch func()
 	// order keeps an older value from overtaking a newer one.
 	order sync.Mutex
 }
 
-// resupply makes supply the one that feeds e. It needs the store's mutex.
-func (e *entry[T]) resupply(supply Supply) {
-	if e.pump.supply.Swap(&supply) != nil {
+// resupply makes from the offer that feeds e. It needs the store's mutex.
+func (e *entry[T]) resupply(from *offer) {
+	e.handle.optional.Store(from.optional)
+	if e.pump.from.Swap(from) != nil {
 		e.pump.unwatch()
 	}
-	e.pump.unwatch = supply.Watch(e.pump.update)
+	e.pump.unwatch = from.supply.Watch(e.pump.update)
 	e.pump.update()
 }
 
 func (p *pump[T]) update() {
 	p.order.Lock()
 	defer p.order.Unlock()
-	secret, expires, err := (*p.supply.Load()).Secret()
+	secret, expires, err := p.from.Load().supply.Secret()
 	var a *attempt[T]
 	if err == nil {
 		a = p.try(secret, new(filewatch.Snapshot))

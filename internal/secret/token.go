@@ -7,6 +7,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/secret/renewal"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 )
 
@@ -26,7 +27,7 @@ func NewToken(value string, expires time.Time) *Token {
 // Value returns the secret itself.
 func (t *Token) Value() string { return *t.value }
 
-func (t *Token) expired() bool { return !t.expires.IsZero() && time.Until(t.expires) <= 0 }
+func (t *Token) expired() bool { return renewal.Passed(t.expires) }
 
 // statedExpiry is for messages. A JWT's claim does not stop the token from being used.
 func (t *Token) statedExpiry() time.Time {

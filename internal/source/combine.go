@@ -3,11 +3,13 @@ package source
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/secret/renewal"
 )
 
 // combiners are the sources that only make something of others.
@@ -80,6 +82,7 @@ func planFirstOf(c Context, cfg *secretsv1.Alternatives) Plan {
 	}
 	alternatives := make([]*Feed, len(cfg.GetSources()))
 	hasRoots := true
+	c.mayLack = true
 	for i, alternative := range cfg.GetSources() {
 		alternatives[i] = c.Index(i).Input(alternative)
 		hasRoots = hasRoots && c.inputs[i].plan.HasRoots
@@ -87,6 +90,10 @@ func planFirstOf(c Context, cfg *secretsv1.Alternatives) Plan {
 			Expect(c.Scope.Index(i), alternatives[i], first)
 		}
 	}
+	// It can do without a cluster if any alternative can.
+	c.through = slices.DeleteFunc(c.through, func(cluster string) bool {
+		return slices.ContainsFunc(c.inputs, func(input *running) bool { return !slices.Contains(input.through, cluster) })
+	})
 	return Plan{Gives: alternatives[0].kind, HasRoots: hasRoots, Follow: func(ctx context.Context, sink Sink) {
 		var handover *time.Timer
 		stop := func() {
@@ -134,7 +141,7 @@ func choose(alternatives []*Feed) (*Value, error) {
 
 // untilHandover returns the time until the value's last tenth, or last second if that is less.
 func (v *Value) untilHandover() (left time.Duration, ends bool) {
-	return time.Until(v.expires) - min(v.expires.Sub(v.received)/10, time.Second), !v.expires.IsZero()
+	return renewal.Left(v.expires) - min(v.expires.Sub(v.received)/10, time.Second), !v.expires.IsZero()
 }
 
 // lackOfAlternatives is errors.Join on one line.

@@ -9,7 +9,6 @@ import (
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/filewatch"
 )
 
@@ -61,6 +60,9 @@ type definition struct {
 	owner  compile.Scope
 	label  string
 	inputs []*running
+	// through lists the clusters without which it could get no value.
+	through []string
+	mayLack bool
 }
 
 // Field descends into a field.
@@ -84,14 +86,23 @@ func (c Context) File(path string) string {
 func (c Context) Files() *filewatch.Watcher { return c.set.pool.opts.Files }
 
 // Clusters returns the proxy's clusters. It is nil in the token server.
-func (c Context) Clusters() fetch.Clusters { return c.set.pool.opts.Clusters }
+func (c Context) Clusters() Clusters { return c.set.pool.opts.Clusters }
+
+// Through records that the source fetches through a cluster.
+func (c Context) Through(cluster string) { c.through = append(c.through, cluster) }
+
+// MayLack reports whether the source is part of one that is optional, or has alternatives.
+func (c Context) MayLack() bool { return c.mayLack }
 
 // Input compiles the source at c, which must be set, as an input of the one being compiled.
 // It never returns nil.
 func (c Context) Input(cfg *secretsv1.Source) *Feed {
 	label := c.label + string(c.Path()[min(len(c.owner.Path()), len(c.Path())):])
-	input := c.set.nested(c.Scope, label, cfg)
+	input := c.set.nested(c.Scope, label, cfg, c.mayLack)
 	c.inputs = append(c.inputs, input)
+	if !c.Optional(cfg) {
+		c.through = append(c.through, input.through...)
+	}
 	return input.Feed
 }
 

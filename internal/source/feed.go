@@ -40,9 +40,13 @@ type Feed struct {
 	mu       sync.Mutex
 	watchers map[*func()]struct{}
 	// err is the last failure, unless a success has followed.
-	err      error
-	since    time.Time
-	expiry   *time.Timer
+	err    error
+	since  time.Time
+	expiry *time.Timer
+	// lapsed is the latest value while it counts as expired, which a clock that is corrected may undo.
+	lapsed *Value
+	// expires outlasts the value.
+	expires  time.Time
 	stopped  bool
 	warnings logging.Throttle
 }

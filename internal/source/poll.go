@@ -17,9 +17,6 @@ const (
 	longestPause = time.Hour
 	// The longest back-off is shorter without a value, since requests then fail for want of one.
 	longestRetryHolding, longestRetryLacking = 30 * time.Second, 3 * time.Second
-	// clockCheck is how often a long wait looks at the wall clock, since timers stand still
-	// while the machine sleeps.
-	clockCheck = 10 * time.Second
 )
 
 // RetryAfter marks err as the server's wish not to be asked again for a while.
@@ -48,13 +45,19 @@ type poller struct {
 func (p *poller) run(ctx context.Context) {
 	inputChanged := make(chan struct{}, 1)
 	defer p.Wake(inputChanged)()
+	defer p.feed.demand.Close()
 	for _, input := range p.feed.inputs {
 		_ = input.Answer(ctx) // The fetch knows whether it can do without.
 	}
 	for ctx.Err() == nil {
 		p.feed.demand.Serve(func() time.Time { return p.attempt(ctx) })
-		if backoff.Sleep(ctx, max(renewal.ShortestInterval, time.Until(p.notBefore))) == nil {
-			p.rest(ctx, inputChanged)
+		_ = backoff.Sleep(ctx, renewal.ShortestInterval)
+		// The demand takes no wish during the provider's pause.
+		p.feed.demand.Rest(ctx, p.notBefore, nil)
+		for p.feed.demand.Rest(ctx, p.due, inputChanged) {
+			if p.inputsCallForFetch() {
+				break
+			}
 		}
 	}
 }
@@ -104,28 +107,7 @@ func (p *poller) retryDelay() time.Duration {
 	if value.expires.IsZero() {
 		return policy.Delay(p.failures)
 	}
-	return min(policy.Delay(p.failures), time.Until(value.expires)/2)
-}
-
-// rest returns when it is time to fetch, or ctx has ended.
-func (p *poller) rest(ctx context.Context, inputChanged <-chan struct{}) {
-	for {
-		left := min(time.Until(p.due), time.Until(p.due.Round(0)))
-		if left <= 0 {
-			return
-		}
-		select {
-		case <-time.After(min(left, clockCheck)):
-		case <-inputChanged:
-			if p.inputsCallForFetch() {
-				return
-			}
-		case <-p.feed.demand.Asked():
-			return
-		case <-ctx.Done():
-			return
-		}
-	}
+	return min(policy.Delay(p.failures), renewal.Left(value.expires)/2)
 }
 
 // inputsCallForFetch is true for a new input that may end a failure, and for a new lasting

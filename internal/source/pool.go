@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret/renewal"
 	"github.com/sendling/sendling/internal/tasks"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -25,8 +27,15 @@ type Options struct {
 	// Files must be closed after the pool.
 	Files *filewatch.Watcher
 	// Clusters is nil if there are none.
-	Clusters fetch.Clusters
+	Clusters Clusters
 	Drivers  []Driver
+}
+
+// Clusters carry the requests of sources that name one.
+type Clusters interface {
+	fetch.Clusters
+	// ConfidentialHandler is Handler for requests that nobody on the way may read.
+	ConfidentialHandler(name string) message.Handler
 }
 
 // Pool runs sources, each for as long as any scope that compiled it is not released. A
@@ -41,6 +50,8 @@ type Pool struct {
 
 	mu      sync.Mutex
 	running map[key]*running
+	// byName has several under one name, and so behind one set of gauges, during a reload.
+	byName map[string][]*running
 }
 
 // key is the digest of all that defines a source, its inputs included.
@@ -53,6 +64,8 @@ type running struct {
 	plan     Plan
 	interval time.Duration
 	inputs   []*running
+	// through lists the clusters without which it could get no value.
+	through []string
 
 	// The pool's mutex guards the rest.
 	users     int
@@ -62,7 +75,7 @@ type running struct {
 
 // NewPool returns a pool with nothing in it.
 func NewPool(opts Options) *Pool {
-	p := &Pool{opts: opts, drivers: make(map[protoreflect.Name]Driver), running: make(map[key]*running)}
+	p := &Pool{opts: opts, drivers: make(map[protoreflect.Name]Driver), running: make(map[key]*running), byName: make(map[string][]*running)}
 	for _, driver := range append(combiners(), opts.Drivers...) {
 		p.drivers[driver.field] = driver
 	}
@@ -84,7 +97,7 @@ func (p *Pool) share(s compile.Scope, candidate *running) *running {
 	r := p.running[candidate.key]
 	if r == nil {
 		r = candidate
-		p.running[r.key] = r
+		p.running[r.key], p.byName[r.name] = r, append(p.byName[r.name], r)
 		p.equip(r)
 	}
 	p.hold(s, r)
@@ -142,10 +155,22 @@ func (p *Pool) release(r *running) {
 	if r.cancel != nil {
 		r.cancel()
 	}
+	r.stop()
+	p.passOnGauges(r)
 	r.dropStats()
 	for _, input := range r.inputs {
 		p.release(input)
 	}
+}
+
+func (p *Pool) passOnGauges(from *running) {
+	heirs := slices.DeleteFunc(p.byName[from.name], func(r *running) bool { return r == from })
+	if len(heirs) == 0 {
+		delete(p.byName, from.name)
+		return
+	}
+	p.byName[from.name] = heirs
+	heirs[0].update(func() bool { heirs[0].setGauges(); return false })
 }
 
 func (r *running) run(ctx context.Context) {
@@ -160,6 +185,10 @@ func (r *running) run(ctx context.Context) {
 	if r.plan.Close != nil {
 		r.plan.Close()
 	}
+	r.stop()
+}
+
+func (r *running) stop() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.stopped = true

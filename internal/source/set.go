@@ -58,12 +58,12 @@ func (set *Set) Optional(name string) bool { return set.configs[name].GetOptiona
 // Inline compiles a source that has no name, and may refer to those that do. It starts with s
 // and stops when that is released. Logs and statistics call it label. It never returns nil.
 func (set *Set) Inline(s compile.Scope, label string, cfg *secretsv1.Source) *Feed {
-	return set.nested(s, label, cfg).Feed
+	return set.nested(s, label, cfg, false).Feed
 }
 
 // InlineBundle is Inline for a CA bundle, which may be given as PEM text.
 func (set *Set) InlineBundle(s compile.Scope, label string, cfg *secretsv1.Source) *Feed {
-	return set.asBundle(s, set.nested(s, label, cfg)).Feed
+	return set.asBundle(s, set.nested(s, label, cfg, false)).Feed
 }
 
 // Context returns the position s for something that has sources as inputs without being one.
@@ -75,20 +75,20 @@ func (set *Set) Context(s compile.Scope, label string) Context {
 func (set *Set) compileNamed(name string) *running {
 	if set.named[name] == nil {
 		set.chain = append(set.chain, name)
-		set.named[name] = set.compile(set.at.Key(name), name, set.configs[name])
+		set.named[name] = set.compile(set.at.Key(name), name, set.configs[name], set.Optional(name))
 		set.chain = set.chain[:len(set.chain)-1]
 	}
 	return set.named[name]
 }
 
-func (set *Set) nested(s compile.Scope, label string, cfg *secretsv1.Source) *running {
+func (set *Set) nested(s compile.Scope, label string, cfg *secretsv1.Source, mayLack bool) *running {
 	if cfg.GetOptional() {
 		s.Field("optional").Fail("only a named source can be optional", "remove it")
 	}
-	return set.compile(s, label, cfg)
+	return set.compile(s, label, cfg, mayLack)
 }
 
-func (set *Set) compile(s compile.Scope, label string, cfg *secretsv1.Source) *running {
+func (set *Set) compile(s compile.Scope, label string, cfg *secretsv1.Source, mayLack bool) *running {
 	msg := cfg.ProtoReflect()
 	member := msg.WhichOneof(msg.Descriptor().Oneofs().ByName("kind"))
 	if member == nil {
@@ -106,7 +106,7 @@ func (set *Set) compile(s compile.Scope, label string, cfg *secretsv1.Source) *r
 			"use another; sds can only be a named secret of a short file, and a bootstrap has sds_config for it")
 		return faulty(label)
 	}
-	d := &definition{set: set, owner: s, label: label}
+	d := &definition{set: set, owner: s, label: label, mayLack: mayLack}
 	plan := driver.plan(Context{at, d}, msg.Get(member))
 	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(compile.Without(cfg, "optional"))
 	if err != nil {
@@ -116,7 +116,7 @@ func (set *Set) compile(s compile.Scope, label string, cfg *secretsv1.Source) *r
 		return faulty(label)
 	}
 	r := set.candidate(label, string(member.Name()), encoded, plan, d.inputs)
-	r.interval = refreshInterval(s, cfg, plan)
+	r.interval, r.through = refreshInterval(s, cfg, plan), slices.Compact(slices.Sorted(slices.Values(d.through)))
 	return set.pool.share(s, r)
 }
 

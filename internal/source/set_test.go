@@ -126,3 +126,22 @@ func TestABundleNeverYieldsAKey(t *testing.T) {
 		t.Errorf("the bundle is %s", got)
 	}
 }
+
+func TestAVariableMayBeUnsetWhereSomethingElseWillDo(t *testing.T) {
+	set, err := sourcetest.Bench{Env: map[string]string{"SET": "second"}}.Compile(t,
+		"{either: {first_of: {sources: [{env: UNSET}, {env: SET}]}}, spare: {certificate: {cert: {env: UNSET}}, optional: true}}")
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantEqual(t, "text", sourcetest.Next(t, set.Lookup("either"), nil).Text(), "second")
+	wantEqual(t, "says why", strings.Contains(sourcetest.Lack(t, set.Lookup("spare")).Error(), "not set"), true)
+}
+
+func TestAGeneratedCAOutlastsAFileInItsWay(t *testing.T) {
+	directory := t.TempDir()
+	replace(t, directory, "ca.pem", []byte("something else"))
+	feed := sourcetest.Bench{Directory: directory}.Start(t, "generated_ca: {dns_names: [a.test], write_certificate_to: ca.pem}")
+	wantEqual(t, "says why", strings.Contains(sourcetest.Lack(t, feed).Error(), "holds something else"), true)
+	wantEqual(t, "remove", os.Remove(filepath.Join(directory, "ca.pem")), nil)
+	sourcetest.Next(t, feed, nil)
+}

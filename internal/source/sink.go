@@ -1,15 +1,22 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"sync"
 	"time"
+
+	"github.com/sendling/sendling/internal/secret/renewal"
 )
 
-// failureLogInterval spaces out the warnings of a source that keeps failing.
-const failureLogInterval = 30 * time.Second
+const (
+	// failureLogInterval spaces out the warnings of a source that keeps failing.
+	failureLogInterval = 30 * time.Second
+	// clockCheck is how soon watchers learn that sleep, or a step of the clock, has ended a value.
+	clockCheck = 10 * time.Second
+)
 
 var errEmpty = errors.New("it is empty")
 
@@ -35,7 +42,14 @@ func (k Sink) Set(value *Value) {
 		k.empty(err)
 		return
 	} else if err != nil {
-		k.Fail(err)
+		f.update(func() bool {
+			_, held := f.Load()
+			if !held {
+				f.lapsed = value
+				f.schedule()
+			}
+			return f.fail(err, held) && !held
+		})
 		return
 	}
 	f.update(func() bool {
@@ -80,6 +94,7 @@ func (k Sink) empty(why error) {
 	f := k.feed
 	f.update(func() bool {
 		had := f.value.Load() != nil
+		f.lapsed = nil
 		if had {
 			f.warnings.Reset()
 			f.replace(nil)
@@ -108,36 +123,55 @@ func (f *Feed) fail(err error, held bool) (isNew bool) {
 // replace needs mu. value may be nil.
 func (f *Feed) replace(value *Value) {
 	f.value.Store(value)
-	f.since = time.Now()
-	if f.expiry != nil {
-		f.expiry.Stop()
+	f.since, f.lapsed = time.Now(), nil
+	if value != nil {
+		f.expires = value.expires
 	}
-	if value == nil {
+	f.setGauges()
+	f.schedule()
+}
+
+// setGauges needs mu.
+func (f *Feed) setGauges() {
+	f.expiresAt.Set(max(f.expires.Unix(), 0))
+	if f.value.Load() == nil {
 		f.valid.Set(0)
-		return
-	}
-	f.valid.Set(1)
-	f.expiresAt.Set(max(value.expires.Unix(), 0))
-	if !value.expires.IsZero() {
-		f.expiry = time.AfterFunc(time.Until(value.expires), f.dropExpired)
+	} else {
+		f.valid.Set(1)
 	}
 }
 
-// dropExpired tells the watchers. Load does not depend on it.
-func (f *Feed) dropExpired() {
+// schedule sets the time of the next checkClock, if one is needed. The caller holds mu.
+func (f *Feed) schedule() {
+	if f.expiry != nil {
+		f.expiry.Stop()
+	}
+	switch value := f.value.Load(); {
+	case value != nil && !value.expires.IsZero():
+		f.expiry = time.AfterFunc(min(renewal.Left(value.expires), clockCheck), f.checkClock)
+	case f.lapsed != nil:
+		f.expiry = time.AfterFunc(clockCheck, f.checkClock)
+	}
+}
+
+// checkClock tells the watchers of an expiry, or of its undoing. Load does not depend on it.
+func (f *Feed) checkClock() {
 	f.update(func() bool {
-		value := f.value.Load()
-		if value == nil || value.expires.IsZero() {
+		defer f.schedule()
+		switch value := f.value.Load(); {
+		case value != nil && value.expired():
+			f.err = expiredError(value, f.err)
+			f.log.Warn("source has no value", "reason", f.err.Error())
+			latest := cmp.Or(f.lapsed, value)
+			f.replace(nil)
+			f.lapsed = latest
+		case f.lapsed != nil && !f.lapsed.expired():
+			f.log.Info("source has its value back, since the clock was set back")
+			f.err = nil
+			f.replace(f.lapsed)
+		default:
 			return false
 		}
-		if !value.expired() {
-			// The wall clock was set back.
-			f.expiry.Reset(time.Until(value.expires))
-			return false
-		}
-		f.err = expiredError(value, f.err)
-		f.log.Warn("source has no value", "reason", f.err.Error())
-		f.replace(nil)
 		return true
 	})
 }

@@ -11,7 +11,7 @@ import (
 // Offer makes each name of the set one that the store's users can ask for.
 func (set *Set) Offer(store *secret.Store) {
 	for _, name := range set.Names() {
-		store.Offer(set.at.Key(name), name, supply{set.Lookup(name)}, set.Optional(name))
+		store.Offer(set.at.Key(name), name, supply{set.Lookup(name)}, set.Optional(name), set.named[name].through...)
 	}
 }
 

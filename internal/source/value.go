@@ -19,6 +19,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/secret/renewal"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 )
 
@@ -167,7 +168,7 @@ func (v *Value) Secret(name string) *tlsv3.Secret {
 // Expires returns the end of the value's life. The zero time is never.
 func (v *Value) Expires() time.Time { return v.expires }
 
-func (v *Value) expired() bool { return !v.expires.IsZero() && time.Until(v.expires) <= 0 }
+func (v *Value) expired() bool { return renewal.Passed(v.expires) }
 
 func (v *Value) equal(other *Value) bool {
 	return v.expires.Equal(other.expires) && proto.Equal(v.held().wire, other.held().wire) &&

@@ -32,6 +32,9 @@ func (Clusters) DNSCache(compile.Scope, *dfpv3.DnsCacheConfig) extension.DNSCach
 // Handler returns the named handler.
 func (c Clusters) Handler(name string) message.Handler { return c[name] }
 
+// ConfidentialHandler is Handler, since nothing leaves the process.
+func (c Clusters) ConfidentialHandler(name string) message.Handler { return c[name] }
+
 // Reply answers with a status and a body.
 func Reply(status int, body string) (*message.Response, error) {
 	resp := message.NewResponse(status)

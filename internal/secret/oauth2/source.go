@@ -31,16 +31,16 @@ func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
 		if s.clientSecret != nil {
 			secretChanged = s.clientSecret.Changed()
 		}
-		var delay time.Duration
+		var due time.Time
 		sink.Demand.Serve(func() (notBefore time.Time) {
 			switch token, err := s.request(ctx); {
 			case ctx.Err() != nil:
 			case err == nil:
-				failures, expires, delay = 0, token.expires, time.Until(renewal.Due(token.requested, token.expires))
+				failures, expires, due = 0, token.expires, renewal.Due(token.requested, token.expires)
 				sink.Set(secret.NewToken(token.value, token.expires))
 			default:
 				failures++
-				delay = s.retryDelay(failures, expires)
+				due = time.Now().Add(s.retryDelay(failures, expires))
 				sink.Fail(err)
 			}
 			return notBefore
@@ -48,11 +48,7 @@ func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
 		if backoff.Sleep(ctx, renewal.ShortestInterval) != nil {
 			return
 		}
-		select {
-		case <-time.After(delay - renewal.ShortestInterval):
-		case <-secretChanged:
-		case <-sink.Demand.Asked():
-		case <-ctx.Done():
+		if sink.Demand.Rest(ctx, due, secretChanged); ctx.Err() != nil {
 			return
 		}
 	}
@@ -65,7 +61,7 @@ func (s *source) retryDelay(failures int, expires time.Time) time.Duration {
 		const mostDoublings = 16
 		return min(s.retryInterval, renewal.ShortestInterval<<min(failures-1, mostDoublings))
 	}
-	if left := time.Until(expires); left > 0 {
+	if left := renewal.Left(expires); left > 0 {
 		return min(s.retryInterval, left/2)
 	}
 	return s.retryInterval

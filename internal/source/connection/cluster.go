@@ -26,7 +26,11 @@ func (c *Connection) sendThroughCluster(ctx context.Context, req Request) (Strea
 	if len(req.Body) > 0 {
 		out.Body, out.ContentLength = message.BytesBody(req.Body), int64(len(req.Body))
 	}
-	resp, err := c.clusters.Handler(c.cluster).RoundTrip(out)
+	handler := c.clusters.ConfidentialHandler
+	if c.public || c.settings.AllowPlaintext {
+		handler = c.clusters.Handler
+	}
+	resp, err := handler(c.cluster).RoundTrip(out)
 	if err == nil && resp.Local {
 		// As when a token is fetched through the very filter that is waiting for it.
 		err = fmt.Errorf("one of its upstream filters refused the call with status %d (%s); use a cluster without that filter",

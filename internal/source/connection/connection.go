@@ -7,14 +7,12 @@ import (
 	"context"
 	"net"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/fetch"
 	sockets "github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/source"
 )
@@ -60,18 +58,25 @@ type Connection struct {
 	settings Settings
 	// cluster, unless it is empty, carries every request.
 	cluster  string
-	clusters fetch.Clusters
+	clusters source.Clusters
+	// public is true if requests hold no secret, and are meant to be in plaintext.
+	public bool
 
-	mu      sync.Mutex
-	current *generation
-	closed  bool
+	// sockets' mutex guards the rest.
+	sockets  *Sockets
+	material material
+	current  *generation
+	closed   bool
 }
 
 // New returns a connection whose settings come from elsewhere than a source's definition.
 func New(settings Settings) *Connection {
 	settings.Timeout = cmp.Or(settings.Timeout, defaultTimeout)
-	return &Connection{settings: settings}
+	return &Connection{settings: settings, sockets: new(Sockets)}
 }
+
+// Share makes the connection take its sockets from shared. It must precede the first request.
+func (c *Connection) Share(shared *Sockets) { c.sockets = shared }
 
 // Compile compiles cfg, which may be nil, at c, the position of the connection field. Its CA and
 // certificate become inputs of the source. It never returns nil.
@@ -84,14 +89,13 @@ func Compile(c source.Context, cfg *secretsv1.Connection) *Connection {
 	switch {
 	case c.Clusters() == nil:
 		at.Fail("the token server has no clusters", "remove it; ca, client_certificate and server_name set up TLS")
-	case hasTLS(conn.settings) || cfg.GetAllowPlaintext():
-		at.Fail("the cluster's transport_socket decides on TLS",
-			"remove either cluster, or ca, client_certificate, server_name and allow_plaintext")
+	case hasTLS(conn.settings):
+		at.Fail("the cluster's transport_socket decides on TLS", "remove either cluster, or ca, client_certificate and server_name")
 	case cfg.GetPacketMark() != 0:
 		at.Fail("the cluster's upstream_bind_config decides on the mark", "remove either cluster or packet_mark")
 	default:
 		c.Clusters().Expect(at.Scope, cfg.GetCluster())
-		at.Need(cfg.GetCluster())
+		c.Through(cfg.GetCluster())
 	}
 	conn.cluster, conn.clusters = cfg.GetCluster(), c.Clusters()
 	return conn
@@ -142,8 +146,8 @@ func (c *Connection) Dial(ctx context.Context, network, address string) (net.Con
 
 // Close closes each socket once no request uses it. No further request can be made.
 func (c *Connection) Close() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.sockets.mu.Lock()
+	defer c.sockets.mu.Unlock()
 	c.closed = true
 	c.replace(nil)
 }

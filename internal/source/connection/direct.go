@@ -12,16 +12,6 @@ import (
 	"time"
 )
 
-// generation is the sockets that were opened with one CA and one certificate.
-type generation struct {
-	material
-	transport *http.Transport
-	// hangUp closes every socket, which the transport does only for those that it knows to be idle.
-	hangUp context.CancelFunc
-	// users counts the requests under way, and being current. The connection's mutex guards it.
-	users int
-}
-
 func (c *Connection) newGeneration(m material) (*generation, error) {
 	// The transport fills in the host.
 	config, err := m.config(c.settings.ServerName, "")
@@ -40,7 +30,7 @@ func (c *Connection) newGeneration(m material) (*generation, error) {
 		}
 		return socket{conn, context.AfterFunc(life, func() { _ = conn.Close() })}, nil
 	}
-	return &generation{material: m, hangUp: hangUp, users: 1, transport: &http.Transport{
+	return &generation{hangUp: hangUp, transport: &http.Transport{
 		DialContext:            dial,
 		TLSClientConfig:        config,
 		TLSHandshakeTimeout:    c.Timeout(),
@@ -63,43 +53,6 @@ func (s socket) Close() error {
 	return s.Conn.Close()
 }
 
-// acquire returns the generation for the current CA and certificate, which must be released.
-func (c *Connection) acquire() (*generation, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return nil, net.ErrClosed
-	}
-	m, err := c.material()
-	if err != nil {
-		return nil, err
-	}
-	if c.current == nil || c.current.material != m {
-		next, err := c.newGeneration(m)
-		if err != nil {
-			return nil, err
-		}
-		c.replace(next)
-	}
-	c.current.users++
-	return c.current, nil
-}
-
-// replace needs mu. next may be nil.
-func (c *Connection) replace(next *generation) {
-	if c.current != nil {
-		c.current.release()
-	}
-	c.current = next
-}
-
-// release needs the connection's mutex.
-func (g *generation) release() {
-	if g.users--; g.users == 0 {
-		g.hangUp()
-	}
-}
-
 func (c *Connection) sendDirectly(ctx context.Context, req Request) (Stream, error) {
 	out, err := http.NewRequestWithContext(ctx, req.Method, req.URL.String(), bytes.NewReader(req.Body))
 	if err != nil {
@@ -111,28 +64,22 @@ func (c *Connection) sendDirectly(ctx context.Context, req Request) (Stream, err
 		return Stream{}, err
 	}
 	release := func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		g.release()
+		c.sockets.mu.Lock()
+		defer c.sockets.mu.Unlock()
+		c.sockets.release(g)
 	}
 	resp, err := g.transport.RoundTrip(out)
 	if err != nil {
 		release()
-		if ctx.Err() != nil {
-			c.retire(g)
+		if ctx.Err() != nil && !errors.Is(context.Cause(ctx), context.Canceled) {
+			// HTTP/2 would keep to a socket that has gone silent.
+			c.sockets.mu.Lock()
+			defer c.sockets.mu.Unlock()
+			c.sockets.retire(g)
 		}
 		return Stream{}, c.failure(ctx, req, err)
 	}
 	return Stream{Head{resp.StatusCode, resp.Header}, afterClose(resp.Body, release)}, nil
-}
-
-// retire makes the next request dial anew, since HTTP/2 would keep to a socket that has gone silent.
-func (c *Connection) retire(g *generation) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.current == g {
-		c.replace(nil)
-	}
 }
 
 // withoutReply keeps only the errors that are known not to quote what the server sent, as

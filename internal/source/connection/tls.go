@@ -19,7 +19,7 @@ import (
 // material is what TLS is set up with at one time. Either member may be nil.
 type material struct{ ca, certificate *source.Value }
 
-func (c *Connection) material() (m material, err error) {
+func (c *Connection) latestMaterial() (m material, err error) {
 	if c.settings.CA != nil {
 		if m.ca, err = c.settings.CA.Need(); err != nil {
 			return m, err
@@ -34,7 +34,7 @@ func (c *Connection) material() (m material, err error) {
 // TLS returns a new configuration for calling host, which has no port. It holds the CA and the
 // certificate of this moment, and so is for one handshake.
 func (c *Connection) TLS(host string) (*tls.Config, error) {
-	m, err := c.material()
+	m, err := c.latestMaterial()
 	if err != nil {
 		return nil, err
 	}

@@ -25,6 +25,7 @@ func (c *Connection) URL(s compile.Scope, text string, exposure Exposure) *url.U
 		s.Fail(cause, fix)
 		return new(url.URL)
 	}
+	c.public = exposure == SendsNoSecret && parsed.Scheme == "http"
 	return parsed
 }
 

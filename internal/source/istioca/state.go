@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // stateVersion is that of the file's format. Every later release must read each earlier one.
@@ -44,7 +45,7 @@ func (s stateFolder) load() (id identity, found bool, err error) {
 		return id, false, err
 	}
 	var stored stateFile
-	if json.Unmarshal(data, &stored) != nil {
+	if json.Unmarshal(textfile.Decode(data), &stored) != nil {
 		return id, false, errors.New("it is damaged")
 	}
 	if stored.Version != stateVersion {

@@ -61,6 +61,7 @@ func (s surroundings) compileAPI(c source.Context, cfg *secretsv1.KubernetesApi)
 			c.Field("url").Fail("the API server's URL cannot have a query", "remove it")
 		}
 	}
+	a.current.conn.Share(s.sockets)
 	if cfg.GetToken() != nil {
 		feed := c.Field("token").Text(cfg.GetToken())
 		a.current.token = func() (string, error) {
@@ -108,10 +109,13 @@ func (a *api) server() (*server, error) {
 		if err != nil {
 			return nil, err
 		}
-		if a.current != nil && a.current != next {
-			a.current.conn.Close()
+		if a.current != next {
+			if a.current != nil {
+				a.current.conn.Close()
+			}
+			next.conn.Share(a.sockets)
+			a.current = next
 		}
-		a.current = next
 	}
 	return a.current, nil
 }

@@ -6,18 +6,21 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/source/connection"
 )
 
-// surroundings is what only tests change.
+// surroundings is what all sources have in common.
 type surroundings struct {
 	// podFolder holds the token, CA and namespace of the Pod's service account.
 	podFolder string
 	// watchSpan is the least time that a watch is asked to last. The most is twice that.
 	watchSpan time.Duration
+	// sockets carry all the watches that have the same credentials, of which there may be thousands.
+	sockets *connection.Sockets
 }
 
 func usualSurroundings() surroundings {
-	return surroundings{podFolder: "/var/run/secrets/kubernetes.io/serviceaccount", watchSpan: time.Minute}
+	return surroundings{podFolder: "/var/run/secrets/kubernetes.io/serviceaccount", watchSpan: time.Minute, sockets: new(connection.Sockets)}
 }
 
 // Drivers returns this package's kinds of source.

@@ -20,6 +20,7 @@ import (
 	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/kubetest"
 	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/source/connection"
 	"github.com/sendling/sendling/internal/source/sourcetest"
 )
 
@@ -84,7 +85,7 @@ func awaitRoot(t *testing.T, feed *source.Feed, ca *devca.CA) (value *source.Val
 // newBench is in no Pod until the test fills its Directory and Env.
 func newBench(t *testing.T) sourcetest.Bench {
 	folder := t.TempDir()
-	return sourcetest.Bench{Drivers: surroundings{folder, 2 * time.Second}.drivers(), Directory: folder, Env: map[string]string{}}
+	return sourcetest.Bench{Drivers: surroundings{folder, 2 * time.Second, new(connection.Sockets)}.drivers(), Directory: folder, Env: map[string]string{}}
 }
 
 func write[Text string | []byte](t *testing.T, folder, name string, content Text) {

@@ -1,15 +1,20 @@
 package kubernetes
 
 import (
+	"crypto/tls"
+	"encoding/pem"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -173,4 +178,35 @@ func TestAStrangeReplyWithdrawsNothingAndLeaksNothing(t *testing.T) {
 		say(`{"kind": "Status", "message": "no\nroute for `+r.Header.Get("Authorization")+`"}`)(w, r)
 	})))
 	awaitFailure(t, feed, value, "404 (no route for Bearer [redacted])")
+}
+
+func TestSourcesWithTheSameCredentialsShareASocket(t *testing.T) {
+	t.Parallel()
+	var watchers sync.Map
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !r.URL.Query().Has("watch") {
+			say(oneSecret)(w, r)
+			return
+		}
+		watchers.Store(strings.Split(r.URL.Path, "/")[4], r.RemoteAddr)
+		hang(w, r)
+	}))
+	server.EnableHTTP2, server.Config.ErrorLog = true, slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
+	server.TLS = &tls.Config{ClientAuth: tls.RequestClientCert}
+	server.StartTLS()
+	t.Cleanup(server.Close)
+	bench, leaf := newBench(t), must(must(devca.New("ca"))(t).Issue(devca.Subject{}))(t)
+	bench.Env["CA"] = string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}))
+	bench.Env["CLIENT"] = string(leaf.CertPEM) + string(leaf.KeyPEM)
+	socketOf := func(namespace, settings string) string {
+		bench.Start(t, fmt.Sprintf("kubernetes_secret: {name: %s/billing, key: token, api: {url: %q, connection: {ca: {env: CA}, %s}}}",
+			namespace, server.URL, settings))
+		eventually(t, "it watches", func() bool { _, ok := watchers.Load(namespace); return ok })
+		address, _ := watchers.Load(namespace)
+		return address.(string)
+	}
+	a, b, other := socketOf("a", ""), socketOf("b", ""), socketOf("c", "client_certificate: {certificate: {cert: {env: CLIENT}}}")
+	if a != b || other == a {
+		t.Errorf("two alike watch from %s and %s, and one with a certificate from %s", a, b, other)
+	}
 }

@@ -9,8 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/mint"
 	"github.com/sendling/sendling/internal/source"
 )
@@ -32,8 +34,13 @@ func planGeneratedCA(c source.Context, cfg *secretsv1.GeneratedCa) source.Plan {
 	if info, err := os.Stat(filepath.Dir(path)); path != "" && (err != nil || !info.IsDir()) {
 		c.Field("write_certificate_to").Failf("make it, or name another", "there is no folder %s", filepath.Dir(path))
 	}
-	return source.Plan{Gives: source.Certificate, HasRoots: true, Follow: func(_ context.Context, sink source.Sink) {
-		sink.Report(generateCA(cfg.GetDnsNames(), addresses, path))
+	return source.Plan{Gives: source.Certificate, HasRoots: true, Follow: func(ctx context.Context, sink source.Sink) {
+		for {
+			ca, err := generateCA(cfg.GetDnsNames(), addresses, path)
+			if sink.Report(ca, err); err == nil || backoff.Sleep(ctx, time.Second) != nil {
+				return
+			}
+		}
 	}}
 }
 

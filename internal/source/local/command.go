@@ -54,8 +54,8 @@ func checkProgram(c source.Context, run []string) {
 	}
 	switch _, err := exec.LookPath(program); {
 	case err == nil:
-	case strings.Contains(run[0], " "):
-		c.Index(0).Fail("there is no such program, and no shell splits it into words", fix)
+	case strings.ContainsAny(run[0], " ="):
+		c.Index(0).Fail("there is no such program, and no shell splits it into words or sets variables", fix)
 	default:
 		c.Index(0).Warn(err.Error() + "; the source has no value until the program can be run")
 	}

@@ -3,6 +3,7 @@ package local
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -47,16 +48,22 @@ func planFile(c source.Context, path string) source.Plan {
 func planEnv(c source.Context, name string) source.Plan {
 	value, set := c.LookupEnv(name)
 	text := strings.TrimSpace(value)
+	lack, fix := "the environment variable is not set", "set it, or name another"
+	if set {
+		lack, fix = "the environment variable is empty", "give it the secret as its value"
+	}
 	switch {
 	case name == "" || strings.ContainsAny(name, "$=% {}"):
 		// It may be the value, put there by a shell, and so is not quoted.
 		c.Fail("this is not the name of an environment variable", "give the name alone, as in {env: API_TOKEN}")
-	case !set:
-		c.Fail("the environment variable is not set", "set it, or name another")
-	case text == "":
-		c.Fail("the environment variable is empty", "give it the secret as its value")
+	case text == "" && !c.MayLack():
+		c.Fail(lack, fix)
 	}
 	return source.Plan{Gives: source.Text, Follow: func(_ context.Context, sink source.Sink) {
-		sink.Set(source.NewText(text, time.Time{}))
+		if text == "" {
+			sink.Withdraw(errors.New(lack))
+		} else {
+			sink.Set(source.NewText(text, time.Time{}))
+		}
 	}}
 }

@@ -10,7 +10,6 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/document"
-	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/local"
@@ -25,7 +24,7 @@ type Bench struct {
 	Drivers   []source.Driver
 	Env       map[string]string
 	Directory string
-	Clusters  fetch.Clusters
+	Clusters  source.Clusters
 	// Log is the test's own unless it is set.
 	Log *slog.Logger
 }

@@ -93,7 +93,7 @@ func (v *vault) fetch(ctx context.Context) (*source.Value, error) {
 		value, _, err := v.read(ctx, token)
 		return value, err
 	}
-	if v.session != nil && (v.loginDue.IsZero() || time.Now().Before(v.loginDue)) {
+	if v.session != nil && !renewal.Passed(v.loginDue) {
 		if value, status, err := v.read(ctx, v.session.Text()); status != http.StatusForbidden || time.Now().Before(v.trustUntil) {
 			return value, err
 		}
@@ -101,7 +101,7 @@ func (v *vault) fetch(ctx context.Context) (*source.Value, error) {
 		v.session = nil
 	}
 	// While logging in fails, the last token serves until it ends.
-	if err := v.login(ctx); err != nil && (v.session == nil || time.Until(v.session.Expires()) <= 0) {
+	if err := v.login(ctx); err != nil && (v.session == nil || renewal.Passed(v.session.Expires())) {
 		return nil, err
 	}
 	value, status, err := v.read(ctx, v.session.Text())
