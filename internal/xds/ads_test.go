@@ -7,6 +7,7 @@ import (
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -313,6 +314,22 @@ func TestOutagesAndTheFetchTimeout(t *testing.T) {
 		accept()
 		if time.Sleep(2 * time.Second); r.connectedState() != 1 {
 			t.Error("a stream on which the server has nothing to say does not count as connected")
+		}
+	})
+}
+
+func TestANewStreamShowsTheVersionOfSecretsEvenIfOneIsMissing(t *testing.T) {
+	aggregated(t, sotwAPI, func(_ *testing.T, r *rig, accept func() *peer) {
+		sds := xds.SecretType()
+		r.watch(ads, sds, "a", "b")
+		p := accept()
+		p.take()
+		for _, step := range []struct{ version, name, resumed string }{{"1", "a", "1,1"}, {"2", "b", "2"}, {"bad", "a", "2,bad"}} {
+			p.state(sds, step.version, &tlsv3.Secret{Name: step.name})
+			p.take()
+			p.End()
+			p = accept()
+			p.expect("Secret [a b] v" + step.resumed)
 		}
 	})
 }

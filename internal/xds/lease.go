@@ -43,18 +43,41 @@ func (t *topic) reviewLeases() {
 // abandoned reports whether the topic can have no subscription again.
 func (t *topic) abandoned() bool { return len(t.subscriptions) == 0 && !t.feed.aggregated() }
 
-// resumeVersion returns the version that a server need not send again. There is none
-// while anything that is watched is missing.
+// resumeVersion returns the version with which to open a stream.
 func (t *topic) resumeVersion() string {
+	complete := t.hasAllThatIsWatched()
+	// Part of a rejected response may be in use, if others share the stream.
+	disputed := t.feed.aggregated() && t.latestVersion != t.version
+	switch {
+	case t.kind == SecretType() && (!complete || disputed) && t.anyUnexpired():
+		// A server can tell by its versions which secrets to take back. Two together equal
+		// neither, so that no server takes us to be up to date.
+		return t.version + "," + t.latestVersion
+	case complete:
+		return t.version
+	}
+	return ""
+}
+
+func (t *topic) hasAllThatIsWatched() bool {
 	if len(t.subscriptions) == 0 || t.wildcards > 0 && !t.whole || t.anyExpired() {
-		return ""
+		return false
 	}
 	for name := range t.watched {
 		if t.held[name] == nil {
-			return ""
+			return false
 		}
 	}
-	return t.version
+	return true
+}
+
+func (t *topic) anyUnexpired() bool {
+	for _, h := range t.held {
+		if !h.expired {
+			return true
+		}
+	}
+	return false
 }
 
 func (t *topic) anyExpired() bool {
