@@ -6,8 +6,10 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"encoding/json"
+	"encoding/pem"
 	"fmt"
 	"maps"
+	"net"
 	"net/http"
 	"sync/atomic"
 	"testing"
@@ -15,6 +17,8 @@ import (
 
 	"github.com/go-jose/go-jose/v4"
 	"github.com/golang-jwt/jwt/v5"
+	"github.com/spiffe/go-spiffe/v2/proto/spiffe/workload"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/sendling/sendling/internal/devca"
@@ -23,8 +27,8 @@ import (
 func TestTokenServerKnowsCallersByTheirCertificates(t *testing.T) {
 	t.Parallel()
 	serverCA, clientCA, otherCA := newCA(t, "server CA"), newCA(t, "client CA"), newCA(t, "other CA")
-	pem := func(leaf *devca.Leaf) string { return string(leaf.CertPEM) + string(leaf.KeyPEM) }
-	d := newTokenDaemon(t, "billing", "1", "server", pem(issue(t, serverCA, "sds.test")), "ca", string(clientCA.PEM())).start(
+	pair := func(leaf *devca.Leaf) string { return string(leaf.CertPEM) + string(leaf.KeyPEM) }
+	d := newTokenDaemon(t, "billing", "1", "server", pair(issue(t, serverCA, "sds.test")), "ca", string(clientCA.PEM())).start(
 		"listeners: [{listen: '127.0.0.1:0', tls: {certificate: {certificate: {cert: {file: server}}}, client_ca: {file: ca}}}]",
 		"secrets: {billing: {file: billing}}", "grants: [{to: {spiffe: 'spiffe://prod/ns/pay/sa/*'}, secrets: [billing]}]")
 	d.waitReady()
@@ -64,8 +68,59 @@ func TestTokenServerKnowsCallersByTheirCertificates(t *testing.T) {
 	s.wantEnd(codes.Unauthenticated)
 
 	serverCA = newCA(t, "next server CA")
-	d.write("server", pem(issue(t, serverCA, "sds.test")))
+	d.write("server", pair(issue(t, serverCA, "sds.test")))
 	eventually(t, "both sides have rotated", func() bool { return as(issue(t, otherCA, "api", id)).fetch("billing") == "billing=1" })
+}
+
+// federatedAgent is a Workload API that gives each trust domain's root.
+type federatedAgent struct {
+	workload.UnimplementedSpiffeWorkloadAPIServer
+	domains chan map[string]*devca.CA
+}
+
+func (a *federatedAgent) FetchX509Bundles(_ *workload.X509BundlesRequest, stream grpc.ServerStreamingServer[workload.X509BundlesResponse]) error {
+	for {
+		select {
+		case domains := <-a.domains:
+			bundles := make(map[string][]byte)
+			for domain, ca := range domains {
+				root, _ := pem.Decode(ca.PEM())
+				bundles["spiffe://"+domain] = root.Bytes
+			}
+			if err := stream.Send(&workload.X509BundlesResponse{Bundles: bundles}); err != nil {
+				return err
+			}
+		case <-stream.Context().Done():
+			return nil
+		}
+	}
+}
+
+func TestTokenServerLetsATrustDomainVouchOnlyForItsOwn(t *testing.T) {
+	t.Parallel()
+	prod, partner, socket, server := newCA(t, "prod"), newCA(t, "partner"), socketPath(t), grpc.NewServer()
+	agent := &federatedAgent{domains: make(chan map[string]*devca.CA, 1)}
+	workload.RegisterSpiffeWorkloadAPIServer(server, agent)
+	serveGRPC(server, must(net.Listen("unix", socket))(t))
+	t.Cleanup(server.Stop)
+	own := issue(t, prod, "sds.test")
+	d := newTokenDaemon(t, "billing", "1", "server", string(own.CertPEM)+string(own.KeyPEM)).start(
+		"listeners: [{listen: '127.0.0.1:0', tls: {certificate: {certificate: {cert: {file: server}}}, client_ca: {spiffe_bundle: {socket: "+socket+"}}}}]",
+		"secrets: {billing: {file: billing}}", "grants: [{to: {spiffe: 'spiffe://*/api'}, secrets: [billing]}]")
+	as := func(ca *devca.CA, ids ...string) tokenCaller {
+		return d.dial(&tls.Config{RootCAs: prod.Pool(), ServerName: "sds.test", Certificates: []tls.Certificate{issue(t, ca, "api", ids...).TLS}})
+	}
+	wantEqual(t, "before the agent has answered", as(prod, "spiffe://prod/api").fetch("billing"), "Unavailable")
+	agent.domains <- map[string]*devca.CA{"prod": prod, "partner": partner}
+	d.waitReady()
+	wantEqual(t, "prod's own", as(prod, "spiffe://prod/api").fetch("billing"), "billing=1")
+	wantEqual(t, "the partner speaking for prod", as(partner, "spiffe://prod/api").fetch("billing"), "Unauthenticated")
+	wantEqual(t, "an unknown domain", as(prod, "spiffe://other/api").fetch("billing"), "Unauthenticated")
+	wantEqual(t, "no ID", as(prod).fetch("billing"), "Unauthenticated")
+	s := as(partner, "spiffe://partner/api").watch("", "billing")
+	s.want("billing=1")
+	agent.domains <- map[string]*devca.CA{"prod": prod}
+	s.wantEnd(codes.Unauthenticated)
 }
 
 // callerKey signs the JWTs of a token server's callers.
@@ -176,4 +231,29 @@ func TestTokenServerAsAMetadataServer(t *testing.T) {
 	wantEqual(t, "through a proxy", get("/v1/raw/billing", "X-Forwarded-For", "127.0.0.2").status, http.StatusForbidden)
 	wantEqual(t, "without the header", c.get("/v1/raw/billing", "Authorization", bearer).status, http.StatusForbidden)
 	wantEqual(t, "a bad credential", c.get("/v1/raw/billing", "Metadata", "true", "Authorization", "Bearer "+token).status, http.StatusUnauthorized)
+}
+
+func TestProxyFetchesFromTheTokenServersHTTPEndpoint(t *testing.T) {
+	t.Parallel()
+	key, token, up := newCallerKey(t, "k"), newSecret(), startUpstream(t, nil)
+	d := newTokenDaemon(t, "billing", token, "keys", key.set(t)).start(
+		"http: [{listen: '127.0.0.1:0'}]", "jwt_providers: {vm: {keys: {file: keys}, audiences: [sds]}}",
+		"secrets: {billing: {file: billing}}", "grants: [{to: {jwt: {provider: vm, subject: '**'}}, secrets: [billing]}]")
+	d.waitReady()
+	for _, path := range []string{"/v1/token/billing", "/v1/raw/billing"} {
+		c := startProxy(t, bootstrap{
+			listeners: []listener{{filters: bearerInjector("{name: api}")}},
+			clusters:  []cluster{up.cluster(h1)},
+			fields: httpSources(fmt.Sprintf("api: {refresh: 0.1s, url: {url: 'http://%s%s', headers: {Metadata-Flavor: Sendling}, bearer: {file: %s}}}",
+				d.port("http"), path, writeFile(t, "identity", key.sign(t, "", nil)))),
+		}.String()).client(h1)
+		c.get("/").want(t, http.StatusOK, "ok")
+		wantEqual(t, "what is injected", up.last(t).Header.Get("Authorization"), "Bearer "+token)
+		token = newSecret()
+		d.write("billing", token)
+		eventually(t, "the next token is injected", func() bool {
+			c.get("/").want(t, http.StatusOK, "ok")
+			return up.last(t).Header.Get("Authorization") == "Bearer "+token
+		})
+	}
 }

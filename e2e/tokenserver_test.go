@@ -68,30 +68,23 @@ func TestTokenServerPushesWhatIsGrantedAndNothingElse(t *testing.T) {
 	world.wantEnd(codes.Unavailable)
 }
 
-func TestTokenServerGivesASlowClientTheLatestAndDoesNotRepeatARejection(t *testing.T) {
+func TestTokenServerWaitsForASourceAndDoesNotRepeatARejection(t *testing.T) {
 	t.Parallel()
 	d := newTokenDaemon(t).start(billingAndPayroll, billingForMe)
-	slow, quick := d.dial(nil).watch("", "billing"), d.dial(nil).watch("", "billing")
-	d.waitMetric("envoy_token_server_granted 2")
+	s := d.dial(nil).watch("", "billing")
+	d.waitMetric("envoy_token_server_granted 1")
 	wantEqual(t, "readiness without the files", d.admin("/ready").status, http.StatusServiceUnavailable)
-	d.write("billing", "1")
-	wantEqual(t, "the first", slow.read(), "billing=1")
-	quick.want("billing=1")
-	latest := newSecret()
-	for _, token := range []string{"2", "3", latest} {
-		d.write("billing", token)
-		quick.want("billing=" + token)
-	}
-	wantEqual(t, "accepting", slow.Send(slow.answer()), nil)
-	wantEqual(t, "the next", slow.read(), "billing="+latest)
+	token := newSecret()
+	d.write("billing", token)
+	wantEqual(t, "the first", s.read(), "billing="+token)
 
-	rejection := slow.answer()
-	rejection.ErrorDetail = status.New(codes.Internal, "cannot use "+latest).Proto()
-	wantEqual(t, "rejecting", slow.Send(rejection), nil)
-	d.log.waitLine(t, "rejected a secret", "cannot use")
+	rejection := s.answer()
+	rejection.ErrorDetail = status.New(codes.Internal, "cannot use "+token).Proto()
+	wantEqual(t, "rejecting", s.Send(rejection), nil)
+	d.log.waitLine(t, "rejected a secret", "billing")
 	d.waitMetric("envoy_token_server_rejections 1")
-	d.write("billing", "5")
-	slow.want("billing=5")
+	d.write("billing", "2")
+	s.want("billing=2")
 }
 
 func TestTokenServerEmptiesEachKindAlsoForAClientThatWasAway(t *testing.T) {
@@ -324,5 +317,5 @@ grants:
 	wantEqual(t, "exit code", code, 1)
 	wantContains(t, "the report", output, "sds.yaml:1: listen: host:port requires tls", "sds.yaml:2: http[0].listen: plain HTTP",
 		"an audience is required", "keys cannot be discovered", "sds.yaml:6: grants[0].to: it names no callers", `did you mean "billing"?`,
-		"would match everyone", "not a SPIFFE ID", "only with a kubernetes section", "reviewed only for an audience", "it grants nothing")
+		"would match everyone", "not a SPIFFE ID", "only with a kubernetes section", "reviewed only for an audience")
 }

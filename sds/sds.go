@@ -16,7 +16,8 @@ import (
 // Options are what a server may use of its program. The zero value gives it nothing.
 type Options struct {
 	Log *slog.Logger
-	// Audit gets one line of JSON for each grant or refusal.
+	// Audit gets one line of JSON for each grant or refusal. No caller waits for it: lines are
+	// queued, and lost once it is 16 MiB behind.
 	Audit io.Writer
 	// LookupEnv reads environment variables for sources, as os.LookupEnv does.
 	LookupEnv func(name string) (string, bool)

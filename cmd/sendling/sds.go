@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sendling/sendling/internal/telemetry/logging"
+	"github.com/sendling/sendling/internal/tokenserver/spool"
 	"github.com/sendling/sendling/sds"
 )
 
@@ -35,7 +36,9 @@ The audit log goes to standard output. docs/token-server.md describes the file.`
 			if err != nil {
 				return fmt.Errorf("--log-level: %w", err)
 			}
-			opts := sds.Options{Log: slog.New(logging.NewHandler(os.Stderr, level)), Audit: os.Stdout, LookupEnv: os.LookupEnv}
+			stderr := spool.New(os.Stderr, func(error) {})
+			defer stderr.Close()
+			opts := sds.Options{Log: slog.New(logging.NewHandler(stderr, level)), Audit: os.Stdout, LookupEnv: os.LookupEnv}
 			if !check {
 				return serveSDS(path, opts)
 			}
@@ -56,8 +59,8 @@ func serveSDS(path string, opts sds.Options) error {
 	stop, reload := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGINT, syscall.SIGTERM)
 	signal.Notify(reload, syscall.SIGHUP)
-	// A log collector that went away should not stop rotation.
-	signal.Ignore(syscall.SIGPIPE)
+	// A log collector that went away should not stop rotation. Commands would inherit an ignored signal.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	server, err := sds.Start(path, opts)
 	if err != nil {
 		return err

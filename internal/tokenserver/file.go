@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"path/filepath"
 
+	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
@@ -46,16 +47,67 @@ func read(name, path string, files *filewatch.Snapshot) (*File, error) {
 	if f.doc, err = document.Decode(name, data, f.config); err != nil {
 		return nil, err
 	}
-	if err := f.doc.Err(); err != nil {
-		return nil, err
+	// Of a key that comes twice, the half that is lost may be a condition.
+	err = f.doc.Err()
+	for _, warning := range f.doc.Warnings() {
+		err = errors.Join(err, errors.New(warning))
 	}
-	return f, nil
+	return f, err
 }
 
-// explain gives each problem its line.
+// refuseBlanks reports the fields that are written without a value, as a template with a missing
+// variable leaves them. Read as absent, they would drop a condition or loosen a default.
+func (f *File) refuseBlanks(s compile.Scope, msg protoreflect.Message) {
+	fields := msg.Descriptor().Fields()
+	for i := range fields.Len() {
+		field := fields.Get(i)
+		at := s.Field(string(field.Name()))
+		switch value := msg.Get(field); {
+		case !msg.Has(field), field.Kind() == protoreflect.StringKind && !field.IsList() && value.String() == "":
+			// Taking out the last grant or secret is a withdrawal, and must work.
+			mayBeEmpty := field.Name() == "secrets" || s.Path() == "" && (field.IsList() || field.IsMap())
+			if f.doc.Enclosing(at.Path()) == at.Path() && !mayBeEmpty {
+				at.Fail(blankness(field), "give it a value, or remove it")
+			}
+		case field.IsMap():
+			if isOurs(field.MapValue()) {
+				value.Map().Range(func(key protoreflect.MapKey, value protoreflect.Value) bool {
+					f.refuseBlanks(at.Key(key.String()), value.Message())
+					return true
+				})
+			}
+		case !isOurs(field):
+		case field.IsList():
+			for j := range value.List().Len() {
+				f.refuseBlanks(at.Index(j), value.List().Get(j).Message())
+			}
+		default:
+			f.refuseBlanks(at, value.Message())
+		}
+	}
+}
+
+func blankness(field protoreflect.FieldDescriptor) string {
+	if field.Kind() == protoreflect.Uint32Kind && !field.HasPresence() {
+		return "it is blank or 0"
+	}
+	return "it is blank"
+}
+
+// isOurs leaves sources to their drivers, so that they mean here what they mean in the proxy.
+// The API's settings count, since its namespace is that of grants.
+func isOurs(field protoreflect.FieldDescriptor) bool {
+	return field.Message() != nil && (field.Message().ParentFile() == sdsv1.File_sendling_sds_v1_config_proto || field.Name() == "api")
+}
+
+// explain gives the first problem of each field, with its line.
 func (f *File) explain(problems []*compile.Problem) (err error) {
+	said := make(map[compile.Path]bool)
 	for _, problem := range problems {
-		err = errors.Join(err, fmt.Errorf("%s: %w", f.doc.Place(problem.Path), problem))
+		if !said[problem.Path] {
+			err = errors.Join(err, fmt.Errorf("%s: %w", f.doc.Place(problem.Path), problem))
+		}
+		said[problem.Path] = true
 	}
 	return err
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/source"
@@ -55,27 +57,44 @@ func compileFile(f *File, pool *source.Pool, env compile.Env, previous *generati
 	checker.Check(s, cfg)
 	g.set = pool.Compile(s.Field("secrets"), cfg.GetSecrets(), filepath.Dir(f.path))
 	for _, name := range g.set.Names() {
+		if strings.Contains(name, "*") {
+			s.Field("secrets").Key(name).Fail("a name cannot have a *, since a grant would read it as a pattern", "rename it")
+		}
 		g.feeds["secret "+name] = feed{g.set.Lookup(name), g.set.Optional(name)}
 	}
 	g.compileListeners(s, cfg)
 	g.compileProviders(s.Field("jwt_providers"), cfg.GetJwtProviders(), previous)
 	objects := g.compileKubernetes(s.Field("kubernetes"), cfg.GetKubernetes())
+	g.policy.Verifier.BearerRules = g.bearerRules(previous)
 	g.policy.Catalog = catalog.New(env, g.set, objects)
 	g.policy.Grants = grant.Compile(s.Field("grants"), cfg.GetGrants(), grant.Known{
 		Secrets: g.set.Names(), Verifier: g.policy.Verifier, Namespace: objects.Namespace,
 		UnixSocket: slices.ContainsFunc(g.endpoints, endpoint.Endpoint.IsUnix),
 	})
+	f.refuseBlanks(s, cfg.ProtoReflect())
 	if err := f.explain(g.resource.Problems()); err != nil {
 		g.release()
 		return nil, err
-	}
-	for _, warning := range f.doc.Warnings() {
-		env.Log.Warn(warning)
 	}
 	for _, note := range g.resource.Notes() {
 		env.Log.Warn(f.doc.Place(note.Path) + ": " + string(note.Path) + ": " + note.Text)
 	}
 	return g, nil
+}
+
+// bearerRules keeps the number of previous if tokens are judged as before, so that a reload
+// waits for no issuer.
+func (g *generation) bearerRules(previous *generation) int {
+	if previous == nil {
+		return 1
+	}
+	is, was, old := g.file.config, previous.file.config, previous.policy.Verifier
+	sameInput := func(a, b *identity.Provider) bool { return a.Input == b.Input }
+	if proto.Equal(is.GetKubernetes(), was.GetKubernetes()) && maps.EqualFunc(g.policy.Verifier.Providers, old.Providers, sameInput) &&
+		proto.Equal(&sdsv1.Config{JwtProviders: is.GetJwtProviders()}, &sdsv1.Config{JwtProviders: was.GetJwtProviders()}) {
+		return old.BearerRules
+	}
+	return old.BearerRules + 1
 }
 
 func (g *generation) release() {

@@ -1,10 +1,12 @@
 package tokenserver
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/sendling/sendling/internal/filewatch"
@@ -14,12 +16,17 @@ import (
 // handoverPatience is how long a changed source has to give a value, if the old one has one.
 const handoverPatience = 10 * time.Second
 
-var errClosed = errors.New("the token server has been closed")
+var (
+	errClosed    = errors.New("the token server has been closed")
+	errOvertaken = errors.New("the file changed again while it was being loaded")
+)
 
 func (s *Server) followFile(first *File) {
 	s.files.Follow(s.ctx, filewatch.Target{Seen: first.seen}, func(files *filewatch.Snapshot) bool {
-		// A failure has been logged, and the same content would only fail again.
-		_ = s.reload(files)
+		// Any other failure has been logged, and the same content would only fail again.
+		for errors.Is(s.reload(files), errOvertaken) {
+			files = new(filewatch.Snapshot)
+		}
 		return true
 	})
 }
@@ -33,7 +40,7 @@ func (s *Server) reload(files *filewatch.Snapshot) error {
 	old := s.current.Load()
 	next, err := s.prepare(old, files)
 	switch {
-	case errors.Is(err, errClosed):
+	case errors.Is(err, errClosed), errors.Is(err, errOvertaken):
 		return err
 	case err != nil:
 		s.reloadFailures.Inc()
@@ -103,6 +110,17 @@ func (s *Server) awaitHandover(old, next *generation) error {
 	for _, feed := range next.feeds {
 		defer feed.Wake(changed)()
 	}
+	// The next edit may withdraw a grant, and must not wait for this one.
+	var following sync.WaitGroup
+	defer following.Wait()
+	ctx, cancel := context.WithCancel(s.ctx)
+	defer cancel()
+	following.Go(func() {
+		s.files.Follow(ctx, filewatch.Target{Seen: next.file.seen}, func(*filewatch.Snapshot) bool {
+			cancel()
+			return true
+		})
+	})
 	for limit := time.After(handoverPatience); ; {
 		if next.losses(old) == nil {
 			return nil
@@ -111,8 +129,11 @@ func (s *Server) awaitHandover(old, next *generation) error {
 		case <-changed:
 		case <-limit:
 			return next.losses(old)
-		case <-s.ctx.Done():
-			return errClosed
+		case <-ctx.Done():
+			if s.ctx.Err() != nil {
+				return errClosed
+			}
+			return errOvertaken
 		}
 	}
 }

@@ -7,15 +7,18 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/kinds"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/tokenserver/access"
 	"github.com/sendling/sendling/internal/tokenserver/discovery"
 	"github.com/sendling/sendling/internal/tokenserver/endpoint"
+	"github.com/sendling/sendling/internal/tokenserver/spool"
 )
 
 // Options are what a server needs of its program. All are required.
@@ -31,6 +34,7 @@ type Server struct {
 	stats stats.Store
 	files *filewatch.Watcher
 	pool  *source.Pool
+	audit *spool.Writer
 	door  *access.Door
 	sds   *discovery.Service
 
@@ -60,7 +64,14 @@ func newServer(opts Options) *Server {
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.pool = source.NewPool(source.Options{Log: opts.Log, Stats: s.stats.Root(), Files: s.files, Drivers: kinds.Drivers()})
-	s.door = access.NewDoor(opts.Audit, s.scope())
+	lost, warnings := s.scope().Counter("audit_failures"), new(logging.Throttle)
+	s.audit = spool.New(opts.Audit, func(err error) {
+		if lost.Inc(); warnings.Allow(time.Minute) {
+			opts.Log.Error("audit lines are being lost", "error", err.Error())
+		}
+	})
+	// Anyone can cause a refusal, and must not be able to push grants out of the log by that.
+	s.door = access.NewDoor(s.audit, s.audit.Lesser(), s.scope())
 	s.reloads, s.reloadFailures, s.stale = s.scope().Counter("reloads"), s.scope().Counter("reload_failures"), s.scope().Gauge("config_stale")
 	return s
 }
@@ -130,5 +141,6 @@ func (s *Server) Close() {
 		}
 		s.pool.Close()
 		s.files.Close()
+		s.audit.Close()
 	})
 }

@@ -36,10 +36,14 @@ func (c *Caller) Refuse(v Verdict, reason string) {
 	c.record(c.id, false, slog.String("secret", clip(v.canonical)), slog.String("reason", reason))
 }
 
+func (c *Caller) recordBadCredential(id identity.Identity, err error) {
+	c.record(id, false, slog.String("reason", clip(err.Error())))
+}
+
 func (c *Caller) record(id identity.Identity, granted bool, details ...slog.Attr) {
-	decision, count := "refused", c.door.refused
+	decision, count, audit := "refused", c.door.refused, c.door.refusals
 	if granted {
-		decision, count = "granted", c.door.granted
+		decision, count, audit = "granted", c.door.granted, c.door.grants
 	}
 	count.Inc()
 	line := slog.NewRecord(time.Now().UTC(), slog.LevelInfo, decision, 0)
@@ -48,9 +52,8 @@ func (c *Caller) record(id identity.Identity, granted bool, details ...slog.Attr
 	if c.shown.Remote != "" {
 		line.AddAttrs(slog.String("remote", c.shown.Remote))
 	}
-	if c.door.audit.Handle(context.Background(), line) != nil {
-		c.door.auditFailures.Inc()
-	}
+	// The writer reports what it loses.
+	_ = audit.Handle(context.Background(), line)
 }
 
 // clip bounds text that a caller had a hand in.

@@ -3,7 +3,6 @@ package access
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"time"
 
 	"github.com/sendling/sendling/internal/source"
@@ -44,22 +43,42 @@ func (c *Caller) Leave() {
 // [identity.ErrUnavailable], the caller is who it was before, if anyone, and may be told of what
 // it has lost but must be given nothing on a new policy's word.
 func (c *Caller) Verify(ctx context.Context) error {
-	c.policy = c.door.policy.Load()
-	if bundle := c.clientCA(); bundle != nil {
-		c.trusted, _ = bundle.Load()
+	for {
+		c.policy = c.door.policy.Load()
+		if bundle := c.clientCA(); bundle != nil {
+			c.trusted, _ = bundle.Load()
+		}
+		id, err := c.policy.Verifier.Verify(ctx, c.shown, c.id)
+		unavailable := errors.Is(err, identity.ErrUnavailable)
+		if err == nil {
+			c.id = id
+		} else if !unavailable {
+			c.id = identity.Identity{}
+		}
+		// That may have taken long enough for a grant to be withdrawn.
+		if c.IsSuperseded() && !unavailable {
+			continue
+		}
+		c.grants = c.policy.Grants.To(&c.id)
+		if err != nil {
+			c.recordBadCredential(id, err)
+		}
+		return err
 	}
-	id, err := c.policy.Verifier.Verify(ctx, c.shown)
-	switch {
-	case err == nil:
-		c.id = id
-	case !errors.Is(err, identity.ErrUnavailable):
-		c.id = identity.Identity{}
+}
+
+// Review returns a function, for any goroutine, that asks afresh whether the caller's
+// credentials are good. It gives an error only on a word against them.
+func (c *Caller) Review() func(context.Context) error {
+	verifier := c.policy.Verifier
+	return func(ctx context.Context) error {
+		id, err := verifier.Verify(ctx, c.shown, identity.Identity{})
+		if err == nil || errors.Is(err, identity.ErrUnavailable) {
+			return nil
+		}
+		c.recordBadCredential(id, err)
+		return err
 	}
-	c.grants = c.policy.Grants.To(&c.id)
-	if err != nil {
-		c.record(id, false, slog.String("reason", clip(err.Error())))
-	}
-	return err
 }
 
 // Identity returns what has been verified.
@@ -67,6 +86,9 @@ func (c *Caller) Identity() identity.Identity { return c.id }
 
 // Superseded is closed when the caller has to be verified under a new policy.
 func (c *Caller) Superseded() <-chan struct{} { return c.policy.superseded }
+
+// IsSuperseded reports whether Superseded is closed, or is about to be.
+func (c *Caller) IsSuperseded() bool { return c.policy != c.door.policy.Load() }
 
 // WakeOnTrustChange signals wake, which must have a buffer, when the CA bundle that vouches for the caller changes.
 func (c *Caller) WakeOnTrustChange(wake chan<- struct{}) (stop func()) {
@@ -112,5 +134,5 @@ func (c *Caller) Open(v Verdict) (entry *catalog.Entry, release func(), err erro
 	if !v.Granted {
 		return nil, nil, errors.New("the secret is not granted")
 	}
-	return c.policy.Catalog.Open(v.name)
+	return c.policy.Catalog.Open(v.name, v.grant)
 }

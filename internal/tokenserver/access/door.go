@@ -31,20 +31,22 @@ type Policy struct {
 // Door applies the current policy. It is safe for concurrent use.
 type Door struct {
 	policy atomic.Pointer[Policy]
-	audit  slog.Handler
+	// grants and refusals take the audit lines.
+	grants, refusals slog.Handler
+	// bearers counts the callers whose tokens are being verified.
+	bearers atomic.Int64
 
 	// strangers are the callers who came in without any grant.
-	callers, strangers                        *stats.Gauge
-	granted, refused, overflow, auditFailures *stats.Counter
+	callers, strangers         *stats.Gauge
+	granted, refused, overflow *stats.Counter
 }
 
 // NewDoor returns a door that needs a policy before its first caller.
-func NewDoor(audit io.Writer, scope stats.Scope) *Door {
+func NewDoor(grants, refusals io.Writer, scope stats.Scope) *Door {
 	return &Door{
-		audit:   newAuditHandler(audit),
+		grants: newAuditHandler(grants), refusals: newAuditHandler(refusals),
 		callers: scope.Gauge("streams_active"), strangers: scope.Gauge("streams_without_grant"),
 		granted: scope.Counter("granted"), refused: scope.Counter("refused"), overflow: scope.Counter("streams_overflow"),
-		auditFailures: scope.Counter("audit_failures"),
 	}
 }
 
@@ -61,19 +63,22 @@ func (d *Door) Enforce(next *Policy) {
 func (d *Door) Admit(ctx context.Context, shown identity.Evidence) (*Caller, error) {
 	c := &Caller{door: d, shown: shown}
 	limit := d.policy.Load().MaxCallers
-	if d.callers.Add(1) > limit {
-		return nil, c.turnAway()
+	// A place is taken only afterwards, so that an issuer's outage does not keep others out.
+	if shown.Bearer != "" {
+		defer d.bearers.Add(-1)
+		if d.bearers.Add(1) > limit {
+			d.overflow.Inc()
+			return nil, ErrBusy
+		}
 	}
 	err := c.Verify(ctx)
 	// Whoever can merely connect must not crowd out those who have a grant.
-	if c.stranger = len(c.grants) == 0; c.stranger && d.strangers.Add(1) > (limit+3)/4 {
-		return nil, c.turnAway()
+	c.stranger = len(c.grants) == 0
+	tooManyStrangers := c.stranger && d.strangers.Add(1) > (limit+3)/4
+	if d.callers.Add(1) > limit || tooManyStrangers {
+		d.overflow.Inc()
+		c.Leave()
+		return nil, ErrBusy
 	}
 	return c, err
-}
-
-func (c *Caller) turnAway() error {
-	c.door.overflow.Inc()
-	c.Leave()
-	return ErrBusy
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/source/kubernetes"
 )
 
-// maxObjects bounds the watches that callers can start under a grant with a wildcard.
+// maxObjects bounds the watches that callers can start under each grant with a wildcard.
 const maxObjects = 4096
 
 // Objects says where Kubernetes objects come from.
@@ -32,18 +32,20 @@ type Catalog struct {
 	mu sync.Mutex
 	// watched is by the name as it was asked for. The pool shares one watch among an object's spellings.
 	watched map[string]*watch
+	// started counts the watches by the grant that started them.
+	started map[int]int
 	closed  bool
 }
 
 type watch struct {
-	entry    *Entry
-	resource *compile.Resource
-	users    int
+	entry        *Entry
+	resource     *compile.Resource
+	grant, users int
 }
 
 // New returns the catalog of a set.
 func New(env compile.Env, set *source.Set, objects Objects) *Catalog {
-	c := &Catalog{env: env, set: set, named: make(map[string]*Entry), objects: objects, watched: make(map[string]*watch)}
+	c := &Catalog{env: env, set: set, named: make(map[string]*Entry), objects: objects, watched: make(map[string]*watch), started: make(map[int]int)}
 	for _, name := range set.Names() {
 		c.named[name] = &Entry{Feed: set.Lookup(name), name: name}
 	}
@@ -58,8 +60,8 @@ func (c *Catalog) Canonical(name string) (canonical string, isObject bool) {
 	return name, false
 }
 
-// Open returns a secret that has been granted, and keeps it fresh until release is called.
-func (c *Catalog) Open(name string) (entry *Entry, release func(), err error) {
+// Open returns a secret that the grant at a position covers, and keeps it fresh until release is called.
+func (c *Catalog) Open(name string, grant int) (entry *Entry, release func(), err error) {
 	if entry := c.named[name]; entry != nil {
 		return entry, func() {}, nil
 	}
@@ -67,10 +69,11 @@ func (c *Catalog) Open(name string) (entry *Entry, release func(), err error) {
 	defer c.mu.Unlock()
 	w := c.watched[name]
 	if w == nil {
-		if w, err = c.startWatch(name); err != nil {
+		if w, err = c.startWatch(name, grant); err != nil {
 			return nil, nil, err
 		}
 		c.watched[name] = w
+		c.started[grant]++
 	}
 	w.users++
 	return w.entry, func() {
@@ -78,17 +81,18 @@ func (c *Catalog) Open(name string) (entry *Entry, release func(), err error) {
 		defer c.mu.Unlock()
 		if w.users--; w.users == 0 {
 			delete(c.watched, name)
+			c.started[w.grant]--
 			w.resource.Release()
 		}
 	}, nil
 }
 
-func (c *Catalog) startWatch(name string) (*watch, error) {
+func (c *Catalog) startWatch(name string, grant int) (*watch, error) {
 	switch {
 	case c.closed:
 		return nil, errors.New("the configuration has been replaced")
-	case len(c.watched) >= maxObjects:
-		return nil, fmt.Errorf("%d Kubernetes objects are being watched already", maxObjects)
+	case c.started[grant] >= maxObjects:
+		return nil, fmt.Errorf("%d Kubernetes objects are being watched under its grant already", maxObjects)
 	}
 	canonical, _ := c.Canonical(name)
 	resource := compile.NewResource(c.env, "")
@@ -105,7 +109,7 @@ func (c *Catalog) startWatch(name string) (*watch, error) {
 		resource.Release()
 		return nil, err
 	}
-	return &watch{entry: &Entry{Feed: feed, name: name}, resource: resource}, nil
+	return &watch{entry: &Entry{Feed: feed, name: name}, resource: resource, grant: grant}, nil
 }
 
 // Close must come before the set's release. Watches last until their users let go, so that

@@ -63,6 +63,8 @@ func (c *connection) hangUp() {
 type visit struct {
 	caller *access.Caller
 	conn   *connection
+	// bearer is true if the caller sent a token.
+	bearer bool
 }
 
 // admit returns both a visit and an error for a caller whose credential is bad, and who is to be
@@ -76,7 +78,7 @@ func (s *Service) admit(ctx context.Context) (*visit, error) {
 	if caller == nil {
 		return nil, status.Error(codes.ResourceExhausted, err.Error())
 	}
-	v := &visit{caller, conn}
+	v := &visit{caller, conn, shown.Bearer != ""}
 	if err == nil {
 		conn.trusted.Store(true)
 		return v, nil

@@ -38,7 +38,8 @@ type Service struct {
 	log      *slog.Logger
 	empties  empties
 	stopping <-chan struct{}
-	readers  sync.WaitGroup
+	// helpers are the goroutines that streams start.
+	helpers sync.WaitGroup
 
 	pushes, emptied, rejections *stats.Counter
 	rejectionLog                logging.Throttle
@@ -54,7 +55,7 @@ func NewService(door *access.Door, log *slog.Logger, scope stats.Scope, stopping
 }
 
 // Wait returns when nothing of the service runs. Its servers must have stopped.
-func (s *Service) Wait() { s.readers.Wait() }
+func (s *Service) Wait() { s.helpers.Wait() }
 
 // NewServer returns the server of one endpoint. secured is nil unless that has TLS.
 func (s *Service) NewServer(at endpoint.Endpoint, secured *tls.Config) *grpc.Server {
@@ -110,9 +111,7 @@ func (s *Service) FetchSecrets(ctx context.Context, req *discoveryv3.DiscoveryRe
 	if _, err := (worldWire{}).subscribe(all, req); err != nil {
 		return nil, err
 	}
-	if err := all.authorise(true); err != nil {
-		return nil, err
-	}
+	all.authorise(true)
 	if err := s.awaitSources(ctx, v, all); err != nil {
 		return nil, err
 	}
@@ -126,7 +125,7 @@ func (s *Service) FetchSecrets(ctx context.Context, req *discoveryv3.DiscoveryRe
 }
 
 func (s *Service) awaitSources(ctx context.Context, v *visit, all *subscriptions) error {
-	for limit := time.After(access.Patience); all.pending() && limit != nil; {
+	for limit := time.After(access.Patience); v.caller.IsSuperseded() || all.any((*subscription).pending) && limit != nil; {
 		select {
 		case <-all.changed:
 		case <-limit:
@@ -135,9 +134,7 @@ func (s *Service) awaitSources(ctx context.Context, v *visit, all *subscriptions
 			if err := v.caller.Verify(ctx); err != nil {
 				return v.explain(err)
 			}
-			if err := all.authorise(true); err != nil {
-				return err
-			}
+			all.authorise(true)
 		case <-ctx.Done():
 			return status.FromContextError(ctx.Err()).Err()
 		case <-s.stopping:

@@ -17,12 +17,15 @@ import (
 const (
 	// lateAnswer is the delay after which a client is taken to have started a time to live too late.
 	lateAnswer = 500 * time.Millisecond
-	// reviewInterval is how soon a stream ends after Kubernetes has revoked its token, as it does with a Pod's.
+	// answerPatience is how long a new value waits for the answer to the last response.
+	answerPatience = time.Second
+	// reopenInterval spaces the tries to watch an object for which there was no room.
+	reopenInterval = 5 * time.Second
+	// reviewInterval is how soon a stream ends after its bearer token is revoked, as a deleted Pod's is.
 	reviewInterval = 5 * time.Minute
 	// farewellPatience is how long a caller with a bad credential has to say what it holds.
 	farewellPatience    = time.Second
 	rejectionLogSpacing = time.Second
-	maxLoggedText       = 512
 )
 
 var errStopping = status.Error(codes.Unavailable, "the token server is stopping")
@@ -40,11 +43,11 @@ type stream[Request request] struct {
 	started, withTTL bool
 	responses        uint64
 	// awaited is the nonce of the last response, until the client has answered it. New values wait
-	// for that, so that a slow client gets the latest rather than a backlog.
+	// a moment for that, so that a slow client gets the latest rather than a backlog.
 	awaited string
 	sentAt  time.Time
-	// timed lists the names that were last sent with a time to live, unless that was a correction.
-	timed []string
+	// lastSent names the secrets of the last response.
+	lastSent []string
 }
 
 func serveStream[Request request](ctx context.Context, service *Service, w wire[Request], aggregated bool) error {
@@ -58,7 +61,7 @@ func serveStream[Request request](ctx context.Context, service *Service, w wire[
 		requests: make(chan Request), broken: make(chan error, 1),
 	}
 	defer s.all.close()
-	service.readers.Go(func() { s.read(ctx) })
+	service.helpers.Go(func() { s.read(ctx) })
 	if refusal != nil {
 		return s.turnAway(refusal)
 	}
@@ -114,7 +117,8 @@ func (s *stream[Request]) run(ctx context.Context) error {
 		return err
 	}
 	var reviews <-chan time.Time
-	if s.caller.Identity().ServiceAccount != "" {
+	revoked := make(chan error, 1)
+	if s.bearer {
 		reviews = time.Tick(reviewInterval)
 	}
 	alarm := time.NewTimer(0)
@@ -126,12 +130,15 @@ func (s *stream[Request]) run(ctx context.Context) error {
 			err = s.take(req)
 		case <-s.all.changed:
 		case <-alarm.C:
+			s.all.authorise(false)
 		case <-s.caller.Superseded():
 			err = judge(s.reconsider)
 		case <-trustChanged:
 			err = judge(s.recheck)
 		case <-reviews:
-			err = judge(s.recheck)
+			s.review(ctx, revoked)
+		case refusal := <-revoked:
+			err = s.explain(refusal)
 		case err = <-s.broken:
 		case <-ctx.Done():
 			err = status.FromContextError(ctx.Err()).Err()
@@ -145,12 +152,37 @@ func (s *stream[Request]) run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if next := earlier(s.all.nextExpiry(now), s.caller.Identity().Expires); next.IsZero() {
+		if next := s.nextAlarm(now); next.IsZero() {
 			alarm.Stop()
 		} else {
 			alarm.Reset(time.Until(next))
 		}
 	}
+}
+
+// nextAlarm returns when there is next something to do unprompted, or the zero time.
+func (s *stream[Request]) nextAlarm(after time.Time) time.Time {
+	next := earlier(s.all.nextExpiry(after), s.caller.Identity().Expires)
+	if end := s.sentAt.Add(answerPatience); s.awaited != "" && end.After(after) {
+		next = earlier(next, end)
+	}
+	if s.all.any((*subscription).unopened) {
+		next = earlier(next, after.Add(reopenInterval))
+	}
+	return next
+}
+
+// review asks about the bearer token on the side, since pushes must not wait for its issuer.
+func (s *stream[Request]) review(ctx context.Context, revoked chan<- error) {
+	ask := s.caller.Review()
+	s.helpers.Go(func() {
+		if refusal := ask(ctx); refusal != nil {
+			select {
+			case revoked <- refusal:
+			default:
+			}
+		}
+	})
 }
 
 func (s *stream[Request]) take(req Request) error {
@@ -163,24 +195,24 @@ func (s *stream[Request]) take(req Request) error {
 	if err := checkType(req.GetTypeUrl()); err != nil {
 		return err
 	}
-	if detail := req.GetErrorDetail(); detail != nil {
+	if req.GetErrorDetail() != nil {
 		s.rejections.Inc()
 		if s.rejectionLog.Allow(rejectionLogSpacing) {
-			s.log.Warn("a client rejected a secret", "caller", s.caller.Identity(), "error", s.all.scrub(detail.GetMessage()))
+			// The client's words are left out, since they may quote anything that it was ever sent.
+			s.log.Warn("a client rejected a secret; its own log says why", "caller", s.caller.Identity(), "last_sent", s.lastSent)
 		}
 	}
 	if s.awaited != "" && req.GetResponseNonce() == s.awaited {
 		s.awaited = ""
-		if req.GetErrorDetail() != nil || time.Since(s.sentAt) < lateAnswer {
-			s.timed = nil
-		}
+		s.all.acknowledge(s.withTTL && req.GetErrorDetail() == nil)
 	}
 	asks, err := s.wire.subscribe(s.all, req)
 	if err != nil || !asks {
 		return err
 	}
 	s.awaited = ""
-	return s.all.authorise(false)
+	s.all.authorise(false)
+	return nil
 }
 
 // reconsider applies a new policy.
@@ -189,20 +221,18 @@ func (s *stream[Request]) reconsider(ctx context.Context) error {
 		return s.lapse()
 	}
 	refusal := s.caller.Verify(ctx)
-	err := s.all.authorise(true)
+	s.all.authorise(true)
 	if refusal != nil {
-		err = s.explain(refusal)
-	}
-	if err != nil {
 		_ = s.withdraw()
+		return s.explain(refusal)
 	}
-	return err
+	return nil
 }
 
-// recheck ends a stream whose credential has stopped being good. The client keeps its secrets,
+// recheck ends a stream whose certificate has stopped being good. The client keeps its secrets,
 // since it may have a better credential by now. If not, it is told when it comes back.
 func (s *stream[Request]) recheck(ctx context.Context) error {
-	if s.superseded() {
+	if s.caller.IsSuperseded() {
 		return nil
 	}
 	before := s.caller.Superseded()
@@ -210,50 +240,28 @@ func (s *stream[Request]) recheck(ctx context.Context) error {
 	if refusal != nil && (!errors.Is(refusal, identity.ErrUnavailable) || before != s.caller.Superseded()) {
 		return s.explain(refusal)
 	}
-	return s.all.authorise(true)
-}
-
-func (s *stream[Request]) superseded() bool { return isClosed(s.caller.Superseded()) }
-
-func isClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
+	s.all.authorise(true)
+	return nil
 }
 
 func (s *stream[Request]) push() error {
-	switch {
-	case isClosed(s.stopping):
+	select {
+	case <-s.stopping:
 		return errStopping
+	default:
+	}
+	switch {
 	case s.expired():
 		return s.lapse()
-	case s.superseded():
+	case s.caller.IsSuperseded():
 		// Nothing is sent on the word of an old policy.
 		return nil
 	}
-	ready := s.awaited == ""
+	ready := s.awaited == "" || time.Since(s.sentAt) >= answerPatience
 	if err := s.withdraw(); err != nil || !ready {
 		return err
 	}
-	// A client that was slow to read a time to live has made it longer, and so gets it once more.
-	corrected := make(map[string]bool, len(s.timed))
-	for _, name := range s.timed {
-		if sub := s.all.byName[name]; sub != nil && sub.entry != nil {
-			if value, _ := sub.entry.Load(); value == sub.sent {
-				sub.sent, corrected[name] = nil, true
-			}
-		}
-	}
-	s.timed = nil
 	updates := s.all.values()
-	for _, u := range updates {
-		if s.withTTL && !u.expires.IsZero() && !corrected[u.name] {
-			s.timed = append(s.timed, u.name)
-		}
-	}
 	s.pushes.Add(uint64(len(updates)))
 	return s.respond(updates, s.all.refusals())
 }
@@ -276,6 +284,10 @@ func (s *stream[Request]) respond(updates []update, refused []string) error {
 	sent, err := s.wire.send(s.all, response{nonce: nonce, updates: updates, refused: refused, withTTL: s.withTTL})
 	if sent {
 		s.responses, s.awaited, s.sentAt = s.responses+1, nonce, now
+		s.lastSent = s.lastSent[:0]
+		for _, u := range updates {
+			s.lastSent = append(s.lastSent, u.name)
+		}
 	}
 	return err
 }

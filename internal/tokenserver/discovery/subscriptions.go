@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/tokenserver/access"
 	"github.com/sendling/sendling/internal/tokenserver/catalog"
@@ -31,13 +30,17 @@ type subscriptions struct {
 type subscription struct {
 	// verdict is nil until the name has been judged.
 	verdict *access.Verdict
-	// entry is nil unless the name is granted.
+	// entry is nil unless the name is granted, and could be opened.
 	entry   *catalog.Entry
 	release func()
 
 	held holding
 	// sent is the last value that was sent, or nil if the next one must be, whatever it is.
 	sent *source.Value
+	// timed is when the first time to live that the client has not answered was sent.
+	timed time.Time
+	// correcting is true if sent is to go once more, with a new time to live.
+	correcting bool
 	// answered is true once the client has been told anything of this name.
 	answered bool
 }
@@ -86,22 +89,26 @@ func (all *subscriptions) close() {
 func (all *subscriptions) names() []string { return slices.Sorted(maps.Keys(all.byName)) }
 
 // authorise judges every name, or just the new ones, and records each verdict that is news.
-func (all *subscriptions) authorise(every bool) error {
-	var failure error
+// It tries again to open what it could not before.
+func (all *subscriptions) authorise(every bool) {
 	for _, name := range all.names() {
 		sub := all.byName[name]
-		if sub.verdict != nil && !every {
+		if sub.verdict != nil && !every && !sub.unopened() {
 			continue
 		}
 		verdict := all.caller.Judge(name)
 		if sub.verdict == nil || sub.verdict.Granted != verdict.Granted {
 			all.caller.Record(verdict)
 		}
-		if err := all.follow(sub, verdict); err != nil {
-			failure = status.Errorf(codes.Unavailable, "%q cannot be served at the moment: %v", name, err)
+		failedBefore := sub.unopened()
+		if err := all.follow(sub, verdict); err != nil && !failedBefore && !all.caller.IsSuperseded() {
+			all.caller.Refuse(verdict, err.Error())
 		}
 	}
-	return failure
+}
+
+func (sub *subscription) unopened() bool {
+	return sub.verdict != nil && sub.verdict.Granted && sub.entry == nil
 }
 
 func (all *subscriptions) follow(sub *subscription, verdict access.Verdict) error {
@@ -128,17 +135,31 @@ func (all *subscriptions) values() (updates []update) {
 			continue
 		}
 		edition := sub.entry.Edition()
-		if edition == nil || edition.Value == sub.sent {
+		if edition == nil || edition.Value == sub.sent && !sub.correcting {
 			continue
 		}
+		isCorrection := edition.Value == sub.sent
+		sub.correcting = false
 		sub.sent, sub.answered, sub.held = edition.Value, true, holding{sub.entry.Kind(), edition.Expires()}
 		u := update{name: name, version: sub.held.version(edition.ID), packed: edition.Packed}
 		if sub.held.kind == source.Text {
 			u.expires = sub.held.expires
 		}
+		if !u.expires.IsZero() && !isCorrection && sub.timed.IsZero() {
+			sub.timed = time.Now()
+		}
 		updates = append(updates, u)
 	}
 	return updates
+}
+
+// acknowledge takes the answer to all that was sent. A client that was slow to read a time to
+// live has made it longer, and so gets it once more if it kept one.
+func (all *subscriptions) acknowledge(keptTTL bool) {
+	for _, sub := range all.byName {
+		sub.correcting = keptTTL && !sub.timed.IsZero() && time.Since(sub.timed) >= lateAnswer
+		sub.timed = time.Time{}
+	}
 }
 
 // holdsOtherKind is true if the name has changed its meaning while the client was away.
@@ -151,7 +172,7 @@ func (all *subscriptions) withdrawals(kinds ...source.Kind) (updates []update) {
 	for name, sub := range all.byName {
 		if slices.Contains(kinds, sub.held.kind) && sub.mustGiveUp() {
 			updates = append(updates, update{name: name, version: emptyVersion, packed: all.empties.of(sub.held.kind, name)})
-			sub.held, sub.sent, sub.answered = holding{}, nil, true
+			sub.held, sub.sent, sub.answered, sub.timed = holding{}, nil, true, time.Time{}
 		}
 	}
 	slices.SortFunc(updates, func(a, b update) int { return strings.Compare(a.name, b.name) })
@@ -203,25 +224,13 @@ func (all *subscriptions) refusals() (names []string) {
 }
 
 // pending reports whether a granted secret's source has yet to answer.
-func (all *subscriptions) pending() bool {
+func (sub *subscription) pending() bool { return sub.entry != nil && sub.entry.Status().Pending }
+
+func (all *subscriptions) any(holds func(*subscription) bool) bool {
 	for _, sub := range all.byName {
-		if sub.entry != nil && sub.entry.Status().Pending {
+		if holds(sub) {
 			return true
 		}
 	}
 	return false
-}
-
-// scrub makes a client's complaint fit for the log. It may quote what the client was sent.
-func (all *subscriptions) scrub(complaint string) string {
-	for _, sub := range all.byName {
-		if sub.sent != nil && sub.sent.Text() != "" {
-			complaint = strings.ReplaceAll(complaint, sub.sent.Text(), message.Redacted)
-		}
-	}
-	// Whatever looks like the start of a dump is cut off.
-	for _, dump := range []string{"\n", "{", "-----BEGIN", "inline_bytes"} {
-		complaint, _, _ = strings.Cut(complaint, dump)
-	}
-	return complaint[:min(len(complaint), maxLoggedText)]
 }

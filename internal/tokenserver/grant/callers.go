@@ -46,7 +46,7 @@ func compileCallers(s compile.Scope, cfg *sdsv1.Callers, known Known) (all []con
 }
 
 func compileSPIFFE(s compile.Scope, text string, known Known) condition {
-	if !strings.HasPrefix(text, "spiffe://") {
+	if !strings.HasPrefix(text, "spiffe://") || strings.HasSuffix(text, "/") {
 		s.Fail("this is not a SPIFFE ID", "write it as in spiffe://prod/ns/pay/sa/*")
 	} else if len(known.Verifier.ClientCAs) == 0 {
 		s.Warn("it matches nobody, since no listener has tls.client_ca")
@@ -56,7 +56,7 @@ func compileSPIFFE(s compile.Scope, text string, known Known) condition {
 }
 
 func compileServiceAccount(s compile.Scope, text string, known Known) condition {
-	if strings.Count(text, "/") != 1 {
+	if parts := strings.Split(text, "/"); len(parts) != 2 || slices.Contains(parts, "") {
 		s.Fail("this is not NAMESPACE/NAME", "write it as in pay/api or pay/*")
 	}
 	if known.Verifier.Review == nil {

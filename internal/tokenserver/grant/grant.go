@@ -39,7 +39,7 @@ func Compile(s compile.Scope, cfgs []*sdsv1.Grant, known Known) (list List) {
 		s := s.Index(i)
 		g := &grant{position: i, callers: compileCallers(s.Field("to"), cfg.GetTo(), known), secrets: make(map[string]bool)}
 		if len(cfg.GetSecrets()) == 0 {
-			s.Field("secrets").Fail("it grants nothing", "list the secrets' names, or remove the grant")
+			s.Field("secrets").Warn("it grants nothing")
 		}
 		for j, name := range cfg.GetSecrets() {
 			g.add(s.Field("secrets").Index(j), name, known)
@@ -58,6 +58,8 @@ func (g *grant) add(s compile.Scope, name string, known Known) {
 	}
 	isObject := strings.HasPrefix(name, "kubernetes://") || strings.HasPrefix(name, "configmap://")
 	switch {
+	case slices.Contains(known.Secrets, name):
+		// Its name may look like an object's, which is another secret.
 	case isObject && known.Namespace != "":
 		g.addObjects(s, name, known.Namespace)
 	case found || name == "":
@@ -77,7 +79,7 @@ func (g *grant) addObjects(s compile.Scope, name, namespace string) {
 		s.Fail("no Kubernetes object has such a name", "write kubernetes://[NAMESPACE/]NAME[-cacert] or configmap://NAMESPACE/NAME")
 		return
 	}
-	if sample.ConfigMap {
+	if sample.ConfigMap && !strings.HasSuffix(sample.Object, "-cacert") {
 		name = strings.TrimSuffix(name, "-cacert")
 	} else if sample.Namespace == "" {
 		name = strings.Replace(name, "://", "://"+namespace+"/", 1)

@@ -41,6 +41,10 @@ type Identity struct {
 	ServiceAccount string
 	// Expires is when the first of the credentials ends. The zero time is never.
 	Expires time.Time
+
+	// bearerRules accepted the bearer token, until bearerExpires. They are zero if none did.
+	bearerRules   int
+	bearerExpires time.Time
 }
 
 func (id *Identity) endBy(end time.Time) {

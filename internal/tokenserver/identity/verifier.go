@@ -4,12 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/golang-jwt/jwt/v5"
 
 	"github.com/sendling/sendling/internal/oidc"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 )
+
+// bearerPatience bounds the wait for an issuer or the API server, behind other callers too.
+const bearerPatience = 10 * time.Second
 
 // Verifier judges evidence by one configuration. It is safe for concurrent use.
 type Verifier struct {
@@ -18,26 +22,37 @@ type Verifier struct {
 	Providers map[string]*Provider
 	// Review returns the NAMESPACE/NAME of a token's service account. It is nil if no tokens are reviewed.
 	Review func(ctx context.Context, token string) (string, error)
+	// BearerRules is the same in successive verifiers that judge bearer tokens alike. It is never zero.
+	BearerRules int
 }
 
 // Verify fails if any credential that it has the means to judge is bad, and ignores the others.
-// Its errors quote no token.
-func (v *Verifier) Verify(ctx context.Context, shown Evidence) (Identity, error) {
+// It asks nobody about a bearer token that the same rules accepted before. Its errors quote no token.
+func (v *Verifier) Verify(ctx context.Context, shown Evidence, before Identity) (Identity, error) {
 	id := Identity{Process: shown.Process}
 	if ca := v.ClientCAs[shown.Listener]; ca != nil && len(shown.Chain) > 0 {
 		if err := ca.verify(shown.Chain, &id); err != nil {
 			return id, &CertificateError{err}
 		}
 	}
-	if shown.Bearer != "" && (len(v.Providers) > 0 || v.Review != nil) {
-		if err := v.verifyBearer(ctx, shown.Bearer, &id); err != nil {
+	if shown.Bearer == "" || len(v.Providers) == 0 && v.Review == nil {
+		return id, nil
+	}
+	if before.bearerRules != v.BearerRules {
+		before = Identity{}
+		if err := v.verifyBearer(ctx, shown.Bearer, &before); err != nil {
 			return id, fmt.Errorf("bearer token: %w", err)
 		}
+		before.bearerExpires = before.Expires
 	}
+	id.Claims, id.ServiceAccount, id.bearerRules, id.bearerExpires = before.Claims, before.ServiceAccount, v.BearerRules, before.bearerExpires
+	id.endBy(id.bearerExpires)
 	return id, nil
 }
 
 func (v *Verifier) verifyBearer(ctx context.Context, token string, id *Identity) error {
+	ctx, cancel := context.WithTimeout(ctx, bearerPatience)
+	defer cancel()
 	var refusals []error
 	for name, provider := range v.Providers {
 		claims, err := provider.verifier.Verify(ctx, token)

@@ -144,23 +144,29 @@ func (h handler) find(r *http.Request, name string, audiences []string) (*source
 		return nil, &refusal{http.StatusServiceUnavailable, err.Error()}
 	}
 	defer caller.Leave()
+	waiting, cancel := context.WithTimeout(r.Context(), access.Patience)
+	defer cancel()
+	for ; err == nil; err = caller.Verify(r.Context()) {
+		verdict := caller.Judge(name)
+		if !verdict.Granted {
+			caller.Record(verdict)
+			return nil, notFound
+		}
+		token, refused := obtain(waiting, caller, verdict, audiences)
+		switch {
+		case caller.IsSuperseded():
+			continue
+		case refused != nil:
+			caller.Refuse(verdict, refused.text)
+		default:
+			caller.Record(verdict)
+		}
+		return token, refused
+	}
 	if errors.Is(err, identity.ErrUnavailable) {
 		return nil, &refusal{http.StatusServiceUnavailable, identity.ErrUnavailable.Error()}
-	} else if err != nil {
-		return nil, &refusal{http.StatusUnauthorized, "the credential is not accepted; the token server's audit log says why"}
 	}
-	verdict := caller.Judge(name)
-	if !verdict.Granted {
-		caller.Record(verdict)
-		return nil, notFound
-	}
-	token, refused := obtain(r.Context(), caller, verdict, audiences)
-	if refused != nil {
-		caller.Refuse(verdict, refused.text)
-	} else {
-		caller.Record(verdict)
-	}
-	return token, refused
+	return nil, &refusal{http.StatusUnauthorized, "the credential is not accepted; the token server's audit log says why"}
 }
 
 func obtain(ctx context.Context, caller *access.Caller, verdict access.Verdict, audiences []string) (*source.Value, *refusal) {
@@ -175,11 +181,10 @@ func obtain(ctx context.Context, caller *access.Caller, verdict access.Verdict, 
 	}
 	changed := make(chan struct{}, 1)
 	defer entry.Wake(changed)()
-	for limit := time.After(access.Patience); entry.Status().Pending; {
+	for entry.Status().Pending {
 		select {
 		case <-changed:
 			continue
-		case <-limit:
 		case <-caller.Superseded():
 		case <-ctx.Done():
 		}
