@@ -3,6 +3,7 @@ package secret
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -27,6 +28,13 @@ func ParseBundle(data []byte) ([]*x509.Certificate, []*x509.RevocationList, erro
 		report.Scope().Fail("it holds no certificate", "give the CA's CERTIFICATE blocks")
 	}
 	return certs, crls, firstProblem(report)
+}
+
+// DecodePEM returns every block of data, or why one could be lost.
+func DecodePEM(data []byte) ([]*pem.Block, error) {
+	report := compile.NewResource(compile.Env{}, "")
+	blocks := decodePEM(report.Scope(), data)
+	return blocks, firstProblem(report)
 }
 
 // InlineBytes returns a data source that holds data.

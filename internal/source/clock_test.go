@@ -11,6 +11,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/secret/renewal"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -36,6 +37,14 @@ func TestATokenEndsWhileTheMachineSleeps(t *testing.T) {
 	<-given.done
 	if _, held := handle.Load(); held {
 		t.Error("the store's token outlived its expiry")
+	}
+}
+
+func TestAFetchFallsDueWhileTheMachineSleeps(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	if renewal.NewDemand().Rest(ctx, sleptThrough(t), nil); ctx.Err() != nil {
+		t.Error("the fetcher went on resting")
 	}
 }
 

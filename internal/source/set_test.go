@@ -28,6 +28,7 @@ func TestFaultyDefinitionsSayWhereAndWhy(t *testing.T) {
 		"{a: {from: b}, b: {ca_bundle: {from: a}}}":                     "a -> b -> a",
 		"a: {file: x, refresh: 1m}":                                     `["a"].refresh: this kind of source is not fetched`,
 		"a: {url: {url: t}, refresh: 0s}":                               "at least 100ms",
+		"a: {file: ~/token}":                                            "write the whole path",
 		"a: {env: UNSET}":                                               "not set",
 		"a: {env: $TOKEN}":                                              "give the name alone",
 		"a: {file: \"-----BEGIN\\nx\"}":                                 "a file's content",

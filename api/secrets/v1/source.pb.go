@@ -434,7 +434,7 @@ type Source_File struct {
 }
 
 type Source_Env struct {
-	// Text: an environment variable.
+	// Text: an environment variable. It must be set, except within first_of or an optional source.
 	Env string `protobuf:"bytes,4,opt,name=env,proto3,oneof"`
 }
 
@@ -519,7 +519,7 @@ type Source_Certificate struct {
 }
 
 type Source_CaBundle struct {
-	// A CA bundle made of PEM text, or of the roots that came with a certificate from istio_ca.
+	// A CA bundle made of PEM text, or of the roots that came with a certificate.
 	CaBundle *Source `protobuf:"bytes,41,opt,name=ca_bundle,json=caBundle,proto3,oneof"`
 }
 
@@ -710,9 +710,9 @@ type Connection struct {
 	ServerName string `protobuf:"bytes,3,opt,name=server_name,json=serverName,proto3" json:"server_name,omitempty"`
 	// The default is 10 seconds.
 	Timeout *durationpb.Duration `protobuf:"bytes,4,opt,name=timeout,proto3" json:"timeout,omitempty"`
-	// Allows a secret to be sent to an http:// URL that is not a loopback address.
+	// Allows a secret to leave the machine without TLS that verifies the server.
 	AllowPlaintext bool `protobuf:"varint,5,opt,name=allow_plaintext,json=allowPlaintext,proto3" json:"allow_plaintext,omitempty"`
-	// In the proxy: send through this cluster, whose TLS then takes the place of the fields above.
+	// In the proxy: send through this cluster, whose TLS takes the place of the first three fields.
 	Cluster string `protobuf:"bytes,6,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// SO_MARK for its sockets and its DNS queries, by which firewall rules can leave them alone.
 	PacketMark    uint32 `protobuf:"varint,7,opt,name=packet_mark,json=packetMark,proto3" json:"packet_mark,omitempty"`

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 	"github.com/sendling/sendling/internal/source"
 )
@@ -90,12 +91,14 @@ func bundleIn(o *object) (*source.Value, error) {
 // revocationsIn returns a key's revocation lists alone, so that a certificate among them becomes no root.
 func revocationsIn(o *object, key string) (lists []byte, err error) {
 	text, _ := o.value(key)
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+	// Damage leaves no block.
+	blocks, _ := secret.DecodePEM(text)
+	for _, block := range blocks {
 		if block.Type == "X509 CRL" {
 			lists = append(lists, pem.EncodeToMemory(block)...)
 		}
 	}
-	if len(text) > 0 && (lists == nil || strings.Count(string(lists), "BEGIN X509 CRL") != strings.Count(string(text), "BEGIN X509 CRL")) {
+	if len(text) > 0 && lists == nil {
 		return nil, fmt.Errorf("%v: the key %s does not hold revocation lists in PEM", o, key)
 	}
 	return lists, nil

@@ -28,6 +28,9 @@ func planFile(c source.Context, path string) source.Plan {
 	case strings.ContainsAny(path, "\r\n\x00") || !tokentext.Expiry(path).IsZero():
 		c.Fail("it holds a file's content, not its name", "put the secret in a file, and give that file's path")
 		return source.Plan{}
+	case strings.HasPrefix(path, "~/"):
+		c.Fail("only a shell knows what ~ stands for", "write the whole path")
+		return source.Plan{}
 	}
 	path = c.File(path)
 	if _, err := new(filewatch.Snapshot).Read(path); err != nil && path != "" {

@@ -71,14 +71,8 @@ type token struct {
 }
 
 func (t token) Token(ctx context.Context) (string, error) {
-	changed := make(chan struct{}, 1)
-	defer t.feed.Wake(changed)()
-	for t.feed.Status().Pending {
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return "", context.Cause(ctx)
-		}
+	if t.feed.Answer(ctx) != nil && ctx.Err() != nil {
+		return "", context.Cause(ctx)
 	}
 	value, err := t.feed.Need()
 	if err != nil {

@@ -1,8 +1,14 @@
 package web
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"net/http"
 	"strings"
 	"testing"
+
+	"github.com/sendling/sendling/internal/source/sourcetest"
 )
 
 func TestMistakes(t *testing.T) {
@@ -48,5 +54,20 @@ func TestMistakes(t *testing.T) {
 	} {
 		_, err := bench().Compile(t, "it: {"+expand(config)+"}")
 		wantError(t, err, want)
+	}
+}
+
+func TestKeysAsPeopleSaveThem(t *testing.T) {
+	key := keyPEM(t, must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))(t))
+	url := `url: "` + serve(t, http.NotFound) + `"`
+	signed, google := "jwt_bearer: {"+url+", sign: {issuer: a, key: {env: KEY}}}", "google_service_account: {"+url+", scopes: [a], key: {env: KEY}}"
+	for _, tt := range []struct{ config, text, want string }{
+		{signed, strings.ReplaceAll(key, "\n", "\r"), "status 404"},
+		{signed, strings.ReplaceAll(key, "\n", `\n`), "on a line of its own"},
+		{signed, key[:len(key)/2], "cut short"},
+		{google, "{\n\"client_email\": \"hunter2\",\n}", "not valid JSON at line 3"},
+		{google, `{"client_email": "a", "private_key": "hunter2"}`, "private_key: it holds no PEM"},
+	} {
+		wantError(t, sourcetest.Lack(t, bench("KEY", tt.text).Start(t, tt.config)), tt.want)
 	}
 }

@@ -3,7 +3,9 @@ package web
 import (
 	"cmp"
 	"context"
+	"crypto"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -47,16 +49,29 @@ func (a *serviceAccount) endpoint(file keyFile) (*url.URL, error) {
 	return a.conn.ParseURL(cmp.Or(a.cfg.GetUrl(), file.TokenURI, googleTokenURI), connection.SendsSecret)
 }
 
+// parseKeyFile passes on no error of package json, which may quote the key.
+func parseKeyFile(text string) (file keyFile, key crypto.Signer, err error) {
+	err = json.Unmarshal([]byte(text), &file)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return file, nil, fmt.Errorf("it is not valid JSON at line %d; give it as Google wrote it", 1+strings.Count(text[:syntax.Offset], "\n"))
+	}
+	if err != nil || file.Email == "" {
+		return file, nil, errors.New("it must be a JSON object with client_email and private_key")
+	}
+	if key, err = parseKey(file.Key); err != nil {
+		err = fmt.Errorf("private_key: %w", err)
+	}
+	return file, key, err
+}
+
 func (a *serviceAccount) fetch(ctx context.Context) (*source.Value, error) {
 	text, err := textOf(a.key)
 	if err != nil {
 		return nil, err
 	}
-	var file keyFile
-	err = json.Unmarshal([]byte(text), &file)
-	key := parseKey(file.Key)
-	if err != nil || file.Email == "" || key == nil {
-		return nil, fmt.Errorf("source %q is not a service account's key file, which is JSON with client_email and private_key", a.key.Name())
+	file, key, err := parseKeyFile(text)
+	if err != nil {
+		return nil, fmt.Errorf("source %q is not a service account's key file: %w", a.key.Name(), err)
 	}
 	endpoint, err := a.endpoint(file)
 	if err != nil {

@@ -11,7 +11,6 @@ import (
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/base64"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"slices"
@@ -21,6 +20,7 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -116,28 +116,29 @@ func keyFrom(feed *source.Feed) (crypto.Signer, error) {
 	if err != nil {
 		return nil, err
 	}
-	key := parseKey(text)
-	if key == nil {
-		return nil, fmt.Errorf("source %q holds no private key; give one in PEM, without a password", feed.Name())
+	key, err := parseKey(text)
+	if err != nil {
+		return nil, fmt.Errorf("source %q holds no private key: %w", feed.Name(), err)
 	}
 	return key, nil
 }
 
-// parseKey returns the first private key in PEM, or nil.
-func parseKey(text string) crypto.Signer {
-	for block, rest := pem.Decode([]byte(text)); block != nil; block, rest = pem.Decode(rest) {
-		if key, err := x509.ParsePKCS8PrivateKey(block.Bytes); err == nil {
-			signer, _ := key.(crypto.Signer)
-			return signer
+// parseKey returns the first private key in PEM.
+func parseKey(text string) (crypto.Signer, error) {
+	blocks, err := secret.DecodePEM([]byte(text))
+	for _, block := range blocks {
+		key, _ := x509.ParsePKCS8PrivateKey(block.Bytes)
+		if signer, ok := key.(crypto.Signer); ok {
+			return signer, nil
 		}
 		if key, err := x509.ParsePKCS1PrivateKey(block.Bytes); err == nil {
-			return key
+			return key, nil
 		}
 		if key, err := x509.ParseECPrivateKey(block.Bytes); err == nil {
-			return key
+			return key, nil
 		}
 	}
-	return nil
+	return nil, cmp.Or(err, errors.New("no PEM block is a key without a password"))
 }
 
 func certificateFor(key crypto.Signer, feed *source.Feed) (*x509.Certificate, error) {
@@ -146,8 +147,12 @@ func certificateFor(key crypto.Signer, feed *source.Feed) (*x509.Certificate, er
 		return nil, err
 	}
 	public, ok := key.Public().(interface{ Equal(crypto.PublicKey) bool })
-	for block, rest := pem.Decode([]byte(text)); ok && block != nil; block, rest = pem.Decode(rest) {
-		if cert, err := x509.ParseCertificate(block.Bytes); err == nil && public.Equal(cert.PublicKey) {
+	blocks, err := secret.DecodePEM([]byte(text))
+	if err != nil {
+		return nil, fmt.Errorf("source %q holds no certificate for the key: %w", feed.Name(), err)
+	}
+	for _, block := range blocks {
+		if cert, err := x509.ParseCertificate(block.Bytes); err == nil && ok && public.Equal(cert.PublicKey) {
 			return cert, nil
 		}
 	}
