@@ -5,12 +5,13 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+
+	"go.yaml.in/yaml/v3"
 
 	"github.com/sendling/sendling/internal/egress/audit"
 )
@@ -91,9 +92,21 @@ func (a *auditor) explain(line audit.Line) {
 		outcome = "could not send"
 	}
 	if line.Fix != "" {
-		fix = "; fix: " + strings.Join(strings.Fields(strings.TrimPrefix(line.Fix, "#")), " ")
+		fix = "; fix: " + onOneLine(line.Fix)
 	}
 	a.console.say("%s %s %s%s: %s%s", outcome, line.Method, line.Destination, line.Path, strings.TrimSuffix(cmp.Or(line.Detail, string(line.Reason)), "."), fix)
+}
+
+// onOneLine returns YAML in its flow style, or the words of a comment.
+func onOneLine(fix string) string {
+	var document yaml.Node
+	if yaml.Unmarshal([]byte(fix), &document) == nil && len(document.Content) == 1 {
+		document.Content[0].Style = yaml.FlowStyle
+		if text, err := yaml.Marshal(document.Content[0]); err == nil {
+			fix = "add " + strings.TrimSuffix(strings.TrimPrefix(string(text), "{"), "}\n")
+		}
+	}
+	return strings.Join(strings.Fields(strings.TrimPrefix(fix, "#")), " ")
 }
 
 func (a *auditor) learn(line audit.Line) {
@@ -112,7 +125,7 @@ func (a *auditor) printLearned(file string) {
 		return
 	}
 	var texts []string
-	for e := range maps.Keys(a.learned) {
+	for e := range a.learned {
 		// An entry for plain HTTP takes tunnels too.
 		if e.plaintext || !a.learned[entry{e.destination, true, e.refused}] {
 			texts = append(texts, e.yaml())

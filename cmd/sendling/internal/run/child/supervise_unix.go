@@ -62,11 +62,23 @@ func Run(c Command, start func(Command) (Process, error)) (int, error) {
 			return status.ExitStatus(), nil
 		case status.Signaled():
 			return 128 + int(status.Signal()), nil
-		case status.StopSignal() != syscall.SIGSTOP || tty.inForeground():
-			// The shell waits for us, not for the command. Whoever else sent SIGSTOP would not wake us.
+		case stopsTheJob(status.StopSignal(), tty):
+			// The shell waits for us, not for the command.
 			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 		}
 	}
+}
+
+func stopsTheJob(s syscall.Signal, tty *terminal) bool {
+	switch s {
+	case syscall.SIGSTOP:
+		// Elsewhere it is from another process, which would wake the command and not us.
+		return tty.inForeground()
+	case syscall.SIGTTIN, syscall.SIGTTOU:
+		// In the foreground, it is news from before the job was continued.
+		return !tty.inForeground()
+	}
+	return true
 }
 
 func forward(process Process, s syscall.Signal, tty *terminal) {
@@ -77,13 +89,13 @@ func forward(process Process, s syscall.Signal, tty *terminal) {
 		if tty == nil {
 			process.Signal(s, false)
 		}
-	case syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTSTP, syscall.SIGWINCH:
-		// The terminal sends these to its whole foreground group.
+	case syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTSTP, syscall.SIGCONT, syscall.SIGWINCH:
+		// The terminal and the shell send these to the whole foreground group.
 		if !tty.inForeground() {
 			process.Signal(s, tty == nil)
 		}
 	default:
-		process.Signal(s, tty == nil && s == syscall.SIGCONT)
+		process.Signal(s, false)
 	}
 }
 
