@@ -49,6 +49,10 @@ func (d *Document) decodeFields(path compile.Path, list []entry, msg protoreflec
 		}
 		at := path.Field(e.key)
 		d.mark(at, e.line)
+		if isBlankInSource(e.value, field) {
+			d.fail(at, "it is empty", "fill it in, or remove it to get the default")
+			continue
+		}
 		if isNull(e.value) && (field.IsList() || !holdsNull(field)) {
 			continue
 		}
@@ -128,6 +132,16 @@ func (d *Document) decodeValue(path compile.Path, node *yaml.Node, field protore
 // isOwn reports whether a field is Sendling's, which may be written in ways that Envoy would refuse.
 func isOwn(field protoreflect.FieldDescriptor) bool {
 	return strings.HasPrefix(string(field.FullName()), "sendling.")
+}
+
+// isBlankInSource reports whether a field of a secret's source was written with nothing in it.
+// Taken for absent, a list of scopes or repositories would give a token that can do more.
+func isBlankInSource(node *yaml.Node, field protoreflect.FieldDescriptor) bool {
+	if field.ParentFile().Package() != "sendling.secrets.v1" || field.ContainingMessage().Name() == "Sources" {
+		return false
+	}
+	node = resolve(node)
+	return isNull(node) || (field.IsList() || field.IsMap()) && node.Kind != yaml.ScalarNode && len(node.Content) == 0
 }
 
 // holdsNull reports whether the field takes any JSON value as it is, null and lists included.
