@@ -82,7 +82,7 @@ func (p *proxy) inspectAdminPages() {
 	}
 	for _, page := range []string{
 		"/config_dump", "/stats", "/stats/prometheus", "/ready/waiting", "/config_notes",
-		"/server_info", "/runtime", "/control_plane", "/certs", "/clusters",
+		"/server_info", "/runtime", "/control_plane", "/certs", "/clusters", "/status.json",
 	} {
 		wantNoSecret(p.t, page, p.admin(page).body)
 	}

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"path/filepath"
 	"slices"
 
 	"github.com/sendling/sendling/internal/admin"
@@ -10,12 +11,19 @@ import (
 func (p *Proxy) overview() admin.Overview {
 	s := &p.services
 	overview := admin.Overview{KeySets: s.KeySets.Overview(), Activity: s.Activity, ClusterTitle: func(name string) string { return name }}
+	var short bool
 	// A reload replaces the sources.
 	s.Discovery.Update(func() {
 		overview.Secrets = slices.Concat(p.named.Overview(), s.Secrets.Overview())
-		if p.bootstrap.IsShortFile() {
-			overview.ClusterTitle = shortfile.ClusterTitle
-		}
+		short = p.bootstrap.IsShortFile()
 	})
+	if short {
+		overview.ClusterTitle = shortfile.ClusterTitle
+		for i, secret := range overview.Secrets {
+			if path, ok := shortfile.SecretFile(secret.Name); ok {
+				overview.Secrets[i].Name = filepath.Base(path)
+			}
+		}
+	}
 	return overview
 }

@@ -14,6 +14,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/shortfile"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -109,8 +110,8 @@ func (r *rehearsal) describeSecret(cfg *tlsv3.SdsSecretConfig, isOfKind func(*tl
 		}
 	case sds != nil:
 		origin = strings.TrimSpace("SDS " + cmp.Or(sds.GetPathConfigSource().GetPath(), sds.GetPath()))
-	case r.Short && (strings.HasPrefix(name, "ca:") || strings.HasPrefix(name, "cert:")):
-		// The compiler made the name up.
+	}
+	if _, madeUp := shortfile.SecretFile(name); madeUp && r.Short {
 		return origin
 	}
 	return fmt.Sprintf("secret %q (%s)", name, origin)

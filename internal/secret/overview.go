@@ -30,11 +30,17 @@ func (st *Store) Overview() (list []Overview) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	for _, id := range slices.SortedFunc(maps.Keys(st.entries), compareIdentities) {
-		if id.origin != supplied {
-			list = append(list, st.entries[id].entry.(interface{ overview() Overview }).overview())
+		e := st.entries[id].entry
+		if id.origin == supplied || id.origin == inline && holdsOnlySettings(e.status().secret.GetValidationContext()) {
+			continue
 		}
+		list = append(list, e.(interface{ overview() Overview }).overview())
 	}
 	return list
+}
+
+func holdsOnlySettings(trust *tlsv3.CertificateValidationContext) bool {
+	return trust != nil && trust.GetTrustedCa() == nil && trust.GetCustomValidatorConfig() == nil
 }
 
 func (e *entry[T]) overview() Overview {

@@ -34,3 +34,12 @@ func ClusterTitle(cluster string) string {
 	entry, _, _ = strings.Cut(entry, "/as/")
 	return strings.TrimSuffix(strings.TrimSuffix(entry, "/plain"), "/upgrade")
 }
+
+// SecretFile returns the file that a secret stands for, if the compiler made its name up.
+func SecretFile(name string) (path string, ok bool) {
+	if pair, isPair := strings.CutPrefix(name, "cert:"); isPair {
+		path, _, ok = strings.Cut(pair, "+")
+		return path, ok
+	}
+	return strings.CutPrefix(name, "ca:")
+}

@@ -67,7 +67,8 @@ function lifetime(secret) {
 }
 
 function secrets() {
-  return table("secrets", byUrgency(report.secrets), "No secret is configured.", [
+  const end = secret => secret.expires ? fromNow(secret.expires) : Number.MAX_VALUE;
+  return table("secrets", byUrgency(report.secrets.toSorted((a, b) => end(a) - end(b))), "No secret is configured.", [
     stateColumn,
     {label: "Name", cell: s => [html("b", {}, s.name), small(s.kind)]},
     {label: "Source", cell: s => [s.source, problem(s.error)]},
@@ -99,7 +100,7 @@ function keySets() {
   const keys = k => k.key_ids.length === 0 ? "No keys" : `${k.key_ids.length > 1 ? "Keys" : "Key"} ${k.key_ids.map(id => id || "without an ID").join(", ")}`;
   const dates = k => !k.fetched ? "" : ` · fetched ${duration(-fromNow(k.fetched))} ago` +
     (fromNow(k.stale) > 0 ? ` · usable for ${duration(fromNow(k.stale))}` : " · too old to use");
-  return table("key-sets", byUrgency(report.key_sets), "None. No JWTs are verified with keys of an issuer.", [
+  return table("key-sets", byUrgency(report.key_sets), "None. No JWTs are verified.", [
     stateColumn,
     {label: "Source", cell: k => [html("b", {}, k.source), small(k.condition === "idle" ? "Not fetched yet" : keys(k) + dates(k)), problem(k.error)]},
   ]);

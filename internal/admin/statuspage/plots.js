@@ -25,13 +25,14 @@ function duration(seconds) {
 function plot(box, report, series, draw) {
   if (report.samples.length < 2) return empty("Collecting the first samples…");
   const step = report.sample_seconds, end = Date.parse(report.samples.at(-1).time);
-  const points = report.samples.map(sample => ({
+  const history = report.samples.map(sample => ({
     time: sample.time, age: (end - Date.parse(sample.time)) / 1000, rates: Object.values(series).map(key => sample[key] / step),
   }));
+  const span = [60, 120, 240].find(seconds => seconds >= history[0].age - 2 * step) ?? 600;
+  const points = history.filter(point => point.age < span + step / 2);
   const peak = Math.max(...points.map(point => point.rates.reduce((a, b) => a + b)));
   const magnitude = 10 ** Math.floor(Math.log10(Math.max(peak, 1)));
   const top = magnitude * [1, 2, 3, 4, 6, 8, 10].find(factor => factor * magnitude >= peak);
-  const span = [60, 120, 240, 600].find(seconds => seconds >= points[0].age - step) ?? 600;
   const width = box.clientWidth, height = box.clientHeight, left = 10 + 7 * Math.max(figure(top).length, 3), floor = height - 20;
   const x = age => width - (width - left) * Math.min(age / span, 1), y = rate => floor - (floor - 6) * rate / top;
   const ago = seconds => seconds % 60 ? `${seconds} s ago` : `${seconds / 60} min ago`;
@@ -68,7 +69,7 @@ function errorPlot(box, report) {
 }
 
 // The timeline is logarithmic on both sides of now, so that a token's minutes and a CA's years can share it.
-const timelineTicks = [[-86400, "−1 d"], [-3600, "−1 h"], [-60, "−1 min"], [60, "1 min"], [3600, "1 h"], [86400, "1 d"], [2592000, "30 d"]];
+const timelineTicks = [[-86400, "−1 d"], [-3600, "−1 h"], [3600, "1 h"], [86400, "1 d"], [2592000, "30 d"]];
 
 function timelinePlace(seconds) {
   const stretch = s => Math.sign(s) * Math.log1p(Math.abs(s) / 10);
