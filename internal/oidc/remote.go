@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/jwks"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
 const (
@@ -35,18 +36,21 @@ type Origin struct{ Issuer, URL string }
 // Roots gives the CAs of an issuer's server. A nil Roots stands for the system's.
 type Roots func() (*x509.CertPool, error)
 
-// RemoteKeys is a key set that is fetched when a caller needs it.
+// RemoteKeys is a key set that [RemoteKeys.Keep] refreshes, and that is fetched anew for a key that it lacks.
 type RemoteKeys struct {
 	origin Origin
 	log    *slog.Logger
 	// turn is held by the one caller who may fetch.
-	turn  chan struct{}
-	state atomic.Pointer[keyState]
+	turn chan struct{}
+	// demanded is when a caller last caused a fetch. turn guards it.
+	demanded time.Time
+	state    atomic.Pointer[keyState]
+	warnings logging.Throttle
 }
 
 type keyState struct {
-	keys           *jwks.Set
-	fetched, tried time.Time
+	keys    *jwks.Set
+	fetched time.Time
 	// err is the outcome of the last try.
 	err error
 }
@@ -68,7 +72,7 @@ func (r *RemoteKeys) Origin() Origin { return r.origin }
 // Get returns keys among which is kid, or else the provider's fresh word that it has no such key.
 func (r *RemoteKeys) Get(ctx context.Context, kid string, ca Roots) (*jwks.Set, error) {
 	state := r.state.Load()
-	if state.serves(kid) && (time.Since(state.fetched) < keysFreshFor || len(r.turn) > 0) {
+	if state.serves(kid) {
 		return state.keys, nil
 	}
 	select {
@@ -78,8 +82,9 @@ func (r *RemoteKeys) Get(ctx context.Context, kid string, ca Roots) (*jwks.Set, 
 		return nil, ctx.Err()
 	}
 	asked := state
-	if state = r.state.Load(); time.Since(state.tried) >= fetchSpacing {
+	if state = r.state.Load(); !state.serves(kid) && time.Since(r.demanded) >= fetchSpacing {
 		// Others wait for this fetch too, so it outlives a caller who gives up.
+		defer func() { r.demanded = time.Now() }()
 		state = r.refresh(context.WithoutCancel(ctx), *state, ca)
 	}
 	switch {
@@ -95,9 +100,12 @@ func (r *RemoteKeys) Get(ctx context.Context, kid string, ca Roots) (*jwks.Set, 
 
 func (r *RemoteKeys) refresh(ctx context.Context, state keyState, ca Roots) *keyState {
 	keys, err := r.fetch(ctx, ca)
-	if state.tried, state.err = time.Now(), err; err == nil {
-		state.keys, state.fetched = keys, state.tried
-	} else {
+	if ctx.Err() != nil {
+		return &state
+	}
+	if state.err = err; err == nil {
+		state.keys, state.fetched = keys, time.Now()
+	} else if r.warnings.Allow(keysFreshFor / 10) {
 		r.log.Warn("keys could not be fetched", "error", err.Error())
 	}
 	r.state.Store(&state)

@@ -60,7 +60,7 @@ func TestSlipsThatWouldChangeWhoGetsWhatAreErrors(t *testing.T) {
 		to("spiffe: 'spiffe://'"):                                "not a SPIFFE ID",
 		"socket_mode:":                                           "socket_mode: it is blank",
 		"max_streams: 0":                                         "it is blank or 0",
-		strings.Replace(withKubernetes, "home", "", 1):           "api.namespace: it is blank",
+		strings.Replace(withKubernetes, "home", "", 1):           "api.namespace: it is empty",
 		to("jwt: {provider: ci, subject: '', claims: {a: b}}"):   "jwt.subject: it is empty",
 		"tls:": "tls: it is blank",
 		"http: [{listen: 'unix:///h', socket_mode: ''}]":                                "http[0].socket_mode: it is blank",

@@ -77,6 +77,7 @@ func compileKeys(ctx extension.Context, cfg *egressv1.JwtCaller, cache keyCache)
 	remote := cache.acquire(ctx, keyPlace{oidc.Origin{Issuer: cfg.GetIssuer(), URL: cfg.GetJwksUrl()}, cfg.GetCaSecret()})
 	ctx.KeySets.List(ctx.Scope, remote.Overview)
 	roots := compileRoots(ctx.Field("ca_secret"), cfg.GetCaSecret())
+	remote.Keep(ctx.Scope, roots)
 	return func(ctx context.Context, kid string) (*jwks.Set, error) { return remote.Get(ctx, kid, roots) }
 }
 

@@ -59,21 +59,23 @@ func CompileProvider(s compile.Scope, set *source.Set, name string, cfg *sdsv1.J
 	} else {
 		p.remote = oidc.NewRemoteKeys(origin, s.Log().With("jwt_provider", name))
 	}
-	p.verifier = oidc.NewVerifier(issuer, cfg.GetAudiences(), p.remoteKeys)
+	var roots oidc.Roots
+	if p.Input != nil {
+		roots = p.roots
+	}
+	p.remote.Keep(s, roots)
+	p.verifier = oidc.NewVerifier(issuer, cfg.GetAudiences(), func(ctx context.Context, kid string) (*jwks.Set, error) {
+		return p.remote.Get(ctx, kid, roots)
+	})
 	return p
 }
 
-func (p *Provider) remoteKeys(ctx context.Context, kid string) (*jwks.Set, error) {
-	if p.Input == nil {
-		return p.remote.Get(ctx, kid, nil)
+func (p *Provider) roots() (*x509.CertPool, error) {
+	bundle, err := p.Input.Need()
+	if err != nil {
+		return nil, err
 	}
-	return p.remote.Get(ctx, kid, func() (*x509.CertPool, error) {
-		bundle, err := p.Input.Need()
-		if err != nil {
-			return nil, err
-		}
-		return poolOf(bundle.Roots()), nil
-	})
+	return poolOf(bundle.Roots()), nil
 }
 
 func (p *Provider) keyText() (string, error) {
