@@ -119,11 +119,12 @@ func (x *exchange) follow() {
 
 func (x *exchange) describeRefusal(resp *message.Response) {
 	reason, detail := activity.ReasonFor(x.req.Info, resp)
-	if detail == "" {
+	switch {
+	case detail == "":
 		x.refuse(resp.Status, reason, x.advise(reason))
-	} else if resp.Status == 407 {
+	case resp.Status == 407:
 		x.refuse(resp.Status, reason+": "+detail, "To ask for one of the callers, name it with --caller.")
-	} else {
+	default:
 		// The gate's first line repeats the detail.
 		_, advice, _ := strings.Cut(readAll(resp.Body), "\n")
 		x.refuse(resp.Status, reason+": "+detail, advice)
