@@ -46,10 +46,8 @@ func decode(req *message.Request, resp *message.Response, observer Observer) err
 	if resp.ContentLength != 0 {
 		resp.ContentLength = message.UnknownLength
 	}
+	// The ETag stays strong, or If-Match could never hold. No range of the coded bytes gets through to be matched by it.
 	resp.Header.DelFunc(describesCodedBytes)
-	if tag := resp.Header.Get("etag"); strings.HasPrefix(tag, `"`) {
-		resp.Header.Set("etag", "W/"+tag)
-	}
 	return nil
 }
 
@@ -57,7 +55,7 @@ func decode(req *message.Request, resp *message.Response, observer Observer) err
 func codingOf(resp *message.Response) (open decoder, err error) {
 	for name := range resp.Header.Tokens("content-encoding") {
 		switch {
-		case strings.EqualFold(name, "identity"):
+		case changesNothing(name):
 		case open != nil:
 			return nil, errStackedCoding
 		case resp.Status == 206:
@@ -69,6 +67,15 @@ func codingOf(resp *message.Response) (open decoder, err error) {
 		}
 	}
 	return open, nil
+}
+
+// changesNothing also knows the labels that careless servers put on plain bodies, and clients ignore.
+func changesNothing(coding string) bool {
+	switch strings.ToLower(coding) {
+	case "identity", "none", "utf-8":
+		return true
+	}
+	return false
 }
 
 func describesCodedBytes(f message.Field) bool {

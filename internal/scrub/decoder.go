@@ -32,7 +32,7 @@ type decoder func(coded *bufio.Reader) (io.ReadCloser, error)
 func decoderFor(coding string) decoder {
 	switch strings.ToLower(coding) {
 	case "gzip", "x-gzip":
-		return func(coded *bufio.Reader) (io.ReadCloser, error) { return gzip.NewReader(coded) }
+		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(&gzipMembers{coded: coded}), nil }
 	case "deflate":
 		return openDeflate
 	case "br":
@@ -41,6 +41,29 @@ func decoderFor(coding string) decoder {
 		return openZstd
 	}
 	return nil
+}
+
+// gzipMembers gives the end of one member without waiting for the next, as a gzip.Reader would.
+type gzipMembers struct {
+	coded  *bufio.Reader
+	member gzip.Reader
+	inside bool
+}
+
+func (g *gzipMembers) Read(p []byte) (n int, err error) {
+	for n == 0 && err == nil {
+		if !g.inside {
+			if err := g.member.Reset(g.coded); err != nil {
+				return 0, err
+			}
+			g.member.Multistream(false)
+		}
+		n, err = g.member.Read(p)
+		if g.inside = !isEnd(err); !g.inside {
+			err = nil
+		}
+	}
+	return n, err
 }
 
 // openDeflate also reads the bare stream that some servers send, without zlib's wrapping.

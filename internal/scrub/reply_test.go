@@ -24,10 +24,13 @@ type pieces struct {
 	left    [][]byte
 	err     error
 	trailer *message.Header
+	// drained is true once err has been given.
+	drained bool
 }
 
 func (p *pieces) Next() (chunk []byte, _ error) {
 	if len(p.left) == 0 {
+		p.drained = true
 		return nil, p.err
 	}
 	chunk, p.left = p.left[0], p.left[1:]
@@ -76,14 +79,50 @@ type compressor interface {
 	Flush() error
 }
 
-func TestFlushedPiecesAreDecodedAtOnce(t *testing.T) {
-	for name, compress := range map[string]func(io.Writer) compressor{
+// compressors has each under a name that starts with its coding.
+func compressors() map[string]func(io.Writer) compressor {
+	return map[string]func(io.Writer) compressor{
 		"gzip":         func(w io.Writer) compressor { return gzip.NewWriter(w) },
+		"gzip members": func(w io.Writer) compressor { return &memberWriter{gzip.NewWriter(w), w} },
 		"deflate":      func(w io.Writer) compressor { return zlib.NewWriter(w) },
 		"deflate bare": func(w io.Writer) compressor { c, _ := flate.NewWriter(w, 5); return c },
 		"br":           func(w io.Writer) compressor { return brotli.NewWriter(w) },
 		"zstd":         func(w io.Writer) compressor { c, _ := zstd.NewWriter(w); return c },
-	} {
+	}
+}
+
+// memberWriter makes a gzip member of each event, as servers do that compress them one by one.
+type memberWriter struct {
+	*gzip.Writer
+	to io.Writer
+}
+
+func (w *memberWriter) Flush() error {
+	defer w.Reset(w.to)
+	return w.Close()
+}
+
+func TestNoPartOfACompressedBodyPassesForTheWhole(t *testing.T) {
+	for name, compress := range compressors() {
+		var coded bytes.Buffer
+		w := compress(&coded)
+		_, _ = io.WriteString(w, "first ")
+		_ = w.Flush()
+		flushed := coded.Len()
+		_, _ = io.WriteString(w, "second")
+		_ = w.Close()
+		for size := 1; size <= coded.Len(); size++ {
+			resp := replyOf(200, bodyOf(io.EOF, coded.String()[:size]), "content-encoding", strings.Fields(name)[0])
+			whole := size == coded.Len() || size == flushed && name == "gzip members"
+			if text, err := readScrubbed(new(message.Request), resp); (err == nil) != whole {
+				t.Errorf("%s: %d of %d bytes gave %q, %v", name, size, coded.Len(), text, err)
+			}
+		}
+	}
+}
+
+func TestFlushedPiecesAreDecodedAtOnce(t *testing.T) {
+	for name, compress := range compressors() {
 		t.Run(name, func(t *testing.T) {
 			source := &pieces{err: errors.New("it would have waited"), trailer: new(headerOf("content-digest", "old", "echo", token))}
 			resp := replyOf(200, source, "content-encoding", strings.Fields(name)[0], "etag", `"1"`, "content-md5", "old", "content-length", "99")
@@ -93,7 +132,7 @@ func TestFlushedPiecesAreDecodedAtOnce(t *testing.T) {
 				t.Fatal(err)
 			}
 			defer resp.Body.Close()
-			if want := headerOf("etag", `W/"1"`); !slices.Equal(resp.Header.Fields(), want.Fields()) || resp.ContentLength != message.UnknownLength {
+			if want := headerOf("etag", `"1"`); !slices.Equal(resp.Header.Fields(), want.Fields()) || resp.ContentLength != message.UnknownLength {
 				t.Errorf("header = %v, length %d", resp.Header.Fields(), resp.ContentLength)
 			}
 			w, r := compress(source), message.BodyReader(resp.Body)
@@ -101,8 +140,8 @@ func TestFlushedPiecesAreDecodedAtOnce(t *testing.T) {
 				_, _ = io.WriteString(w, event)
 				_ = w.Flush()
 				got := make([]byte, len(event))
-				if _, err := io.ReadFull(r, got); err != nil || string(got) != strings.ReplaceAll(event, token, blanks(token)) {
-					t.Fatalf("read %.40q, %v", got, err)
+				if _, err := io.ReadFull(r, got); err != nil || source.drained || string(got) != strings.ReplaceAll(event, token, blanks(token)) {
+					t.Fatalf("read %.40q, %v; waited for more: %t", got, err, source.drained)
 				}
 			}
 			_ = w.Close()
@@ -134,6 +173,7 @@ func TestWhatCannotBeReadFailsClosed(t *testing.T) {
 		err  error
 	}{
 		"unknown":          {get, coded(200, "compress", bodyOf(io.EOF, token)), "", errUnknownCoding},
+		"no coding":        {get, coded(200, "UTF-8", bodyOf(io.EOF, token)), blanks(token), nil},
 		"stacked":          {get, coded(200, "gzip, br", bodyOf(io.EOF, token)), "", errStackedCoding},
 		"range":            {get, coded(206, "gzip", bodyOf(io.EOF, token)), "", errCodedRange},
 		"mislabelled":      {get, coded(200, "gzip", bodyOf(io.EOF, token)), "", errUndecodable},
