@@ -172,3 +172,14 @@ func TestEachFormIsReplayed(t *testing.T) {
 		})
 	}
 }
+
+func TestAPlaceholderThatStartsLikeAnotherGetsItsOwnSecret(t *testing.T) {
+	t.Parallel()
+	f, other := newEgressFolder(t), newSecret()
+	f.put("other", other)
+	api := f.startAPI(nil)
+	e := f.serve("secrets: {api: {file: token}, api2: {file: other}}",
+		entryFor(api, "placeholder: [{header: X-Key, secret: api}, {header: X-Key, secret: api2}]"))
+	e.clientOf(api.URL, h1, nil).get("/", "X-Key", "sendling-placeholder-api2 sendling-placeholder-api").want(t, 200, "ok")
+	wantEqual(t, "each secret is in its place", api.last(t).Header.Get("X-Key") == other+" "+f.token, true)
+}

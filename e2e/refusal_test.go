@@ -92,3 +92,34 @@ func TestABodyBeyondTheBufferLimitIsNotReplayed(t *testing.T) {
 	wantEqual(t, "requests upstream", len(r.api.seen()), 1)
 	eventually(t, "the next token", func() bool { return r.issued.Load() == 2 })
 }
+
+func TestARefusalInTheMidstOfABodyLosesNoneOfIt(t *testing.T) {
+	forEachPairing(t, func(t *testing.T, down, up protocol) {
+		for _, upstreamChain := range []bool{false, true} {
+			r, replayed := startRevoker(t), make(chan struct{})
+			r.api = startUpstream(t, func(w http.ResponseWriter, req *http.Request) {
+				if req.Header.Get("Authorization") == "Bearer "+secretMark+"1" {
+					_, _ = req.Body.Read(make([]byte, 1))
+					w.Header().Set("Connection", "close")
+					w.WriteHeader(http.StatusUnauthorized)
+					return
+				}
+				close(replayed)
+				body, _ := io.ReadAll(req.Body)
+				_, _ = w.Write(body)
+			})
+			c := r.startReplaying(t, up, upstreamChain).client(down)
+			body, sender := io.Pipe()
+			go func() {
+				defer sender.Close()
+				_, _ = io.WriteString(sender, "before ")
+				select {
+				case <-replayed:
+					_, _ = io.WriteString(sender, "after")
+				case <-t.Context().Done():
+				}
+			}()
+			c.do(c.request("POST", "/", body)).want(t, 200, "before after")
+		}
+	})
+}

@@ -3,6 +3,7 @@ package shortfile
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	injectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
@@ -55,9 +56,14 @@ func (c *compiler) compileCredentials(s compile.Scope, cfg *egressv1.Upstream) (
 		next.Form = &injectorv1.Credential_Query{Query: &injectorv1.Query{Name: query.GetName()}}
 		list = append(list, next)
 	}
+	others := len(list)
 	for i, placeholder := range cfg.GetPlaceholder() {
 		list = append(list, c.compilePlaceholder(s.Field("placeholder").Index(i), placeholder))
 	}
+	// The longest go first, since one text may be part of another.
+	slices.SortStableFunc(list[others:], func(a, b credential) int {
+		return len(b.GetPlaceholder().GetText()) - len(a.GetPlaceholder().GetText())
+	})
 	if aws := cfg.GetAws(); aws != nil {
 		list = append(list, c.compileAWS(s.Field("aws"), aws))
 	}

@@ -1,6 +1,7 @@
 package credentialinjector
 
 import (
+	"encoding/base64"
 	"strings"
 	"testing"
 
@@ -97,6 +98,23 @@ func TestAShortSecretGetsOneWarning(t *testing.T) {
 		f.send(t)
 		if log := f.log.String(); strings.Count(log, "too short") != want || strings.Count(log, "secret=api-key") != want {
 			t.Errorf("log for %d bytes = %s", len(secret), log)
+		}
+	}
+}
+
+func TestOnePlaceholderCannotHaveAnothersSecretEncodedAnew(t *testing.T) {
+	first := newFixture(t, own(key+`placeholder{text:"P-1" header:"authorization"}`), "firstSecret0", nil)
+	second := newFixture(t, own(key+`placeholder{text:"P-2" header:"authorization"}`), "secondSecret0", nil)
+	basic := func(text string) string { return "Basic " + base64.StdEncoding.EncodeToString([]byte(text)) }
+	for sent, want := range map[string]string{
+		basic("P-1:P-2"): basic("firstSecret0:secondSecret0"),
+		"Basic P-1":      "Basic firstSecret0",
+		// Were P-1 swapped, the second filter would decode it and shift it out of every known spelling.
+		basic("P-2") + "P-1": basic("P-2") + "P-1",
+	} {
+		between, _ := first.send(t, message.Field{Name: "authorization", Value: sent})
+		if got, _ := second.send(t, between...); got[0].Value != want {
+			t.Errorf("%q was sent as %q, want %q", sent, got[0].Value, want)
 		}
 	}
 }

@@ -45,7 +45,8 @@ func (f headerPlaceholder) bind(secrets values) (injection, string) {
 			value, swapped := swapper.swap(decodeBasic(field.Value))
 			if swapped {
 				value = "Basic " + base64.StdEncoding.EncodeToString([]byte(value))
-			} else {
+			} else if encoded, isBasic := cutBasic(field.Value); !isBasic || encoded == f.text {
+				// Among other base64, a later filter could encode the secret anew, in a spelling that nobody looks for.
 				value, swapped = swapper.swap(field.Value)
 			}
 			if swapped {
@@ -55,13 +56,18 @@ func (f headerPlaceholder) bind(secrets values) (injection, string) {
 	}, ""
 }
 
+func cutBasic(value string) (encoded string, isBasic bool) {
+	scheme, encoded, _ := strings.Cut(value, " ")
+	return strings.TrimSpace(encoded), strings.EqualFold(scheme, "basic")
+}
+
 // decodeBasic returns "user:password", or "" if value is not Basic credentials.
 func decodeBasic(value string) string {
-	scheme, encoded, _ := strings.Cut(value, " ")
-	if !strings.EqualFold(scheme, "basic") {
+	encoded, isBasic := cutBasic(value)
+	if !isBasic {
 		return ""
 	}
-	decoded, err := base64.RawStdEncoding.DecodeString(strings.Trim(encoded, " ="))
+	decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(encoded, "="))
 	if err != nil {
 		return ""
 	}
