@@ -90,11 +90,24 @@ func stateOf(info *message.Info) message.State {
 	return info.State
 }
 
+// An encoded entry starts with its Sharing and these marks, in one byte.
+const (
+	readOnlyMark = 0x40
+	secretMark   = 0x80
+)
+
 // encodeState gives each text its length, so that no value can pass for several.
 func encodeState(state message.State) string {
 	var encoded []byte
 	for _, entry := range state {
-		encoded = append(encoded, byte(entry.Sharing))
+		marks := byte(entry.Sharing)
+		if entry.ReadOnly {
+			marks |= readOnlyMark
+		}
+		if entry.Secret {
+			marks |= secretMark
+		}
+		encoded = append(encoded, marks)
 		for _, text := range [...]string{entry.Key, entry.Value} {
 			encoded = append(binary.BigEndian.AppendUint32(encoded, uint32(len(text))), text...)
 		}
@@ -109,8 +122,11 @@ func decodeState(encoded string) (state message.State) {
 	}
 	text := func() string { return take(binary.BigEndian.Uint32([]byte(take(4)))) }
 	for encoded != "" {
-		sharing := message.Sharing(take(1)[0])
-		state = append(state, message.StateEntry{Sharing: sharing, Key: text(), Value: text()})
+		marks := take(1)[0]
+		state = append(state, message.StateEntry{
+			Key: text(), Value: text(), Sharing: message.Sharing(marks &^ (readOnlyMark | secretMark)),
+			ReadOnly: marks&readOnlyMark != 0, Secret: marks&secretMark != 0,
+		})
 	}
 	return state
 }

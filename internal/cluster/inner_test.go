@@ -56,6 +56,8 @@ func TestInternalConnectionsServeOneCallerEach(t *testing.T) {
 		{as("alice", message.SharedOnce), 0, false},
 		{as("alice", message.SharedTransitively), 0, true},
 		{as("alice", message.SharedOnce), 1, true},
+		{message.State{{Key: "principal", Value: "alice", Sharing: message.SharedOnce, Secret: true}}, 0, true},
+		{message.State{{Key: "principal", Value: "alice", Sharing: message.SharedOnce, ReadOnly: true}}, 0, true},
 		{nil, 0, true},
 		{as("alice", message.NotShared), 0, false},
 	} {
