@@ -63,6 +63,9 @@ func (c *Cluster) warnOfExposedCredential(s compile.Scope) {
 		if socket.unverified() {
 			socket.scope.Warn("the cluster sends a credential but accepts any certificate, so " +
 				"whoever intercepts the connection gets it; set a validation_context with trusted_ca and a SAN matcher")
+		} else if !socket.secured() && c.sockets.areMixed() {
+			socket.scope.Warn("the cluster sends a credential, and endpoints that get this socket get it in plaintext, " +
+				"though others have TLS; give this one TLS too")
 		}
 	}
 	if c.goesAnywhere() {

@@ -156,10 +156,17 @@ func (m *Manager) Expect(s compile.Scope, name string) {
 func (m *Manager) Require(s compile.Scope, name string) {
 	if !m.isDeclared(name) {
 		s.Failf(m.fixForUnknown(), "there is no cluster named %q", name)
-	} else if c := m.inService(name); c != nil && s.CarriesCredential() && c.unverifiedTLS() {
+		return
+	}
+	switch c := m.inService(name); {
+	case c == nil || !s.CarriesCredential():
+	case c.unverifiedTLS():
 		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
 			"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))
-	} else if c != nil && s.CarriesCredential() && c.goesAnywhere() {
+	case c.sockets.areMixed():
+		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q sends it in plaintext to some endpoints, "+
+			"as their metadata says; give it TLS in each of transport_socket_matches and in transport_socket", name))
+	case c.goesAnywhere():
 		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q sends a request to whichever address its client asks for; "+
 			"turn injection off on its routes, or give it TLS with trusted_ca and a SAN matcher", name))
 	}

@@ -149,6 +149,11 @@ func (all transportSockets) haveTLS() bool {
 	return slices.ContainsFunc(all, func(s *transportSocket) bool { return s.tls != nil })
 }
 
+// areMixed reports whether an endpoint's metadata decides between TLS and plaintext.
+func (all transportSockets) areMixed() bool {
+	return slices.ContainsFunc(all, func(s *transportSocket) bool { return s.secured() != all[0].secured() })
+}
+
 // scheme is https if it is that for any endpoint.
 func (all transportSockets) scheme() string { return schemeOf(all.haveTLS()) }
 

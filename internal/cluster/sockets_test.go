@@ -5,6 +5,8 @@ import (
 	"net"
 	"strings"
 	"testing"
+
+	"github.com/sendling/sendling/internal/compile/compiletest"
 )
 
 const plaintext = ` transport_socket { name: "raw_buffer" } `
@@ -82,8 +84,10 @@ func TestHealthChecksUseTheMatchedSocket(t *testing.T) {
 func TestCredentialWarningsSeeEverySocketInUse(t *testing.T) {
 	injecting := withHTTP(useHTTP1 + withToken("t"))
 	for config, want := range map[string]string{
-		matching("m", label("a", "1"), withTLS("")): "transport_socket_matches[0].transport_socket",
-		matching("m", "", plaintext) + withTLS(""):  "",
+		matching("m", label("a", "1"), withTLS("")) + withHBONE(""): "transport_socket_matches[0].transport_socket",
+		matching("m", label("a", "1"), withHBONE("")):               "transport_socket",
+		matching("m", label("a", "1"), plaintext) + withHBONE(""):   "transport_socket_matches[0].transport_socket",
+		matching("m", "", plaintext) + withTLS(""):                  "",
 		withHBONE(""):          "",
 		withHBONE(withTLS("")): "transport_socket",
 		originalDstType:        "type",
@@ -95,5 +99,15 @@ func TestCredentialWarningsSeeEverySocketInUse(t *testing.T) {
 		if got != want {
 			t.Errorf("%s is warned of at %q, want %q", config, got, want)
 		}
+	}
+}
+
+func TestAListenersCredentialIsWarnedOfMixedSockets(t *testing.T) {
+	r := start(t, matching("m", label("a", "1"), withTLS("common_tls_context {"+trusting(newCA(t))+"}")))
+	listener := compiletest.NewResource(t)
+	listener.Scope().MarkCredential()
+	r.manager.Require(listener.Scope(), "up")
+	if notes := fmt.Sprint(listener.Notes()); !strings.Contains(notes, "in plaintext to some endpoints") {
+		t.Errorf("notes = %s", notes)
 	}
 }
