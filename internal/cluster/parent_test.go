@@ -2,12 +2,16 @@ package cluster
 
 import (
 	"bufio"
+	"encoding/base64"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
+
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/message"
@@ -85,6 +89,39 @@ func TestWhichHTTP11ProxyIsUsed(t *testing.T) {
 	if got := r.get("/local"); got != server.String() {
 		t.Errorf("with no proxy named, a request reached %s", got)
 	}
+}
+
+func TestARefusedPasswordIsReplacedOncePerTunnel(t *testing.T) {
+	var asked atomic.Int64
+	proxy := newServer(t)
+	proxy.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if asked.Add(1); req.Header.Get("Proxy-Authorization") != "Basic "+base64.StdEncoding.EncodeToString([]byte("ci:3")) {
+			w.WriteHeader(http.StatusProxyAuthRequired)
+		}
+	})
+	proxy.Start()
+	r := newRig(t)
+	r.ctx.Secrets.Offer(r.ctx.Scope, "password", new(countingSupply), false)
+	r.compile(endpointAt(socketAddress("127.0.0.1", 1)) + withParent(fmt.Sprintf(`address: %q user: "ci" password { name: "password" }`, proxy.Listener.Addr()))).start()
+	_, err := r.cluster.Dial(t.Context(), new(message.Info))
+	wantFailure(t, err, message.ConnectFailure, "parent proxy error: it answered 407")
+	conn, err := r.cluster.Dial(t.Context(), new(message.Info))
+	check(t, err)
+	conn.Close()
+	if asked.Load() != 4 {
+		t.Errorf("the parent was asked %d times, want twice for each tunnel", asked.Load())
+	}
+	r.wantStats(map[string]int{"parent.tunnels_refused": 1, "parent.tunnels": 1})
+}
+
+func TestAParentIsNotDialledWithoutItsPassword(t *testing.T) {
+	r := newRig(t)
+	r.ctx.Secrets.Define(r.ctx.Scope, compiletest.Parse(t, new(tlsv3.Secret), `name: "empty" generic_secret { secret { inline_string: "\n" } }`))
+	proxy := startScriptedParent(t, "HTTP/1.1 200 OK\r\n\r\nhello\n")
+	r.compile(endpointAt(socketAddress("127.0.0.1", 1)) + withParent(fmt.Sprintf(`address: %q user: "ci" password { name: "empty" }`, proxy))).start()
+	_, err := r.greeting()
+	wantFailure(t, err, message.LocalConnectFailure, "parent proxy error: the password is missing")
+	r.wantStats(map[string]int{"parent.password_missing": 1, "parent.tunnels": 0})
 }
 
 func TestParentRefusals(t *testing.T) {

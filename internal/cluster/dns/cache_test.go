@@ -263,6 +263,10 @@ func TestGuard(t *testing.T) {
 		time.Sleep(time.Minute)
 		r.want("b.test", refusedAt+"10.1.2.3", ms)
 	})
+	withCache(t, filterOf(false, "::ffff:10.0.0.0/104"), func(_ *testing.T, r *cacheRig) {
+		r.want("::ffff:10.1.2.3", refusedAt+"10.1.2.3", 0)
+		r.want("192.0.2.1", "192.0.2.1", 0)
+	})
 	withCache(t, filterOf(true, "192.0.2.0/24", "64:ff9b::/96"), func(_ *testing.T, r *cacheRig) {
 		r.want("::ffff:192.0.2.1", "192.0.2.1", 0)
 		r.want("64:ff9b::c000:201", "64:ff9b::c000:201", 0)

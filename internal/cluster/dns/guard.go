@@ -24,7 +24,11 @@ func compileGuard(s compile.Scope, cfg *matcherv3.AddressMatcher) guard {
 		if err != nil {
 			s.Field("ranges").Index(i).Fail("this is not an address range", "write an IP address in address_prefix and a prefix_len that fits it")
 		}
-		g.ranges = append(g.ranges, prefix.Masked())
+		if prefix = prefix.Masked(); prefix.Addr().Is4In6() {
+			// Addresses are judged unmapped, so none would be in it.
+			prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+		}
+		g.ranges = append(g.ranges, prefix)
 	}
 	return g
 }
