@@ -30,6 +30,10 @@ func (p *Proxy) ListenerAddr(name string) net.Addr {
 	return nil
 }
 
+// Missing describes, for people to read, each thing that the proxy has asked for and not yet
+// received, such as a secret. A proxy that has waited long enough is ready without them.
+func (p *Proxy) Missing() []string { return p.missing() }
+
 // Stat returns a counter or a gauge, by its name on the admin port's /stats.
 func (p *Proxy) Stat(name string) (value int64, ok bool) {
 	p.sampleGauges()

@@ -3,6 +3,7 @@ package proxy
 import (
 	"io"
 	"log/slog"
+	"net"
 	"time"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
@@ -70,6 +71,12 @@ func WithImmediateDrain() Option {
 // and for every listener, discovered ones too. [Proxy.ListenerAddr] finds them.
 func WithFreePorts() Option {
 	return func(o *options) { o.listeners.FreePorts = true }
+}
+
+// WithListen opens the listeners' sockets in place of [net.Listen], as in another network
+// namespace. A listener with socket options then fails to start. The admin port is not affected.
+func WithListen(listen func(network, address string) (net.Listener, error)) Option {
+	return func(o *options) { o.listeners.Listen = listen }
 }
 
 // WithRejectUnknownDynamicFields refuses a discovered resource that has a field newer than

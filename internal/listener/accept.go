@@ -161,6 +161,9 @@ func (b *boundSocket) bind(address Address, s *settings) (err error) {
 }
 
 func (m *Manager) listen(address Address) (net.Listener, error) {
+	if m.options.Listen != nil {
+		return address.listenBy(m.options.Listen)
+	}
 	socket, err := address.Listen()
 	if !errors.Is(err, syscall.EADDRINUSE) {
 		return socket, err

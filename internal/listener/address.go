@@ -76,6 +76,13 @@ func (a Address) isAbstract() bool { return strings.HasPrefix(a.address, "@") }
 // Listen binds the address.
 func (a Address) Listen() (net.Listener, error) { return a.listen(false) }
 
+func (a Address) listenBy(listen func(network, address string) (net.Listener, error)) (net.Listener, error) {
+	if len(a.options) > 0 {
+		return nil, fmt.Errorf("cannot set options on %s, whose socket is made elsewhere; remove them", a)
+	}
+	return listen(a.network, a.address)
+}
+
 // listenBeside binds the address although sockets of ours have its port on an address that
 // overlaps it, as 0.0.0.0 does 127.0.0.1. Other processes still find the port taken.
 func (a Address) listenBeside(ours []*net.TCPListener) (net.Listener, error) {

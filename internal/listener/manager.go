@@ -27,6 +27,8 @@ type Options struct {
 	DrainAtOnce bool
 	// FreePorts binds a free loopback port in place of each TCP address.
 	FreePorts bool
+	// Listen, if set, opens the sockets.
+	Listen func(network, address string) (net.Listener, error)
 }
 
 type version = staging.Version[*listenerv3.Listener, *listener]
