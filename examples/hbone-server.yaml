@@ -59,7 +59,7 @@ static_resources:
                   issuer: https://idp.example.org
                   local_jwks: {filename: keys.json}
               rules:
-              # A CONNECT has no path, so a rule with a prefix would not cover it.
+              # A CONNECT has no path, so in Envoy a rule with a prefix would not cover it.
               - match: {connect_matcher: {}}
                 requires: {provider_name: idp}
           - name: router

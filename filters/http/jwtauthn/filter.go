@@ -147,5 +147,24 @@ func (f *filter) matchRules(req *message.Request) requirement {
 			return r.requirement
 		}
 	}
+	if req.Path == "" {
+		for _, r := range f.rules {
+			if r.matchesWithAnyPath(req) {
+				return r.requirement
+			}
+		}
+	}
 	return nothingRequired{}
+}
+
+// matchesWithAnyPath is for a CONNECT, which has no path and so would slip past a rule that
+// is meant for every request. Samples stand for all paths, since a regex cannot be asked.
+func (r rule) matchesWithAnyPath(req *message.Request) bool {
+	defer func() { req.Path = "" }()
+	for _, req.Path = range [...]string{"/", "/Any-1/other_path/~at.all"} {
+		if !r.match.Matches(req) {
+			return false
+		}
+	}
+	return true
 }

@@ -179,3 +179,27 @@ func TestTablesNameRealFields(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestAConnectTakesARuleForEveryPath(t *testing.T) {
+	const missing, needed = "Jwt is missing", ` requires{provider_name:"p"}} `
+	s := newSigner("k")
+	for rules, want := range map[string]string{
+		`rules{match{prefix:"/"}` + needed:                                                  missing,
+		`rules{match{prefix:""}` + needed:                                                   missing,
+		`rules{match{safe_regex{regex:"/.*"}}` + needed:                                     missing,
+		`rules{match{path:"/"}} rules{match{prefix:"/a"}} rules{match{prefix:"/"}` + needed: missing,
+		`rules{match{prefix:"/"}` + needed + `rules{match{connect_matcher{}}}`:              passes,
+		`rules{match{prefix:"/" headers{name:"x" present_match:true}}` + needed:             passes,
+		`rules{match{prefix:"/api"}` + needed:                                               passes,
+	} {
+		t.Run(rules, func(t *testing.T) {
+			g := start(t, providerNamed("p", localKeys(s))+rules)
+			without, with := get(""), get("", bearer(s.sign(`{}`)))
+			without.Method, with.Method = "CONNECT", "CONNECT"
+			g.want(want, without)
+			if g.want(passes, with); with.Path != "" {
+				t.Errorf("path = %q", with.Path)
+			}
+		})
+	}
+}
