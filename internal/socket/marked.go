@@ -6,7 +6,10 @@ import (
 )
 
 // Linux's SOL_SOCKET and SO_MARK, as configuration writes them.
-const MarkLevel, MarkName = 1, 36
+const (
+	MarkLevel = 1
+	MarkName  = 36
+)
 
 // MarkedDialer returns a dialer that puts a [Mark] on its sockets, and on those that look up its names.
 func MarkedDialer(mark uint32) *net.Dialer {
