@@ -6,6 +6,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/jwks"
+	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
@@ -64,7 +65,13 @@ type Context struct {
 	FilterName string
 	// InInternalListener is true for what an internal listener holds.
 	InInternalListener bool
+	// Witness is where an HTTP filter may leave one. It is nil outside a connection manager.
+	Witness *Witness
 }
+
+// Witness sees each request that a connection manager refuses before any filter runs, and
+// returns that reply or a better one. The request may be only partly read.
+type Witness func(req *message.Request, reply *message.Response) *message.Response
 
 // HoldStats returns scope, whose statistics are now dropped once no resource holds them.
 func (c Context) HoldStats(scope stats.Scope) stats.Scope {

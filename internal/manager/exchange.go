@@ -36,7 +36,7 @@ func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) 
 // Reject answers a request that the codec refused.
 func (c *connection) Reject(req *message.Request, why *codec.BadRequest) *message.Response {
 	c.begin(req)
-	resp := c.replyToFailure(req, why)
+	resp := c.witnessed(req, c.replyToFailure(req, why))
 	c.activity.Answered(req, activity.Target{Authority: req.Authority, Path: req.Path}, resp)
 	c.outbound.apply(req, resp)
 	return resp
@@ -74,11 +74,11 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 	}()
 
 	if refusal := c.target.normalise(req, c.peer.localPort); refusal != nil {
-		return refusal, nil
+		return c.witnessed(req, refusal), nil
 	}
 	routes := c.routes.For(req)
 	if refusal := c.inbound.apply(req, &c.peer, routes.InternalOnlyHeaders()); refusal != nil {
-		return refusal, nil
+		return c.witnessed(req, refusal), nil
 	}
 	req.Info.Routes, req.Info.Route = routes, routes.Match(req)
 	entry, _ := req.Info.Route.(*route.Entry)
@@ -86,7 +86,7 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 	chain := c.chain
 	if req.IsTunnel() {
 		if chain = c.tunnelChain(req, entry); chain == nil {
-			return refuseTunnel(req), nil
+			return c.witnessed(req, refuseTunnel(req)), nil
 		}
 	}
 	c.startTimers(req, entry)
@@ -104,6 +104,13 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		req.SetDeadline(message.RequestTimeout, req.Info.Start.Add(c.requestTimeout))
 	}
 	return chain.RoundTrip(req)
+}
+
+func (c *connection) witnessed(req *message.Request, refusal *message.Response) *message.Response {
+	if c.witness == nil {
+		return refusal
+	}
+	return c.witness(req, refusal)
 }
 
 // tunnelChain returns nil unless this kind of upgrade, or CONNECT, is enabled.

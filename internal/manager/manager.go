@@ -35,6 +35,7 @@ type Manager struct {
 	routes   extension.RouteSource
 	chain    message.Handler
 	upgrades map[string]upgrade
+	witness  extension.Witness
 
 	accessLogs accesslog.Loggers
 	activity   *activity.Log
@@ -69,7 +70,9 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	m.activity = ctx.Activity
 	ctx.OnRelease(m.activity.Follow(m.stats.requests.total, m.stats.statuses))
 
-	m.chain = ctx.Registry.CompileHTTPChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
+	filters := ctx.Field("http_filters")
+	filters.Witness = &m.witness
+	m.chain = ctx.Registry.CompileHTTPChain(filters, cfg.GetHttpFilters())
 	m.upgrades = compileUpgrades(ctx.Field("upgrade_configs"), cfg.GetUpgradeConfigs(), m.chain)
 	m.routes = compileRoutes(ctx, cfg)
 	return m

@@ -151,7 +151,9 @@ type GateRoute struct {
 	// The route is a CONNECT that is passed through. If TLS starts in it, the server name must be the destination's.
 	Passthrough bool `protobuf:"varint,3,opt,name=passthrough,proto3" json:"passthrough,omitempty"`
 	// The route is a CONNECT that is intercepted. The requests within it are audited in its place.
-	Intercepts    bool `protobuf:"varint,4,opt,name=intercepts,proto3" json:"intercepts,omitempty"`
+	Intercepts bool `protobuf:"varint,4,opt,name=intercepts,proto3" json:"intercepts,omitempty"`
+	// The gate takes a match for no route at all, so that the request reaches none of the later routes.
+	Closed        bool `protobuf:"varint,5,opt,name=closed,proto3" json:"closed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -210,6 +212,13 @@ func (x *GateRoute) GetPassthrough() bool {
 func (x *GateRoute) GetIntercepts() bool {
 	if x != nil {
 		return x.Intercepts
+	}
+	return false
+}
+
+func (x *GateRoute) GetClosed() bool {
+	if x != nil {
+		return x.Closed
 	}
 	return false
 }
@@ -672,14 +681,15 @@ const file_sendling_egress_v1_extensions_proto_rawDesc = "" +
 	"\tplaintext\x18\x02 \x01(\bR\tplaintext\x12\x19\n" +
 	"\bany_host\x18\x03 \x01(\bR\aanyHostB\n" +
 	"\n" +
-	"\bentrance\"\x8b\x01\n" +
+	"\bentrance\"\xa3\x01\n" +
 	"\tGateRoute\x12\x1a\n" +
 	"\bupstream\x18\x01 \x01(\tR\bupstream\x12 \n" +
 	"\vcredentials\x18\x02 \x03(\tR\vcredentials\x12 \n" +
 	"\vpassthrough\x18\x03 \x01(\bR\vpassthrough\x12\x1e\n" +
 	"\n" +
 	"intercepts\x18\x04 \x01(\bR\n" +
-	"intercepts\"\xc7\x01\n" +
+	"intercepts\x12\x16\n" +
+	"\x06closed\x18\x05 \x01(\bR\x06closed\"\xc7\x01\n" +
 	"\vCallerProof\x12X\n" +
 	"\bpassword\x18\x01 \x01(\v2:.envoy.extensions.transport_sockets.tls.v3.SdsSecretConfigH\x00R\bpassword\x121\n" +
 	"\x03jwt\x18\x02 \x01(\v2\x1d.sendling.egress.v1.JwtCallerH\x00R\x03jwt\x12\"\n" +

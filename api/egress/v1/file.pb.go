@@ -193,7 +193,7 @@ type Upstream struct {
 	CaSecret string `protobuf:"bytes,22,opt,name=ca_secret,json=caSecret,proto3" json:"ca_secret,omitempty"`
 	// Speaks HTTP without TLS, so that anyone on the way can read the credential.
 	Plaintext bool `protobuf:"varint,23,opt,name=plaintext,proto3" json:"plaintext,omitempty"`
-	// Allows the name to resolve to a private or loopback address.
+	// Allows the name to resolve to a private address or, if it has no *, to a loopback one.
 	AllowPrivate bool `protobuf:"varint,30,opt,name=allow_private,json=allowPrivate,proto3" json:"allow_private,omitempty"`
 	// Allows the name to resolve into these ranges, even link-local ones.
 	AllowAddresses []string `protobuf:"bytes,31,rep,name=allow_addresses,json=allowAddresses,proto3" json:"allow_addresses,omitempty"`

@@ -8,8 +8,8 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
-// maxAuditedPath keeps one client's long paths from crowding others' lines out of the log's buffer.
-const maxAuditedPath = 2048
+// maxAudited keeps one client's long paths from crowding others' lines out of the log's buffer.
+const maxAudited = 2048
 
 type auditor struct {
 	// lines is nil if there is no audit.
@@ -20,8 +20,8 @@ type auditor struct {
 // record takes a nil why for a request that the upstream answered.
 func (a *auditor) record(v *visit, status int, why *refusal) {
 	line := audit.Line{
-		Time: v.start.UTC(), Caller: v.caller.name, Client: v.client, Method: v.method, Scheme: v.scheme,
-		Path: clip(v.path, maxAuditedPath), Upstream: v.entry.upstream, Rule: v.rule, Status: status,
+		Time: v.start.UTC(), Caller: v.caller.name, Client: v.client, Method: clip(v.method, maxAudited), Scheme: v.scheme,
+		Path: clip(v.path, maxAudited), Upstream: v.entry.upstream, Rule: v.rule, Status: status,
 	}
 	if why == nil || why.allowed {
 		a.allowed.Inc()

@@ -21,7 +21,7 @@ func Extension() extension.Extension {
 			support.Honour(&egressv1.Gate_ProxyPort{}, "callers"),
 			support.Honour(&egressv1.Gate_Intercepted{}),
 			support.Honour(&egressv1.Gate_LocalPort{}, "destination", "plaintext", "any_host"),
-			support.Honour(&egressv1.GateRoute{}, "upstream", "credentials", "passthrough", "intercepts"),
+			support.Honour(&egressv1.GateRoute{}, "upstream", "credentials", "passthrough", "intercepts", "closed"),
 			support.Honour(&egressv1.CallerProof{}, "password", "jwt", "certificate"),
 			support.Honour(&egressv1.JwtCaller{}, "issuer", "audience", "subject", "claims", "jwks_url", "jwks_secret", "ca_secret"),
 		},
@@ -37,6 +37,9 @@ func compileGate(ctx extension.Context, cfg *egressv1.Gate, keys keyCache) *gate
 	g := &gate{name: ctx.FilterName, auditor: auditor{allowed: scope.Counter("allowed"), denied: scope.Counter("denied")}}
 	if where := cfg.GetAudit(); where != "" {
 		g.auditor.lines = ctx.LogSinks.Lines(ctx.Scope.Field("audit"), where)
+	}
+	if ctx.Witness != nil {
+		*ctx.Witness = g.witness
 	}
 	switch kind := cfg.GetEntrance().(type) {
 	case *egressv1.Gate_Proxy:
@@ -67,9 +70,9 @@ func compileLocalPort(ctx extension.Context, cfg *egressv1.Gate_LocalPort) local
 
 // entry is a compiled GateRoute.
 type entry struct {
-	upstream                string
-	credentials             []string
-	passthrough, intercepts bool
+	upstream                        string
+	credentials                     []string
+	passthrough, intercepts, closed bool
 }
 
 func (*entry) IsFilterConfig() {}
@@ -78,5 +81,5 @@ func compileEntry(ctx extension.Context, cfg *egressv1.GateRoute) message.Filter
 	if cfg.GetPassthrough() && cfg.GetIntercepts() {
 		ctx.Fail("a tunnel cannot be both passed through and intercepted", "keep one of passthrough and intercepts")
 	}
-	return &entry{cfg.GetUpstream(), cfg.GetCredentials(), cfg.GetPassthrough(), cfg.GetIntercepts()}
+	return &entry{cfg.GetUpstream(), cfg.GetCredentials(), cfg.GetPassthrough(), cfg.GetIntercepts(), cfg.GetClosed()}
 }

@@ -27,6 +27,14 @@ func mismatch(reason audit.Reason, v *visit, what string) *refusal {
 	}
 }
 
+func upgradeNotAllowed(protocol string) *refusal {
+	return &refusal{
+		status: 403, reason: audit.UpgradeNotAllowed, kind: denied,
+		cause:  "no rule could see what follows an upgrade to " + quote(protocol),
+		advice: "Use WebSocket, or a tunnel to a host that has neither rules nor a credential.",
+	}
+}
+
 func hostNotListed(v *visit) *refusal {
 	return &refusal{
 		status: 403, reason: audit.HostNotListed, kind: denied,
@@ -157,13 +165,16 @@ func addressRefused(address netip.Addr, v *visit) *refusal {
 	why := &refusal{status: 403, reason: audit.AddressRefused, kind: "destination_ip_prohibited", advice: addToEntry}
 	setting := "allow_private: true"
 	why.cause = v.to.Host + " has a private or loopback address"
-	if address = address.Unmap().WithZone(""); address.IsValid() && !address.IsPrivate() && !address.IsLoopback() {
+	// One host's need should not open the range to every name that a wildcard covers.
+	isWild := strings.HasPrefix(v.entry.upstream, "*")
+	apart := isWild && len(v.entry.credentials) == 0 && v.rule == ""
+	address = address.Unmap().WithZone("")
+	if lifted := address.IsPrivate() || address.IsLoopback() && (!isWild || apart); address.IsValid() && !lifted {
 		setting = "allow_addresses: [" + quote(netip.PrefixFrom(address, address.BitLen()).String()) + "]"
 		why.cause = v.to.Host + " has an address that is not public"
 	}
 	why.yaml = editEntry(v, setting)
-	// One host's need should not open the range to every name that a wildcard covers.
-	if strings.HasPrefix(v.entry.upstream, "*") && len(v.entry.credentials) == 0 && v.rule == "" {
+	if apart {
 		why.advice, why.yaml = "To allow it, add this to the file:", newEntry(v)+"    "+setting+"\n"
 	}
 	return why

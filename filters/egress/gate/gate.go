@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"cmp"
 	"strings"
 
 	"github.com/sendling/sendling/internal/egress/audit"
@@ -24,12 +25,23 @@ func (g *gate) RoundTrip(req *message.Request, next message.Handler) (*message.R
 	if why := g.admit(req, &v); why != nil {
 		return g.refuse(req, &v, why), nil
 	}
-	isConnect := req.Method == "CONNECT"
-	if isConnect && v.entry.passthrough && req.Body != nil {
-		req.Body = g.watch(req.Body, v)
+	isConnect, body := req.Method == "CONNECT", req.Body
+	forward := func() (*message.Response, error) {
+		if isConnect && (v.entry.passthrough || v.entry.intercepts) && body != nil {
+			req.Body = g.watch(body, v)
+		}
+		return next.RoundTrip(req)
 	}
-
-	resp, err := next.RoundTrip(req)
+	resp, err := forward()
+	// A reload may have replaced the route and its cluster since the match. Nothing was sent.
+	if err == nil && req.Info.Flags&message.NoClusterFound != 0 {
+		resp.Close()
+		req.Body, req.Info.Details, req.Info.Flags = body, "", req.Info.Flags&^message.NoClusterFound
+		if why := g.route(req, &v); why != nil {
+			return g.refuse(req, &v, why), nil
+		}
+		resp, err = forward()
+	}
 	v.rule = rbac.MatchedPolicy(req.Info)
 	if err != nil {
 		g.auditor.record(&v, 0, &refusal{reason: audit.Abandoned, allowed: true})
@@ -47,6 +59,22 @@ func (g *gate) RoundTrip(req *message.Request, next message.Handler) (*message.R
 	return resp, nil
 }
 
+// witness audits what the connection manager refuses, and explains its refusal of an upgrade.
+func (g *gate) witness(req *message.Request, reply *message.Response) *message.Response {
+	v, details := newVisit(req), req.Info.Details
+	if req.Upgrade != "" && (details == "route_not_found" || details == "upgrade_failed") {
+		reply.Close()
+		return g.refuse(req, &v, cmp.Or(g.entrance.settle(req, &v), upgradeNotAllowed(req.Upgrade)))
+	}
+	v.inherit(req.Info.State)
+	// Any other target may be a whole URL, with a password.
+	if v.path, _, _ = strings.Cut(v.path, "#"); !strings.HasPrefix(v.path, "/") {
+		v.path = ""
+	}
+	g.auditor.record(&v, reply.Status, &refusal{reason: audit.Malformed, cause: details})
+	return reply
+}
+
 // admit leaves req with the route for its destination and caller.
 func (g *gate) admit(req *message.Request, v *visit) *refusal {
 	why := g.entrance.settle(req, v)
@@ -60,7 +88,12 @@ func (g *gate) admit(req *message.Request, v *visit) *refusal {
 		req.Scheme, req.Authority = v.scheme, v.to.Authority(destination.DefaultPort(v.scheme))
 	}
 	req.Info.State = v.addTo(req.Info.State, g.sharing)
-	if req.Reroute(); req.Info.Route == nil {
+	return g.route(req, v)
+}
+
+func (g *gate) route(req *message.Request, v *visit) *refusal {
+	if req.Reroute(); !g.isOpen(req.Info.Route) {
+		req.Info.Route = nil
 		req.Info.Flags |= message.NoRouteFound
 		return g.explainNoRoute(req, v)
 	}
@@ -88,12 +121,14 @@ func (g *gate) entryOf(route message.Route) entry {
 	return entry{}
 }
 
+func (g *gate) isOpen(route message.Route) bool { return route != nil && !g.entryOf(route).closed }
+
 // explainNoRoute asks the routes whether another caller, or the other scheme, would have had one.
 func (g *gate) explainNoRoute(req *message.Request, v *visit) *refusal {
 	for _, name := range g.callerNames {
 		other := *v
 		other.caller.name = name
-		if route := g.routeFor(req, &other); route != nil {
+		if route := g.routeFor(req, &other); g.isOpen(route) {
 			v.entry.upstream = g.entryOf(route).upstream
 			return callerNotListed(v)
 		}
@@ -106,11 +141,16 @@ func (g *gate) explainNoRoute(req *message.Request, v *visit) *refusal {
 		if v.to.Port == destination.DefaultPort(v.scheme) {
 			other.to.Port = destination.DefaultPort(other.scheme)
 		}
-		if g.routeFor(req, &other) != nil {
+		if g.isOpen(g.routeFor(req, &other)) {
 			return schemeNotListed(v, other.scheme)
 		}
 	}
-	return hostNotListed(v)
+	why := hostNotListed(v)
+	if g.entrance == (intercepted{}) {
+		why.cause = "the entry or the caller for which the tunnel to " + v.to.String() + " was opened is gone"
+		why.advice, why.yaml = "Open a new connection.", ""
+	}
+	return why
 }
 
 // routeFor returns the route that req would have if it were v.

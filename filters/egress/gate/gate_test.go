@@ -140,6 +140,10 @@ func TestAdviceForAnAddressOpensNoMoreThanItMust(t *testing.T) {
 	if got := paste(t, addressRefused(netip.MustParseAddr("fe80::1"), v)); got.AllowPrivate || !slices.Equal(got.AllowAddresses, []string{"fe80::1/128"}) {
 		t.Errorf("for a link-local address: %+v", got)
 	}
+	v.entry.credentials = []string{"api"}
+	if got := paste(t, addressRefused(netip.MustParseAddr("127.0.0.1"), v)); got.AllowPrivate || !slices.Equal(got.AllowAddresses, []string{"127.0.0.1/32"}) {
+		t.Errorf("for loopback under a wildcard: %+v", got)
+	}
 	if why := unreachable(&message.DestinationError{Fault: message.NameUnresolved}, v); why.status != 502 || !why.allowed || why.yaml != "" {
 		t.Errorf("for no address: %+v", why)
 	}

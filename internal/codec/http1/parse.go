@@ -175,8 +175,8 @@ func (h *head) frameRequest(req *message.Request) error {
 		return errBodyDisallowed
 	case req.Method == "CONNECT":
 		h.framing = byClose
-	// An h2c tunnel would carry requests that no filter sees.
-	case h.upgrading && h.upgrade != "" && h.framing == noBody && !h.http10 && !listHas(h.upgrade, "h2c"):
+	// An h2c or TLS tunnel would carry requests that no filter sees. Both are mere offers.
+	case h.upgrading && h.upgrade != "" && h.framing == noBody && !h.http10 && !listHas(h.upgrade, "h2c") && !strings.HasPrefix(h.upgrade, "TLS/"):
 		h.framing, req.Upgrade = byClose, h.upgrade
 	default:
 		req.ContentLength = h.length

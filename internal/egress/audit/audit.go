@@ -49,6 +49,8 @@ type Reason string
 
 // The reasons for a denial.
 const (
+	Malformed             Reason = "malformed"
+	UpgradeNotAllowed     Reason = "upgrade_not_allowed"
 	BadTarget             Reason = "bad_target"
 	Unauthenticated       Reason = "unauthenticated"
 	CallerUnverifiable    Reason = "caller_unverifiable"
