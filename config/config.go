@@ -73,12 +73,12 @@ func (b *Bootstrap) Proto() *bootstrapv3.Bootstrap { return b.message }
 
 // Warnings returns what is accepted but probably a slip, such as a key that is written twice.
 func (b *Bootstrap) Warnings() []string {
+	if b.short != nil {
+		return b.short.warnings()
+	}
 	var all []string
 	for _, l := range b.layers {
 		all = append(all, l.doc.Warnings()...)
-	}
-	if b.short != nil {
-		all = append(all, b.short.warnings()...)
 	}
 	return all
 }

@@ -32,7 +32,7 @@ func (b *Bootstrap) Report(found error) error {
 	}
 	problems, others := flatten(found)
 	if b.short != nil {
-		problems = b.short.problems(problems)
+		problems, others = b.short.problems(problems), append(others, b.short.repeatedKeys()...)
 	}
 	for _, problem := range problems {
 		if !r.follows(problem) {

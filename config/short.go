@@ -1,6 +1,7 @@
 package config
 
 import (
+	"errors"
 	"path/filepath"
 	"slices"
 
@@ -54,6 +55,14 @@ func (f *shortFile) warnings() (all []string) {
 		all = append(all, f.locate(note.Path)+": "+note.Text)
 	}
 	return all
+}
+
+// repeatedKeys are errors here. With one "-" left out, a host would get its neighbour's credential.
+func (f *shortFile) repeatedKeys() (errs []error) {
+	for _, text := range f.doc.Warnings() {
+		errs = append(errs, errors.New(text+`, or begin a new entry with "-"`))
+	}
+	return errs
 }
 
 // problems returns the file's own, and then those found in the bootstrap, each at its origin.

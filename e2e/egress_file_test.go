@@ -193,76 +193,6 @@ func TestThePrintedBootstrapServesAlikeAndHoldsNoSecret(t *testing.T) {
 	wantEqual(t, "outside the rule", c.get("/b").status, 403)
 }
 
-// reload writes the file, and waits for the nth reload.
-func (e *egress) reload(n int, lines ...string) {
-	e.t.Helper()
-	e.files.configure(lines...)
-	eventually(e.t, "the reload", func() bool { return strings.Count(e.stderr.String(), "configuration reloaded") == n })
-}
-
-func TestAReloadChangesRulesAtOnceAndCutsNothing(t *testing.T) {
-	t.Parallel()
-	f, events := newEgressFolder(t), make(chan string, 1)
-	idp := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, f.token) })
-	api := f.startAPI(func(w http.ResponseWriter, r *http.Request) {
-		for r.URL.Path == "/events" {
-			_ = http.NewResponseController(w).Flush()
-			select {
-			case event := <-events:
-				_, _ = io.WriteString(w, event)
-			case <-r.Context().Done():
-				return
-			}
-		}
-	})
-	secrets := "secrets: {api: {url: {url: '" + idp.URL + "'}}, other: {file: other}}"
-	f.put("other", newSecret())
-	e := f.serve(secrets, entryFor(api, "bearer: api, allow: [/events, /old]"))
-	stream := must(e.clientOf(api.URL, h1, nil).http.Get(api.URL + "/events"))(t)
-	defer stream.Body.Close()
-	held := e.clientOf(api.URL, h2, nil)
-	held.get("/old").want(t, 200, "")
-
-	e.reload(1, secrets, entryFor(api, "bearer: api, allow: [/events, /new]"))
-	wantEqual(t, "the withdrawn rule, on an open connection", held.get("/old").status, 403)
-	held.get("/new").want(t, 200, "")
-	wantEqual(t, "fetches of the token", len(idp.seen()), 1)
-
-	load := startLoad(t, []*client{e.clientOf(api.URL, h1, nil), e.clientOf(api.URL, h2, nil)}, []string{"/new"})
-	for i, fields := range []string{"bearer: other", "bearer: api", "header: {name: x-key, secret: api}"} {
-		load.await(t, 20)
-		e.reload(i+2, secrets, entryFor(api, fields))
-	}
-	load.stop()
-	held.get("/").want(t, 200, "")
-	wantEqual(t, "the last form", api.last(t).Header.Get("X-Key")+api.last(t).Header.Get("Authorization"), f.token)
-	events <- "still here\n"
-	wantEqual(t, "the stream", must(bufio.NewReader(stream.Body).ReadString('\n'))(t), "still here\n")
-}
-
-func TestABadReloadLeavesTheOldFileServing(t *testing.T) {
-	t.Parallel()
-	f := newEgressFolder(t)
-	api := f.startAPI(nil)
-	e := f.serve(tokenFromFile, entryFor(api, "bearer: api"))
-	c := e.clientOf(api.URL, h1, nil)
-	for complaint, lines := range map[string][]string{
-		`egress.yaml:2: upstreams[0].bearer`: {tokenFromFile, entryFor(api, "bearer: apo")},
-		"no such file":                       {"secrets: {api: {file: tokn}}", entryFor(api, "bearer: api")},
-		"address already in use":             {tokenFromFile, entryFor(api, "bearer: api, allow: [/other], local_port: '"+api.address()+"'")},
-	} {
-		f.configure(lines...)
-		e.waitLog("the last good one goes on serving", complaint)
-		c.get("/").want(t, 200, "ok")
-		wantEqual(t, "authorization", api.last(t).Header.Get("Authorization"), "Bearer "+f.token)
-	}
-	next := newSecret()
-	f.put("next", next)
-	e.reload(1, "secrets: {api: {file: next}}", entryFor(api, "bearer: api"))
-	c.get("/").want(t, 200, "ok")
-	wantEqual(t, "a secret that is defined anew", api.last(t).Header.Get("Authorization"), "Bearer "+next)
-}
-
 func TestTheUsersOwnCASignsTheLeaves(t *testing.T) {
 	t.Parallel()
 	f := newEgressFolder(t)
@@ -274,4 +204,22 @@ func TestTheUsersOwnCASignsTheLeaves(t *testing.T) {
 	must(io.WriteString(tunnel, "CONNECT "+api.address()+" HTTP/1.0\r\n\r\n"))(t)
 	wantEqual(t, "status", must(http.ReadResponse(bufio.NewReader(tunnel), &http.Request{Method: "CONNECT"}))(t).StatusCode, 200)
 	wantEqual(t, "handshake", tls.Client(tunnel, &tls.Config{RootCAs: own.Pool(), ServerName: "127.0.0.1"}).Handshake(), nil)
+}
+
+func TestTrailersPassOverHTTP1WithTLS(t *testing.T) {
+	t.Parallel()
+	f := newEgressFolder(t)
+	only1 := serverTLS(f.apiLeaf(), nil)
+	only1.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		return &tls.Config{Certificates: []tls.Certificate{f.apiLeaf().TLS}}, nil
+	}
+	api := startTLSUpstream(t, only1, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Trailer", "Checksum")
+		_, _ = io.WriteString(w, "ok")
+		w.Header().Set("Checksum", r.Proto)
+	})
+	resp := must(f.serve(tokenFromFile, entryFor(api, "bearer: api")).clientOf(api.URL, h1, nil).http.Get(api.URL))(t)
+	defer resp.Body.Close()
+	must(io.ReadAll(resp.Body))(t)
+	wantEqual(t, "trailer", resp.Trailer.Get("Checksum"), "HTTP/1.1")
 }

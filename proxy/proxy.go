@@ -137,6 +137,9 @@ func (p *Proxy) Shutdown(ctx context.Context) {
 		p.stopWatchingContext()
 		p.setState(admin.Draining)
 		p.services.Discovery.Update(p.lds.Release)
+		if p.bootstrap.IsShortFile() {
+			p.listeners.DrainInternal()
+		}
 	})
 	p.listeners.Shutdown(ctx)
 	p.releasing.Do(p.release)

@@ -1,18 +1,23 @@
 package proxy
 
 import (
+	"bytes"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"slices"
 	"time"
 
-	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/shortfile"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/staging"
 )
@@ -39,10 +44,11 @@ func (p *Proxy) Reload(ctx context.Context, next *config.Bootstrap) error {
 	if err := p.checkSuccessor(next); err != nil {
 		return err
 	}
+	restoreCA := noteFile(shortfile.CAFile(p.bootstrap.Proto()))
 	sources, resource, err := p.prepareSources(ctx, next)
 	if err == nil {
-		if err = p.apply(ctx, next.Proto(), sources); err != nil && p.life.Err() == nil {
-			err = errors.Join(err, p.apply(p.life, p.bootstrap.Proto(), p.named))
+		if err = p.apply(ctx, next, sources, p.named); err != nil && p.life.Err() == nil {
+			err = errors.Join(err, p.apply(p.life, p.bootstrap, p.named, sources))
 		}
 	}
 	p.services.Discovery.Update(func() {
@@ -56,7 +62,26 @@ func (p *Proxy) Reload(ctx context.Context, next *config.Bootstrap) error {
 		}
 		resource.Release()
 	})
-	return err
+	if err != nil {
+		// The refused file's CA has written its certificate there, and the old CA goes on signing.
+		return errors.Join(err, restoreCA())
+	}
+	return nil
+}
+
+// noteFile returns what puts back a public file's present content, if it has any.
+func noteFile(path string) (restore func() error) {
+	before, err := os.ReadFile(path)
+	return func() error {
+		if now, _ := os.ReadFile(path); err != nil || bytes.Equal(now, before) {
+			return nil
+		}
+		draft := path + "." + rand.Text()
+		if err := os.WriteFile(draft, before, 0o644); err != nil {
+			return err
+		}
+		return os.Rename(draft, path)
+	}
 }
 
 func (p *Proxy) checkSuccessor(next *config.Bootstrap) error {
@@ -100,11 +125,17 @@ func (p *Proxy) prepareSources(ctx context.Context, next *config.Bootstrap) (sou
 }
 
 // apply makes each part before those that refer to it, and removes it after them.
-func (p *Proxy) apply(ctx context.Context, cfg *bootstrapv3.Bootstrap, sources *source.Set) (err error) {
-	clusters, listeners := cfg.GetStaticResources().GetClusters(), cfg.GetStaticResources().GetListeners()
+func (p *Proxy) apply(ctx context.Context, cfg *config.Bootstrap, sources, previous *source.Set) (err error) {
+	clusters, listeners := cfg.Proto().GetStaticResources().GetClusters(), cfg.Proto().GetStaticResources().GetListeners()
 	p.services.Discovery.Update(func() {
+		// The clusters in service get a redefined secret at once, so first those go whose host is not to have it.
+		for _, secret := range sources.Names() {
+			if old := previous.Lookup(secret); old != nil && old != sources.Lookup(secret) {
+				p.clusterSet.RetainStatic(mayHave(secret, clusters))
+			}
+		}
 		sources.Offer(p.services.Secrets)
-		err = updateStatic(p.clusterSet, clusters)
+		err = updateStatic(p.clusterSet, cfg, "clusters", clusters)
 	})
 	if err == nil {
 		err = p.clusterSet.WaitWarm(ctx)
@@ -112,8 +143,8 @@ func (p *Proxy) apply(ctx context.Context, cfg *bootstrapv3.Bootstrap, sources *
 	if err == nil {
 		p.services.Discovery.Update(func() {
 			// First, so that an address can pass from one listener to another.
-			p.listeners.Set().RetainStatic(isNamedIn(listeners))
-			err = updateStatic(p.listeners.Set(), listeners)
+			p.listeners.Set().RetainStatic(func(name string) bool { return isNamedIn(listeners)(name) && !p.yieldsAddress(name, listeners) })
+			err = updateStatic(p.listeners.Set(), cfg, "listeners", listeners)
 		})
 	}
 	if err == nil {
@@ -125,15 +156,32 @@ func (p *Proxy) apply(ctx context.Context, cfg *bootstrapv3.Bootstrap, sources *
 	return err
 }
 
+// yieldsAddress reports whether another of next is to have a listener's present address.
+func (p *Proxy) yieldsAddress(name string, next []*listenerv3.Listener) bool {
+	active := p.listeners.Set().Entry(name).Active
+	return active != nil && active.Config.GetAddress().GetSocketAddress().GetPortValue() != 0 &&
+		slices.ContainsFunc(next, func(other *listenerv3.Listener) bool {
+			return other.GetName() != name && proto.Equal(other.GetAddress(), active.Config.GetAddress())
+		})
+}
+
+// mayHave reports whether a cluster sends a secret nowhere, or to a host to which one of next sends it too.
+func mayHave(secret string, next []*clusterv3.Cluster) func(cluster string) bool {
+	return func(cluster string) bool {
+		host := shortfile.Recipient(cluster, secret)
+		return host == "" || slices.ContainsFunc(next, func(c *clusterv3.Cluster) bool { return shortfile.Recipient(c.GetName(), secret) == host })
+	}
+}
+
 type namedResource interface {
 	proto.Message
 	GetName() string
 }
 
-func updateStatic[Config namedResource, Compiled any](set *staging.Set[Config, Compiled], resources []Config) error {
-	for _, resource := range resources {
+func updateStatic[Config namedResource, Compiled any](set *staging.Set[Config, Compiled], cfg *config.Bootstrap, list string, resources []Config) error {
+	for i, resource := range resources {
 		if err := set.UpdateStatic(resource.GetName(), resource); err != nil {
-			return err
+			return fmt.Errorf("%s: %w", cfg.Locate(string(staticPath(list, i))), err)
 		}
 	}
 	return nil

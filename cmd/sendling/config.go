@@ -40,6 +40,9 @@ func printBootstrap(path string) error {
 	if !bootstrap.IsShortFile() {
 		return fmt.Errorf("%s is a bootstrap already; /config_dump on the admin port shows one without its secrets", path)
 	}
+	for _, warning := range bootstrap.Warnings() {
+		fmt.Fprintln(os.Stderr, "warning:", warning)
+	}
 	text, err := document.EncodeYAML(bootstrap.Proto())
 	if err == nil {
 		_, err = os.Stdout.Write(text)

@@ -80,6 +80,10 @@ func (m *Manager) stopAccepting(directions ...*direction) {
 	})
 }
 
+// DrainInternal closes the idle connections of internal listeners ahead of [Manager.Shutdown].
+// That suits those that end clients' tunnels, and not those that requests under way may yet need.
+func (m *Manager) DrainInternal() { m.update(m.internal.startDraining) }
+
 // Shutdown stops accepting, and lets requests under way finish until ctx ends. It returns
 // once there are no connections. No update may follow.
 func (m *Manager) Shutdown(ctx context.Context) {

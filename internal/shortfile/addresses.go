@@ -3,14 +3,19 @@ package shortfile
 import (
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 )
 
 const (
-	// privateRanges are lifted by allow_private.
-	privateRanges = "10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.168.0.0/16 198.18.0.0/15 ::1/128 fc00::/7 fec0::/10"
+	// privateRanges are lifted by allow_private. So are loopbackRanges, but not under a wildcard,
+	// where a client chooses the name and could so reach the proxy's own ports.
+	privateRanges  = "10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.168.0.0/16 198.18.0.0/15 fc00::/7 fec0::/10"
+	loopbackRanges = "127.0.0.0/8 ::1/128"
 	// guardedRanges are lifted only by name: this host's unspecified address, link-local ranges,
 	// multicast, and the clouds' metadata servers that stand outside those.
 	guardedRanges = "0.0.0.0/8 169.254.0.0/16 192.0.0.0/24 224.0.0.0/3 ::/128 fe80::/10 ff00::/8 " +
@@ -29,6 +34,9 @@ func (u *upstream) refusedRanges() (refused []netip.Prefix) {
 	if !u.GetAllowPrivate() {
 		ranges += " " + privateRanges
 	}
+	if !u.GetAllowPrivate() || u.pattern.hasWildHost() {
+		ranges += " " + loopbackRanges
+	}
 	for text := range strings.FieldsSeq(ranges) {
 		refused = append(refused, netip.MustParsePrefix(text))
 	}
@@ -42,6 +50,19 @@ func (u *upstream) refusedRanges() (refused []netip.Prefix) {
 		}
 	}
 	return refused
+}
+
+// warnOfWaysTo names the entries that lead to the port at s, which does not ask who is calling.
+func warnOfWaysTo(s compile.Scope, address *corev3.Address, upstreams []*upstream) {
+	ip, _ := netip.ParseAddr(address.GetSocketAddress().GetAddress())
+	port := strconv.Itoa(int(address.GetSocketAddress().GetPortValue()))
+	for _, u := range upstreams {
+		host := u.pattern.host
+		isOurs := host == ip.String() || host == wildcard || ip.IsLoopback() && strings.HasSuffix("."+host, ".localhost")
+		if isOurs && (u.pattern.port == port || u.pattern.port == wildcard) && !slices.ContainsFunc(u.refused, func(p netip.Prefix) bool { return p.Contains(ip) }) {
+			u.at.Field("host").Warn("this also leads to the port of " + string(s.Path()) + "; list only the ports that clients need")
+		}
+	}
 }
 
 func parseRange(s compile.Scope, text string) (netip.Prefix, bool) {

@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
 	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/compile"
@@ -42,7 +43,7 @@ type clusterNames struct {
 }
 
 func (c *compiler) addClusters(u *upstream) {
-	name, wrap, cache := u.clusterName(), c.compileWay(u), dnsCache(u.refusedRanges())
+	name, wrap, cache := u.clusterName(), c.compileWay(u), dnsCache(u.refused)
 	add := func(name string, socket *corev3.TransportSocket, options *httpv3.HttpProtocolOptions) string {
 		if socket != nil {
 			options.UpstreamHttpProtocolOptions = &corev3.UpstreamHttpProtocolOptions{AutoSni: true, AutoSanValidation: true}
@@ -73,7 +74,9 @@ func (c *compiler) addClusters(u *upstream) {
 			CommonTlsContext: clientTLS(c.certificate(u.at.Field("client_cert"), u.GetClientCert()), c.bundle(u.at, u.GetCa(), u.GetCaSecret())),
 		})
 		u.clusters.secure = add(name, tls, &httpv3.HttpProtocolOptions{
-			UpstreamProtocolOptions: &httpv3.HttpProtocolOptions_AutoConfig{AutoConfig: &httpv3.HttpProtocolOptions_AutoHttpConfig{}},
+			UpstreamProtocolOptions: &httpv3.HttpProtocolOptions_AutoConfig{AutoConfig: &httpv3.HttpProtocolOptions_AutoHttpConfig{
+				HttpProtocolOptions: &corev3.Http1ProtocolOptions{EnableTrailers: true},
+			}},
 		})
 		u.clusters.upgrade = add(name+"/upgrade", tls, http1())
 	}
@@ -92,12 +95,12 @@ func (c *compiler) addCluster(s compile.Scope, cluster *clusterv3.Cluster, optio
 
 // compileWay returns what puts a socket, which is nil for plaintext, within the entry's tunnel if it has one.
 func (c *compiler) compileWay(u *upstream) func(*corev3.TransportSocket) *corev3.TransportSocket {
-	peer, parent, parentAt := u.GetHbone(), u.GetProxy(), u.at.Field("proxy")
+	peer, parent := u.GetHbone(), c.compileParent(u.at.Field("proxy"), u.GetProxy())
 	if peer != nil && parent != nil || u.GetDirect() && (peer != nil || parent != nil) {
 		u.at.Fail("hbone, proxy and direct each say how the host is reached", "keep one of them")
 	}
-	if parent == nil && !u.GetDirect() {
-		parent, parentAt = c.file.GetProxy(), c.root.Field("proxy")
+	if u.takesFilesParent() {
+		parent = c.parent
 	}
 	switch s := u.at.Field("hbone"); {
 	case peer != nil:
@@ -116,16 +119,30 @@ func (c *compiler) compileWay(u *upstream) func(*corev3.TransportSocket) *corev3
 			return transportSocket("sendling.hbone", cfg)
 		}
 	case parent != nil:
-		cfg := &parentv1.Proxy{Address: parent.GetAddress(), User: parent.GetUser(), Password: c.optionalSecret(parentAt.Field("password"), parent.GetPassword())}
-		if host, port, ok := splitAddress(parent.GetAddress()); !ok || host == "" || port == 0 {
-			parentAt.Field("address").Fail("this is not a host and a port", "write it like proxy.example.com:3128, and give any password as a secret")
-		}
 		return func(inner *corev3.TransportSocket) *corev3.TransportSocket {
-			cfg.TransportSocket = inner
-			return transportSocket("sendling.parent", cfg)
+			parent.TransportSocket = inner
+			return transportSocket("sendling.parent", parent)
 		}
 	}
 	return func(socket *corev3.TransportSocket) *corev3.TransportSocket { return socket }
+}
+
+func (u *upstream) takesFilesParent() bool {
+	return u.GetHbone() == nil && u.GetProxy() == nil && !u.GetDirect()
+}
+
+// compileParent returns nil if cfg is.
+func (c *compiler) compileParent(s compile.Scope, cfg *egressv1.ParentProxy) *parentv1.Proxy {
+	if cfg == nil {
+		return nil
+	}
+	if host, port, ok := splitAddress(cfg.GetAddress()); !ok || host == "" || port == 0 {
+		s.Field("address").Fail("this is not a host and a port", "write it like proxy.example.com:3128, and give any password as a secret")
+	}
+	if cfg.GetUser() != "" && cfg.GetPassword() == "" {
+		s.Field("user").Fail("there is a user but no password", "add password: NAME, which names a secret")
+	}
+	return &parentv1.Proxy{Address: cfg.GetAddress(), User: cfg.GetUser(), Password: c.optionalSecret(s.Field("password"), cfg.GetPassword())}
 }
 
 // dnsCache is named after its ranges, since caches of one name must agree, across a reload too.

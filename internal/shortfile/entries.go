@@ -1,6 +1,7 @@
 package shortfile
 
 import (
+	"path"
 	"strings"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -29,17 +30,18 @@ func ClusterTitle(cluster string) string {
 	case cluster == interceptName:
 		return ""
 	case !ok:
-		return cluster
+		// That of an SDS server ends in a digest.
+		return path.Dir(cluster)
 	}
 	entry, _, _ = strings.Cut(entry, "/as/")
 	return strings.TrimSuffix(strings.TrimSuffix(entry, "/plain"), "/upgrade")
 }
 
 // SecretFile returns the file that a secret stands for, if the compiler made its name up.
-func SecretFile(name string) (path string, ok bool) {
+func SecretFile(name string) (file string, ok bool) {
 	if pair, isPair := strings.CutPrefix(name, "cert:"); isPair {
-		path, _, ok = strings.Cut(pair, "+")
-		return path, ok
+		file, _, ok = strings.Cut(pair, "+")
+		return file, ok
 	}
 	return strings.CutPrefix(name, "ca:")
 }

@@ -1,9 +1,13 @@
 package shortfile
 
 import (
+	"crypto/x509"
+	"encoding/pem"
+	"path/filepath"
 	"slices"
 	"strings"
 
+	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
@@ -21,6 +25,9 @@ import (
 
 // interceptName is that of the internal listener in which intercepted tunnels end, and of its cluster.
 const interceptName = "intercept"
+
+// generatedCA is the name of the secret that is the CA in memory.
+const generatedCA = "interception-ca"
 
 func (c *compiler) addInterception(s compile.Scope, upstreams []*upstream) {
 	intercepted := slices.DeleteFunc(slices.Clone(upstreams), func(u *upstream) bool { return !u.intercepted() })
@@ -71,6 +78,7 @@ func (c *compiler) interceptionCA(s compile.Scope, intercepted []*upstream) *tls
 		if cfg.GetWriteCa() != "" {
 			s.Field("write_ca").Fail("it is for the CA in memory, and ca gives your own", "remove it")
 		}
+		c.warnOfHostsOutside(cfg.GetCa().GetCert(), intercepted)
 		return c.certificate(s.Field("ca"), cfg.GetCa())
 	}
 	ca := &secretsv1.GeneratedCa{WriteCertificateTo: cfg.GetWriteCa()}
@@ -88,5 +96,42 @@ func (c *compiler) interceptionCA(s compile.Scope, intercepted []*upstream) *tls
 	if needsTrust && cfg.GetWriteCa() == "" {
 		s.Warn("clients have no way to trust the CA that is made in memory; set intercept: {write_ca: ca.pem}, or use sendling run")
 	}
-	return c.addSource(s.Field("write_ca"), "interception-ca", &secretsv1.Source{Kind: &secretsv1.Source_GeneratedCa{GeneratedCa: ca}})
+	return c.addSource(s.Field("write_ca"), generatedCA, &secretsv1.Source{Kind: &secretsv1.Source_GeneratedCa{GeneratedCa: ca}})
+}
+
+// warnOfHostsOutside holds the hosts against the name constraints of the CA in a file. Others report a bad file.
+func (c *compiler) warnOfHostsOutside(path string, intercepted []*upstream) {
+	data, _ := compile.ReadFile(c.resolve(path))
+	block, rest := pem.Decode(data)
+	for block != nil && block.Type != "CERTIFICATE" {
+		block, rest = pem.Decode(rest)
+	}
+	if block == nil {
+		return
+	}
+	ca, err := x509.ParseCertificate(block.Bytes)
+	if err != nil || len(ca.PermittedDNSDomains) == 0 {
+		return
+	}
+	for _, u := range intercepted {
+		permits := func(domain string) bool {
+			return strings.HasSuffix("."+u.pattern.host, "."+strings.TrimPrefix(strings.ToLower(domain), "."))
+		}
+		if _, isLiteral := u.pattern.address(); !isLiteral && !u.GetPlaintext() && !slices.ContainsFunc(ca.PermittedDNSDomains, permits) {
+			u.at.Field("host").Warn("clients will refuse its certificate, since the CA under intercept may vouch only for " + strings.Join(ca.PermittedDNSDomains, ", "))
+		}
+	}
+}
+
+// CAFile returns the file to which a compiled bootstrap writes the certificate of its CA, or "".
+func CAFile(bootstrap *bootstrapv3.Bootstrap) string {
+	sources := new(secretsv1.Sources)
+	if bootstrap.GetBootstrapExtensions()[0].GetTypedConfig().UnmarshalTo(sources) != nil {
+		return ""
+	}
+	path := sources.GetSecrets()[generatedCA].GetGeneratedCa().GetWriteCertificateTo()
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(sources.GetDirectory(), path)
 }

@@ -63,6 +63,8 @@ func (c *compiler) compileCallers(s compile.Scope) map[string]*egressv1.CallerPr
 			proof.Proof = &egressv1.CallerProof_Password{Password: c.secret(at.Field("password"), cfg.Password)}
 		case *egressv1.Caller_Jwt:
 			proof.Proof = &egressv1.CallerProof_Jwt{Jwt: cfg.Jwt}
+			c.checkOwnSecret(at.Field("jwt").Field("jwks_secret"), cfg.Jwt.GetJwksSecret())
+			c.checkOwnSecret(at.Field("jwt").Field("ca_secret"), cfg.Jwt.GetCaSecret())
 		case *egressv1.Caller_Certificate:
 			proof.Proof = &egressv1.CallerProof_Certificate{Certificate: cfg.Certificate}
 			if c.file.GetClientCa() == "" {
@@ -96,7 +98,7 @@ func (c *compiler) proxyTLS(s compile.Scope) *corev3.TransportSocket {
 	return transportSocket("envoy.transport_sockets.tls", &tlsv3.DownstreamTlsContext{CommonTlsContext: common})
 }
 
-func (c *compiler) addLocalPort(u *upstream) {
+func (c *compiler) addLocalPort(u *upstream, upstreams []*upstream) {
 	s := u.at.Field("local_port")
 	switch {
 	case u.GetLocalPort() == "":
@@ -110,7 +112,10 @@ func (c *compiler) addLocalPort(u *upstream) {
 	}
 	name, address := "local/"+u.name(), c.bindAddress(s, u.GetLocalPort(), false)
 	port := &egressv1.Gate_LocalPort{Destination: u.pattern.String(), Plaintext: u.GetPlaintext(), AnyHost: !isLoopback(address)}
-	chain := c.filterChain(name, &egressv1.Gate{Entrance: &egressv1.Gate_Local{Local: port}}, u.requestRoutes())
+	warnOfWaysTo(s, address, upstreams)
+	forAnyone := *u
+	forAnyone.admitted = nil
+	chain := c.filterChain(name, &egressv1.Gate{Entrance: &egressv1.Gate_Local{Local: port}}, forAnyone.requestRoutes())
 	c.addListener(s, &listenerv3.Listener{Name: name, Address: address, FilterChains: []*listenerv3.FilterChain{chain}})
 }
 
@@ -122,15 +127,23 @@ func (c *compiler) addListener(s compile.Scope, listener *listenerv3.Listener) c
 	return path
 }
 
+// compileAudit returns where a gate writes its lines, which is empty for nowhere.
+func (c *compiler) compileAudit(s compile.Scope) string {
+	where := cmp.Or(c.file.GetAudit(), "stdout")
+	switch {
+	case where == "off" || where == "false":
+		return ""
+	case where == "stdout" || where == "stderr":
+		return where
+	case slices.Contains(strings.Fields("on off yes no true false none stdout stderr -"), strings.ToLower(where)):
+		s.Fail("this would be the name of a file", "write off, stdout or stderr, or put ./ before it")
+	}
+	return c.resolve(where)
+}
+
 // filterChain leaves requests as they came, and never times one out.
 func (c *compiler) filterChain(name string, gate *egressv1.Gate, routes []*routev3.Route) *listenerv3.FilterChain {
-	switch audit := cmp.Or(c.file.GetAudit(), "stdout"); audit {
-	case "off", "false":
-	case "stdout", "stderr":
-		gate.Audit = audit
-	default:
-		gate.Audit = c.resolve(audit)
-	}
+	gate.Audit = c.audit
 	manager := &hcmv3.HttpConnectionManager{
 		StatPrefix:     name,
 		RouteSpecifier: &hcmv3.HttpConnectionManager_RouteConfig{RouteConfig: routeConfiguration(name, routes)},

@@ -40,9 +40,13 @@ func (u *upstream) requestRoutes() (routes []*routev3.Route) {
 	if u.clusters.secure != "" {
 		upgrade := u.requestRoute(u.clusters.upgrade)
 		upgrade.Match.Headers = []*routev3.HeaderMatcher{{Name: "upgrade", HeaderMatchSpecifier: &routev3.HeaderMatcher_PresentMatch{PresentMatch: true}}}
-		routes = append(routes, upgrade, u.requestRoute(u.clusters.secure))
+		return append(routes, upgrade, u.requestRoute(u.clusters.secure))
 	}
-	return routes
+	// Else https would slip past this entry's rules to a wider one.
+	closed := u.route("", &egressv1.GateRoute{Upstream: u.name(), Closed: true})
+	closed.Match.PathSpecifier = &routev3.RouteMatch_Prefix{Prefix: "/"}
+	closed.Action = &routev3.Route_DirectResponse{DirectResponse: &routev3.DirectResponseAction{Status: 403}}
+	return append(routes, closed)
 }
 
 func (u *upstream) requestRoute(cluster string) *routev3.Route {
@@ -56,7 +60,7 @@ func (u *upstream) requestRoute(cluster string) *routev3.Route {
 
 func (u *upstream) route(cluster string, gate *egressv1.GateRoute) *routev3.Route {
 	match := &routev3.RouteMatch{FilterState: []*matcherv3.FilterStateMatcher{state(destination.StateKey, u.pattern.matcher())}}
-	if callers := slices.Clone(u.GetCallers()); len(callers) > 0 {
+	if callers := slices.Clone(u.admitted); len(callers) > 0 {
 		for i, name := range callers {
 			callers[i] = regexp.QuoteMeta(name)
 		}
@@ -77,7 +81,5 @@ func state(key string, value *matcherv3.StringMatcher) *matcherv3.FilterStateMat
 func routeConfiguration(name string, routes []*routev3.Route) *routev3.RouteConfiguration {
 	return &routev3.RouteConfiguration{
 		Name: name, VirtualHosts: []*routev3.VirtualHost{{Name: name, Domains: []string{wildcard}, Routes: routes}},
-		// The connection manager always sets these.
-		RequestHeadersToRemove: []string{"x-forwarded-proto", "x-envoy-external-address", "x-envoy-internal"},
 	}
 }

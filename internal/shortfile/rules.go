@@ -41,6 +41,9 @@ func compileRule(s compile.Scope, words []string) *rbacv3.Permission {
 		fail(s, err)
 		return nil
 	}
+	if strings.Contains(words[1], "/{") || strings.Contains(words[1], "/:") {
+		s.Warn("{name} and :name match only themselves; write * for any one segment")
+	}
 	path := &rbacv3.Permission{Rule: &rbacv3.Permission_Matcher{Matcher: extension("sendling.path", &egressv1.Path{Pattern: words[1]})}}
 	if words[0] == wildcard {
 		return path
@@ -49,6 +52,9 @@ func compileRule(s compile.Scope, words []string) *rbacv3.Permission {
 	if slices.ContainsFunc(methods, func(m string) bool { return m == "" || strings.Trim(m, "ABCDEFGHIJKLMNOPQRSTUVWXYZ-") != "" }) {
 		s.Fail("this is not a method", "write it in capitals, with | between several, as in GET|HEAD")
 		return nil
+	}
+	if slices.Contains(methods, "CONNECT") {
+		s.Fail("rules judge the requests within a tunnel, not the tunnel", "remove this; an entry without allow lets every request through")
 	}
 	matcher := exactly(words[0])
 	if len(methods) > 1 {

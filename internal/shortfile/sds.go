@@ -2,6 +2,8 @@ package shortfile
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"fmt"
 	"net"
 	"net/netip"
 	"strings"
@@ -10,6 +12,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	injectorv1 "github.com/sendling/sendling/api/injector/v1"
@@ -24,22 +27,25 @@ func (c *compiler) compileSDS(s compile.Scope, name string, cfg *secretsv1.Sourc
 	}
 	s, server := s.Field("sds"), cfg.GetSds()
 	connection := server.GetConnection()
-	cluster := &clusterv3.Cluster{Name: "sds/" + name, ConnectTimeout: cmp.Or(connection.GetTimeout(), durationpb.New(connectTimeout))}
-	if connection.GetCluster() != "" || connection.GetAllowPlaintext() {
-		s.Field("connection").Fail("an SDS server is reached directly, over TLS or a Unix socket", "remove cluster and allow_plaintext")
+	// A stream outlives a change to its cluster, so a reload needs another name for another server.
+	definition, _ := proto.MarshalOptions{Deterministic: true}.Marshal(server)
+	digest, prefix := sha256.Sum256(definition), "sds/"+name
+	cluster := &clusterv3.Cluster{Name: fmt.Sprintf("%s/%x", prefix, digest[:4]), ConnectTimeout: cmp.Or(connection.GetTimeout(), durationpb.New(connectTimeout))}
+	if connection.GetCluster() != "" || connection.GetAllowPlaintext() || connection.GetPacketMark() != 0 {
+		s.Field("connection").Fail("an SDS server is reached directly, over TLS or a Unix socket", "remove cluster, allow_plaintext and packet_mark")
 	}
-	if path, isSocket := strings.CutPrefix(server.GetAddress(), "unix:"); isSocket {
+	if path, isSocket := strings.CutPrefix(server.GetAddress(), "unix:"); isSocket && strings.Trim(path, "/") != "" {
 		setEndpoint(cluster, &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: c.resolve(strings.TrimPrefix(path, "//"))}}})
 		if connection.GetCa() != nil || connection.GetClientCertificate() != nil || connection.GetServerName() != "" {
 			s.Field("connection").Fail("a Unix socket is used without TLS", "remove it, or give the address as host:port")
 		}
-	} else if host, port, ok := splitAddress(server.GetAddress()); ok {
+	} else if host, port, ok := splitAddress(server.GetAddress()); ok && host != "" && port != 0 {
 		setEndpoint(cluster, socketAddress(host, port))
 		if net.ParseIP(host) == nil {
 			cluster.ClusterDiscoveryType = &clusterv3.Cluster_Type{Type: clusterv3.Cluster_STRICT_DNS}
 			cluster.DnsLookupFamily = clusterv3.Cluster_ALL
 		}
-		cluster.TransportSocket = c.serverTLS(s.Field("connection"), cluster.GetName(), host, connection)
+		cluster.TransportSocket = c.serverTLS(s.Field("connection"), prefix, host, connection)
 	} else {
 		s.Field("address").Fail("this is not a server's address", "write unix:///path/to/socket, or host:port")
 	}
@@ -49,7 +55,7 @@ func (c *compiler) compileSDS(s compile.Scope, name string, cfg *secretsv1.Sourc
 	})}
 	if token := server.GetToken(); token != nil {
 		// The server's replies are secrets, and must arrive as they are.
-		bearer := &injectorv1.Credential{Secret: c.addSource(s.Field("token"), cluster.GetName()+"/token", token), AllowEcho: true}
+		bearer := &injectorv1.Credential{Secret: c.addSource(s.Field("token"), prefix+"/token", token), AllowEcho: true}
 		options.HttpFilters = injectors([]credential{{Credential: bearer}})
 	}
 	c.addCluster(s, cluster, options)

@@ -74,6 +74,13 @@ func (c *compiler) optionalSecret(s compile.Scope, name string) *tlsv3.SdsSecret
 	return c.secret(s, name)
 }
 
+// checkOwnSecret is for an optional field that takes a name alone, and so no secret of a server's.
+func (c *compiler) checkOwnSecret(s compile.Scope, name string) {
+	if c.optionalSecret(s, name).GetSdsConfig() != nil {
+		s.Fail("an sds secret cannot be used here", "name one from another source")
+	}
+}
+
 // addSource names a source for the field at s. Equal names must stand for equal sources.
 func (c *compiler) addSource(s compile.Scope, name string, cfg *secretsv1.Source) *tlsv3.SdsSecretConfig {
 	name = strings.Join(strings.Fields(name), "%20")
@@ -95,7 +102,8 @@ func bundleSource(pem *secretsv1.Source) *secretsv1.Source {
 
 // read returns a file that must be there now. One that comes later takes a named secret.
 func (c *compiler) read(s compile.Scope, path string) (data []byte, ok bool) {
-	if strings.ContainsAny(path, "\r\n") {
+	// The error would quote it. The last is PEM in base64, as Kubernetes shows it.
+	if strings.ContainsAny(path, "\r\n") || strings.Contains(path, "-----BEGIN") || strings.HasPrefix(path, "LS0tLS1") {
 		s.Fail("it holds a file's content, not its name", "put that in a file, and give the file's path")
 		return nil, false
 	}

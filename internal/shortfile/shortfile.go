@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
+	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/compile"
 )
 
@@ -51,20 +52,26 @@ type compiler struct {
 	Compiled
 	// directory is where relative paths start.
 	directory string
-	root      compile.Scope
-	file      *egressv1.File
-	static    *bootstrapv3.Bootstrap_StaticResources
-	secrets   secrets
+	// parent is the file's own parent proxy, or nil.
+	parent  *parentv1.Proxy
+	file    *egressv1.File
+	static  *bootstrapv3.Bootstrap_StaticResources
+	secrets secrets
+	audit   string
 }
 
 // Compile reports the file's problems at s, its root. The result is then of use only for finding more.
 func Compile(s compile.Scope, file *egressv1.File, directory string) *Compiled {
-	c := &compiler{directory: directory, root: s, file: file, static: new(bootstrapv3.Bootstrap_StaticResources)}
+	c := &compiler{directory: directory, file: file, static: new(bootstrapv3.Bootstrap_StaticResources)}
 	// An SDS server wants a node, which a reload could not add.
 	c.Bootstrap = &bootstrapv3.Bootstrap{Node: &corev3.Node{Id: "sendling", Cluster: "sendling"}, StaticResources: c.static}
 	c.defineSecrets(s.Field("secrets"))
+	c.parent, c.audit = c.compileParent(s.Field("proxy"), file.GetProxy()), c.compileAudit(s.Field("audit"))
 
 	upstreams := c.compileUpstreams(s.Field("upstreams"))
+	if c.parent != nil && !slices.ContainsFunc(upstreams, (*upstream).takesFilesParent) {
+		s.Field("proxy").Warn("no entry uses it, since each has a way of its own")
+	}
 	// The most specific entry that fits a request is the one that it gets.
 	slices.SortStableFunc(upstreams, func(a, b *upstream) int {
 		return cmp.Or(a.pattern.compare(b.pattern), cmp.Compare(min(len(b.GetCallers()), 1), min(len(a.GetCallers()), 1)))
@@ -73,11 +80,12 @@ func Compile(s compile.Scope, file *egressv1.File, directory string) *Compiled {
 	c.addProxyListener(s, upstreams)
 	c.addInterception(s.Field("intercept"), upstreams)
 	for _, u := range upstreams {
-		c.addLocalPort(u)
+		c.addLocalPort(u, upstreams)
 	}
 	if address := file.GetAdmin(); address != "" {
 		c.note("admin", s.Field("admin"))
 		c.Bootstrap.Admin = &bootstrapv3.Admin{Address: c.bindAddress(s.Field("admin"), address, false)}
+		warnOfWaysTo(s.Field("admin"), c.Bootstrap.Admin.GetAddress(), upstreams)
 	}
 	c.Bootstrap.BootstrapExtensions = []*corev3.TypedExtensionConfig{extension("sendling.secrets", c.secrets.sources)}
 	// So that a reload can tell what is unchanged.
@@ -106,9 +114,17 @@ func RefuseBlanks(s compile.Scope, file *egressv1.File, written func(compile.Pat
 		}
 	}
 	check(s, file, "callers", "tls", "client_ca", "proxy")
+	check(s.Field("intercept"), file.GetIntercept(), "ca")
+	check(s.Field("proxy"), file.GetProxy(), "password")
+	for name, caller := range file.GetCallers() {
+		check(s.Field("callers").Key(name).Field("jwt"), caller.GetJwt(), "subject", "claims", "jwks_url", "jwks_secret", "ca_secret")
+	}
 	for i, u := range file.GetUpstreams() {
-		check(s.Field("upstreams").Index(i), u, "allow", "callers", "bearer", "basic", "header", "query", "placeholder", "aws",
-			"client_cert", "ca", "ca_secret", "hbone", "proxy")
+		at := s.Field("upstreams").Index(i)
+		check(at, u, "allow", "callers", "bearer", "basic", "header", "query", "placeholder", "aws", "client_cert", "ca", "ca_secret", "hbone", "proxy")
+		check(at.Field("aws"), u.GetAws(), "session_token")
+		check(at.Field("hbone"), u.GetHbone(), "peer", "bearer")
+		check(at.Field("proxy"), u.GetProxy(), "password")
 	}
 }
 

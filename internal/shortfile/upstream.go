@@ -3,6 +3,7 @@ package shortfile
 import (
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -22,6 +23,11 @@ type upstream struct {
 	rules       *rbacv3.RBAC
 	credentials []credential
 	clusters    clusterNames
+	// admitted are the callers that its routes name: its own, or else all of the file's, so that
+	// a reload which removes one shuts it out of its open tunnels too.
+	admitted []string
+	// refused are the addresses that its host may not resolve to.
+	refused []netip.Prefix
 }
 
 // intercepted reports whether the proxy needs to see the requests.
@@ -62,6 +68,16 @@ func (u *upstream) clusterName() string {
 	return "upstream/" + u.name() + "/as/" + strings.Join(presented, "+")
 }
 
+// Recipient returns the host to which a cluster presents a secret, or "" if it does not.
+func Recipient(cluster, secret string) string {
+	entry, presented, _ := strings.Cut(strings.TrimPrefix(cluster, "upstream/"), "/as/")
+	if !strings.Contains("+"+presented+"+", "+"+secret+"+") && !strings.Contains("+"+presented, "+"+secret+"/") {
+		return ""
+	}
+	host, _, _ := strings.Cut(entry, "/")
+	return host
+}
+
 func (c *compiler) compileUpstreams(s compile.Scope) (upstreams []*upstream) {
 	if len(c.file.GetUpstreams()) == 0 {
 		s.Warn("none is listed, so every request is refused")
@@ -89,8 +105,12 @@ func (c *compiler) compileUpstream(s compile.Scope, cfg *egressv1.Upstream) (u *
 	}
 	if u.pattern, ok = parsePattern(s.Field("host"), cfg.GetHost(), defaultPort); ok {
 		u.checkExposure()
+		u.refused = u.refusedRanges()
 	}
 	callers := slices.Sorted(maps.Keys(c.file.GetCallers()))
+	if u.admitted = cfg.GetCallers(); len(u.admitted) == 0 {
+		u.admitted = callers
+	}
 	for i, name := range cfg.GetCallers() {
 		if slices.Contains(callers, name) {
 			continue
