@@ -141,3 +141,22 @@ func TestShutdown(t *testing.T) {
 		}
 	})
 }
+
+func TestAListenerDropsAWithdrawnAuthority(t *testing.T) {
+	var roots atomic.Pointer[x509.CertPool]
+	roots.Store(meshCA.Pool())
+	server := trust(orders, cart)
+	server.Roots = func(context.Context) (*x509.CertPool, error) { return roots.Load(), nil }
+	d := dialer(t, listenAndEcho(t, hbone.ListenConfig{Trust: server}).Addr(), trust(cart, orders))
+	open, successor := dial(t, d), must(devca.New("successor"))
+
+	both := meshCA.Pool()
+	both.AppendCertsFromPEM(successor.PEM())
+	for _, pool := range []*x509.CertPool{both, nil} {
+		roots.Store(pool)
+		wantEcho(t, dial(t, d))
+	}
+	roots.Store(successor.Pool())
+	_ = wantDialError(t, d, "status 401")
+	wantEcho(t, open)
+}

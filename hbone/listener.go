@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/tunnel"
 )
 
@@ -123,10 +124,16 @@ func (l *Listener) acceptSockets() {
 func (l *Listener) serve(sock net.Conn) {
 	defer sock.Close()
 	defer context.AfterFunc(l.cutting, func() { _ = sock.Close() })()
-	secure, err := l.handshake(sock)
+	secure, roots, err := l.handshake(sock)
 	if err == nil {
 		identity := l.config.Trust.identify(new(secure.ConnectionState()))
-		server := tunnel.NewServer(secure, tunnel.Options{}, func(in *tunnel.Incoming) int {
+		var server codec.ServerConn
+		server = tunnel.NewServer(secure, tunnel.Options{}, func(in *tunnel.Incoming) int {
+			if err := l.config.Trust.recheck(in.Context(), in.TLS, roots); err != nil {
+				l.config.Logger.Warn("an HBONE peer is no longer trusted", "peer", sock.RemoteAddr().String(), "error", err)
+				server.Drain()
+				return http.StatusUnauthorized
+			}
 			return l.admit(in, identity, sock.RemoteAddr())
 		})
 		defer context.AfterFunc(l.draining, server.Drain)()
@@ -137,17 +144,20 @@ func (l *Listener) serve(sock net.Conn) {
 	}
 }
 
-func (l *Listener) handshake(sock net.Conn) (*tls.Conn, error) {
+// handshake also returns the roots that it went by.
+func (l *Listener) handshake(sock net.Conn) (secure *tls.Conn, roots *x509.CertPool, err error) {
 	ctx, cancel := context.WithTimeout(l.draining, handshakeTimeout)
 	defer cancel()
-	secure := tls.Server(sock, &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+	secure = tls.Server(sock, &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 		own, err := l.config.Trust.load(ctx)
 		if err != nil {
 			return nil, err
 		}
+		roots = own.roots
 		return l.config.Trust.tlsConfig(own, x509.ExtKeyUsageClientAuth), nil
 	}})
-	return secure, secure.HandshakeContext(ctx)
+	err = secure.HandshakeContext(ctx)
+	return secure, roots, err
 }
 
 // admit is a tunnel.Handler.

@@ -11,9 +11,8 @@ import (
 	"strings"
 )
 
-// Trust says who we are and whom we accept. Its functions are called concurrently: by a
-// [Dialer] for each tunnel, and by a [Listener] for each handshake. They should return what
-// they have at hand, and not change it afterwards.
+// Trust says who we are and whom we accept. Its functions are called concurrently, as often
+// as for each tunnel. They should return what they have at hand, and not change it afterwards.
 type Trust struct {
 	// Certificate returns our chain and key.
 	Certificate func(context.Context) (*tls.Certificate, error)
@@ -102,6 +101,15 @@ func (t *Trust) verify(state *tls.ConnectionState, roots *x509.CertPool, usage x
 	}
 	if state.NegotiatedProtocol != "h2" {
 		return errors.New("the peer did not agree to HTTP/2 by ALPN")
+	}
+	return nil
+}
+
+// recheck verifies a client again if the roots are no longer those of its handshake. While
+// there are none to be had, the handshake's verdict stands.
+func (t *Trust) recheck(ctx context.Context, state *tls.ConnectionState, verifiedBy *x509.CertPool) error {
+	if roots, err := t.Roots(ctx); err == nil && roots != nil && roots != verifiedBy && !roots.Equal(verifiedBy) {
+		return t.verify(state, roots, x509.ExtKeyUsageClientAuth)
 	}
 	return nil
 }

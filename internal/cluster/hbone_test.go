@@ -126,3 +126,20 @@ func TestARefusedTokenIsReplacedOncePerTunnel(t *testing.T) {
 	defer conn.Close()
 	wantEcho(t, conn)
 }
+
+func TestTheHBONEPoolIsTuned(t *testing.T) {
+	r := newRig(t)
+	peer := startEchoPeer(r, `pool { max_tunnels_per_connection: 1 idle_timeout { seconds: 1 } }`, func(*http.Request) bool { return true })
+	r.compile(peer.config).start()
+	var tunnels [2]net.Conn
+	for i := range tunnels {
+		var err error
+		tunnels[i], err = r.cluster.Dial(t.Context(), new(message.Info))
+		check(t, err)
+		defer tunnels[i].Close()
+	}
+	r.eventually("each tunnel has a connection", func() bool { return peer.open.Load() == 2 })
+	tunnels[0].Close()
+	r.eventually("the idle one is closed", func() bool { return peer.open.Load() == 1 })
+	wantEcho(t, tunnels[1])
+}

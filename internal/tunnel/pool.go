@@ -57,6 +57,7 @@ type group struct {
 type link struct {
 	*http2.TunnelClient
 	tls         *tls.ConnectionState
+	stopExpiry  func() bool
 	used, ended bool
 }
 
@@ -246,6 +247,7 @@ func (p *Pool) connect(g *group, connect func(context.Context) (net.Conn, error)
 	p.running.Add(1)
 	p.links[l] = struct{}{}
 	l.TunnelClient = http2.NewTunnelClient(sock, p.opts, func() { p.remove(g, l) })
+	l.stopExpiry = drainAtExpiry(l.tls, l.Drain)
 	p.mu.Unlock()
 	if err := l.AwaitSettings(ctx); err != nil {
 		l.Close()
@@ -259,6 +261,7 @@ func (p *Pool) remove(g *group, l *link) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	l.ended = true
+	l.stopExpiry()
 	delete(p.links, l)
 	g.links = slices.DeleteFunc(g.links, func(other *link) bool { return other == l })
 	p.forgetIfEmpty(g)

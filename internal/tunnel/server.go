@@ -45,7 +45,18 @@ func (in *Incoming) Accept(header *message.Header) (*Conn, error) {
 // NewServer returns the server's side of sock, whose TLS handshake is over. Anything but a
 // CONNECT to host:port is answered with 400.
 func NewServer(sock net.Conn, opts Options, handler Handler) codec.ServerConn {
-	return http2.NewServer(sock, nil, opts.forCodec(200, time.Hour), &service{handler: handler, tls: tlsState(sock)})
+	state := tlsState(sock)
+	return server{http2.NewServer(sock, nil, opts.forCodec(200, time.Hour), &service{handler: handler, tls: state}), state}
+}
+
+type server struct {
+	codec.ServerConn
+	tls *tls.ConnectionState
+}
+
+func (s server) Serve() error {
+	defer drainAtExpiry(s.tls, s.Drain)()
+	return s.ServerConn.Serve()
 }
 
 type service struct {

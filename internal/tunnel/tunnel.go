@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"crypto/tls"
 	"fmt"
+	"math"
 	"net"
 	"time"
 
@@ -68,4 +69,19 @@ func tlsState(sock net.Conn) *tls.ConnectionState {
 		return new(secure.ConnectionState())
 	}
 	return nil
+}
+
+// drainAtExpiry has a connection take no more tunnels once the peer's chain has expired, since
+// a busy one would never see another handshake. state may be nil. A certificate that has
+// expired already did not count in the handshake, and does not here.
+func drainAtExpiry(state *tls.ConnectionState, drain func()) (stop func() bool) {
+	left := time.Duration(math.MaxInt64)
+	if state != nil {
+		for _, certificate := range state.PeerCertificates {
+			if own := time.Until(certificate.NotAfter); own > 0 {
+				left = min(left, own)
+			}
+		}
+	}
+	return time.AfterFunc(left, drain).Stop
 }

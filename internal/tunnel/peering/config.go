@@ -5,10 +5,12 @@ import (
 	"math"
 	"net"
 	"strconv"
+	"time"
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"golang.org/x/net/http/httpguts"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
 	"github.com/sendling/sendling/internal/compile"
@@ -62,13 +64,19 @@ func Options(s compile.Scope, cfg *hbonev1.Pool) tunnel.Options {
 		}
 		return value
 	}
+	positive := func(field string, value *durationpb.Duration) time.Duration {
+		if value != nil && value.AsDuration() <= 0 {
+			s.Field(field).Fail("the duration is not positive", "write one such as 30s, or leave it out")
+		}
+		return value.AsDuration()
+	}
 	const smallestWindow = 65535
 	return tunnel.Options{
 		MaxStreams:       within("max_tunnels_per_connection", cfg.GetMaxTunnelsPerConnection(), 1),
 		StreamWindow:     within("stream_window", cfg.GetStreamWindow(), smallestWindow),
 		ConnectionWindow: within("connection_window", cfg.GetConnectionWindow(), smallestWindow),
-		IdleTimeout:      compile.Duration(cfg.GetIdleTimeout(), 0),
-		PingInterval:     compile.Duration(cfg.GetPingInterval(), 0),
-		PingTimeout:      compile.Duration(cfg.GetPingTimeout(), 0),
+		IdleTimeout:      positive("idle_timeout", cfg.GetIdleTimeout()),
+		PingInterval:     positive("ping_interval", cfg.GetPingInterval()),
+		PingTimeout:      positive("ping_timeout", cfg.GetPingTimeout()),
 	}
 }
