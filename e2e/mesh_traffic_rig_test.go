@@ -62,7 +62,6 @@ func startTrafficRig(t *testing.T) *trafficRig {
 
 // holdTrafficPort closes a listener, and keeps its port from being handed out on the workloads' addresses.
 func holdTrafficPort(t *testing.T, holder net.Listener, port string) {
-	defer holder.Close()
 	for _, ip := range []string{"127.0.0.1", trafficWebIP, trafficAPIIP, trafficThirdIP} {
 		dialled, accepted := must(net.Dial("tcp4", ip+":"+port))(t), must(holder.Accept())(t)
 		t.Cleanup(func() {
@@ -70,6 +69,15 @@ func holdTrafficPort(t *testing.T, holder net.Listener, port string) {
 			_ = accepted.Close()
 		})
 	}
+	_ = holder.Close()
+	// A process that another test is starting has a copy of the listener until it execs.
+	eventually(t, "port "+port+" refuses connections", func() bool {
+		conn, err := net.Dial("tcp4", trafficAPIIP+":"+port)
+		if err == nil {
+			_ = conn.Close()
+		}
+		return errors.Is(err, syscall.ECONNREFUSED)
+	})
 }
 
 // startTrafficEcho echoes, and says "bye" after the end of its input.
@@ -125,7 +133,7 @@ func (r *trafficRig) bootstrap(n trafficNode) string {
 	mutualTLS := transportSocket("Downstream", "require_client_certificate: true, common_tls_context: "+mapping("alpn_protocols: [h2]",
 		"tls_certificate_sds_secret_configs: [{name: default}]", "validation_context_sds_secret_config: {name: ROOTCA}"))
 	listeners := []string{
-		chainedListener("hbone", ip.String()+":"+r.hbonePort, chain(manager("InboundHbone"), mutualTLS)),
+		chainedListener("hbone", net.JoinHostPort(ip.String(), r.hbonePort), chain(manager("InboundHbone"), mutualTLS)),
 		chainedListener("connect", "127.0.0.1:0", chain(manager("HttpConnect"))),
 		chainedListener("socks", "127.0.0.1:0", chain(trafficExtension("Socks5"))),
 	}
@@ -146,7 +154,7 @@ func (r *trafficRig) bootstrap(n trafficNode) string {
 		"node: {id: test, cluster: test}", "admin: {address: "+socketAddress("127.0.0.1:0")+"}",
 		"dynamic_resources: {ads_config: {api_type: DELTA_GRPC, grpc_services: [{envoy_grpc: {cluster_name: istiod}}]}}",
 		"bootstrap_extensions: "+list(trafficExtension("Mesh",
-			"workload: "+mapping("namespace: "+meshNamespace, "name: "+name, "service_account: "+name, "addresses: "+list(ip.String())),
+			"workload: "+mapping("namespace: "+meshNamespace, "name: "+name, "service_account: "+name, "addresses: "+list(strconv.Quote(ip.String()))),
 			"config_source: {ads: {}}, certificate: {name: default}, ca_bundle: {name: ROOTCA}",
 			"hbone_port: "+r.hbonePort, "own_ports: "+list(r.hbonePort), n.fields)),
 		"static_resources: "+mapping("listeners: "+list(listeners...), "clusters: "+list(clusters...), "secrets: "+list(n.secrets...)))

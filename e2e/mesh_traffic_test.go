@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
 	"regexp"
 	"strconv"
 	"strings"
@@ -384,12 +383,28 @@ func TestMeshTrafficInsistsOnItsCertificate(t *testing.T) {
 
 func TestMeshTrafficDNS(t *testing.T) {
 	r := startTrafficRig(t)
-	address := trafficThirdIP + ":" + r.hbonePort
-	r.start(trafficNode{workload: r.web, fields: "dns: " + mapping("addresses: "+list(strconv.Quote(address)), "resolvers: "+list(strconv.Quote(closedAddress(t))))})
-	for _, network := range []string{"udp", "tcp"} {
+	const identity = "spiffe://partner.example/gateway"
+	partner := r.startPeer(trafficThirdIP, issue(t, r.ca, "gateway", identity), nil)
+	node := trafficNode{workload: r.web, fields: joinNonEmpty([]string{
+		"dns: " + mapping(`addresses: ["127.0.0.1:0"]`, "resolvers: "+list(strconv.Quote(closedAddress(t)))),
+		"outside_peers: " + list(mapping(`hosts: [db.test, "*.partner.test"]`, "peer_address: "+trafficThirdIP+":"+r.hbonePort, "peer_identities: "+list(strconv.Quote(identity)))),
+	})}
+	web := r.start(node)
+	address := regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(web.stderr.waitLine(t, "serving DNS"))
+	lookUp := func(network, name string) string {
 		resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) { return net.Dial(network, address) }}
-		wantEqual(t, "address by "+network, must(resolver.LookupNetIP(t.Context(), "ip4", "api.shop.svc.cluster.local."))(t)[0], netip.MustParseAddr(trafficVIP))
+		return must(resolver.LookupNetIP(t.Context(), "ip", name))(t)[0].String()
 	}
+	for _, network := range []string{"udp", "tcp"} {
+		wantEqual(t, "address by "+network, lookUp(network, "api.shop.svc.cluster.local."), trafficVIP)
+	}
+
+	// A redirected connection has only the address that DNS gave for an outside peer's name.
+	wantTrafficEcho(web, lookUp("udp", "A.partner.test.")+":80")
+	wantEqual(t, "authority", partner.last().Host, "a.partner.test:80")
+	node.workload, node.redirected = r.api, lookUp("udp", "db.test.")+":5432"
+	wantEqual(t, "the address echoes at a new process", hboneSocketEchoes(dialRaw(t, r.start(node).address("to_outbound"))), true)
+	wantEqual(t, "authority", partner.last().Host, "db.test:5432")
 }
 
 func TestMeshTrafficConfigurationErrors(t *testing.T) {
@@ -446,4 +461,37 @@ func TestMeshTrafficOutlivesALockOut(t *testing.T) {
 	wantTrafficCut(t, held)
 	eventually(t, "both proxies are back", func() bool { return len(r.plane.streams()) == 4 })
 	wantEqual(t, "NACKs", len(r.plane.rejections()), 0)
+}
+
+func TestMeshTrafficNeedsAVerifiedClient(t *testing.T) {
+	r := startTrafficRig(t)
+	api := startProxy(t, strings.Replace(r.bootstrap(trafficNode{workload: r.api}), "validation_context_sds_secret_config: {name: ROOTCA}",
+		"validation_context: {trust_chain_verification: ACCEPT_UNTRUSTED, trusted_ca: "+inline(r.ca.PEM())+"}", 1))
+	stranger := issue(t, newCA(t, "other"), "web", meshIdentity("web"))
+	wantEqual(t, "status", must(r.call(stranger, "CONNECT", r.echo.String()))(t).StatusCode, 401)
+	api.waitLog("connection failed", "no verified certificate")
+}
+
+func TestMeshTrafficSandwichLetsNoPeerChooseALoopbackPort(t *testing.T) {
+	r := startTrafficRig(t)
+	r.api.ApplicationTunnel = &workloadpb.ApplicationTunnel{Protocol: workloadpb.ApplicationTunnel_PROXY}
+	r.plane.put(r.api)
+	api := r.start(trafficNode{workload: r.api})
+	target := trafficAPIIP + ":" + strconv.Itoa(int(startTrafficEcho(t, "0.0.0.0").Port()))
+	tunnel := must(r.call(issue(t, r.ca, "web", meshIdentity("web")), "CONNECT", target))(t)
+	wantContains(t, "echo", tunnel.finish(t, "ping"), "QUIT", "pingbye")
+	wantContains(t, "log", api.stderr.waitLine(t, "connection complete"), "dst.addr="+target)
+}
+
+func TestMeshTrafficOutlivesTheAgeLimitOfItsConnection(t *testing.T) {
+	r := startTrafficRig(t)
+	web := r.start(trafficNode{workload: r.web})
+	startProxy(t, strings.Replace(r.bootstrap(trafficNode{workload: r.api}), "stat_prefix: InboundHbone",
+		"stat_prefix: InboundHbone, drain_timeout: 0.1s, common_http_protocol_options: {max_connection_duration: 1s}", 1))
+	held := wantTrafficEcho(web, trafficService)
+	eventually(t, "tunnels move to a new handshake", func() bool {
+		_ = wantTrafficEcho(web, trafficService).Close()
+		return web.stat("mesh.peer_connections") > 2
+	})
+	wantEqual(t, "the first tunnel echoes", hboneSocketEchoes(held), true)
 }

@@ -51,7 +51,11 @@ func Outbound() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{support.Honour(&meshv1.Outbound{})}, Terminal: true,
 		NetworkFilter: extension.NewFactory(func(ctx extension.Context, _ *meshv1.Outbound) message.NetworkFilter {
-			return traffic.Outbound{Mesh: find(ctx)}
+			mesh := find(ctx)
+			if mesh != nil {
+				mesh.WarnOfUncoveredHosts(ctx.Scope)
+			}
+			return traffic.Outbound{Mesh: mesh}
 		}),
 	}
 }

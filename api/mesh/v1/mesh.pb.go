@@ -116,7 +116,8 @@ type Mesh struct {
 	TcpKeepalive *v31.TcpKeepalive `protobuf:"bytes,13,opt,name=tcp_keepalive,json=tcpKeepalive,proto3" json:"tcp_keepalive,omitempty"`
 	// Neither reads an inbound CONNECT's baggage nor answers with ours. Our CONNECTs still carry it.
 	DisableResponseBaggage bool `protobuf:"varint,14,opt,name=disable_response_baggage,json=disableResponseBaggage,proto3" json:"disable_response_baggage,omitempty"`
-	// Dials a workload that wants a PROXY header at its own address, and not on loopback.
+	// Dials a workload that wants a PROXY header at its own address, and not on loopback. One whose
+	// tunnel names no port always is.
 	DisableLocalhostAppTunnel bool `protobuf:"varint,15,opt,name=disable_localhost_app_tunnel,json=disableLocalhostAppTunnel,proto3" json:"disable_localhost_app_tunnel,omitempty"`
 	// The ports of our own listeners. No inbound connection may lead to one, and no outbound
 	// one on loopback.
@@ -485,7 +486,8 @@ type OutsidePeer struct {
 	// Address ranges such as 10.8.0.0/16, or single addresses. This or hosts is required.
 	Cidrs []string `protobuf:"bytes,1,rep,name=cidrs,proto3" json:"cidrs,omitempty"`
 	// Names such as db.example.com or *.example.com, which the peer resolves. They match what a
-	// SOCKS5 or CONNECT client asks for, and the name of a mesh service that was addressed.
+	// SOCKS5 or CONNECT client asks for, and the name of a mesh service that was addressed. For
+	// redirected clients, the DNS proxy answers with an address from 240.241.0.0/16 that stands for the name.
 	Hosts []string `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
 	// The default is every port.
 	Ports []uint32 `protobuf:"varint,3,rep,packed,name=ports,proto3" json:"ports,omitempty"`

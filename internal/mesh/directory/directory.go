@@ -120,6 +120,7 @@ func (d *Directory) Apply(changes []Change, removed []string) (rejections []erro
 		}
 	}
 	d.mu.Lock()
+	d.sweep()
 	for _, name := range removed {
 		d.remove(name)
 	}

@@ -16,9 +16,10 @@ import (
 type Target struct {
 	// Address is the local IP and the final port: what to dial, and what policies see.
 	Address netip.AddrPort
-	// ProxyDestination is valid if the workload wants a PROXY header, and is the destination
-	// to put there. Such a workload is usually dialled on loopback, at Address's port.
+	// ProxyDestination is valid if the workload wants a PROXY header, and is the destination to put there.
 	ProxyDestination netip.AddrPort
+	// FixedPort is true if the workload's application tunnel chose the port, and not the peer.
+	FixedPort bool
 	// Service is set if the authority names one. Otherwise see [Directory.ServiceOf].
 	Service *Service
 }
@@ -59,11 +60,14 @@ func (d *Directory) Inbound(ctx context.Context, self *Workload, local netip.Add
 		}
 		named = target.Service.vip(self.Network)
 	}
-	if slices.Contains(d.opts.OwnPorts, port) {
-		return refuse(http.StatusServiceUnavailable, "port %d is the proxy's own", port)
-	}
-	if appTunnel.GetPort() != 0 {
+	asked := port
+	if target.FixedPort = appTunnel.GetPort() != 0; target.FixedPort {
 		port = uint16(appTunnel.GetPort())
+	}
+	for _, own := range d.opts.OwnPorts {
+		if own == asked || own == port {
+			return refuse(http.StatusServiceUnavailable, "port %d is the proxy's own", own)
+		}
 	}
 	if appTunnel.GetProtocol() == workloadpb.ApplicationTunnel_PROXY {
 		if !named.IsValid() {

@@ -3,6 +3,7 @@ package directory
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/sendling/sendling/internal/mesh/workloadpb"
 )
@@ -26,9 +27,7 @@ type index struct {
 	servicesNamed multimap[string, *Service]
 	arrivals      uint64
 
-	// rejected has the addresses that each rejected resource claims, and rejectedAt the reverse.
-	rejected   map[string][]place
-	rejectedAt multimap[place, string]
+	guards
 }
 
 // multimap is for keys that few values share.
@@ -52,7 +51,7 @@ func newIndex(own Self) index {
 		workloadsAt: multimap[place, *Workload]{}, workloadsNamed: multimap[string, *Workload]{},
 		services: map[string]*Service{}, servicesAt: multimap[place, *Service]{},
 		servicesIn: multimap[addressRange, *Service]{}, servicesNamed: multimap[string, *Service]{},
-		rejected: map[string][]place{}, rejectedAt: multimap[place, string]{},
+		guards: guards{rejected: map[string][]addressRange{}, rejectedIn: multimap[addressRange, string]{}, left: map[place]time.Time{}},
 	}
 }
 
@@ -87,6 +86,11 @@ func (x *index) remove(name string) {
 func (x *index) linkWorkload(w *Workload, present bool) {
 	for _, p := range w.places() {
 		x.workloadsAt.set(p, w, present)
+		if present {
+			delete(x.left, p)
+		} else if w.HBONE {
+			x.left[p] = time.Now()
+		}
 	}
 	if w.Hostname != "" {
 		x.workloadsNamed.set(w.Namespace+"/"+w.Hostname, w, present)
@@ -121,7 +125,7 @@ func (x *index) linkService(s *Service, present bool) {
 	}
 }
 
-// reject notes a bad resource's addresses, which would otherwise pass for outside the mesh.
+// reject keeps the last good version of a resource.
 func (x *index) reject(name string, msg *workloadpb.Address) {
 	if old := x.workloads[name]; old != nil && x.own.is(old) && msg.GetWorkload() != nil {
 		// A fault elsewhere in our workload must not keep a new policy from applying to it.
@@ -129,28 +133,7 @@ func (x *index) reject(name string, msg *workloadpb.Address) {
 		mended.Policies = msg.GetWorkload().GetAuthorizationPolicies()
 		x.put(name, entry{workload: &mended})
 	}
-	x.forgive(name)
-	claim := func(network string, raw []byte) {
-		if ip, err := parseIP(raw); err == nil {
-			x.rejected[name] = append(x.rejected[name], place{network, ip})
-			x.rejectedAt.set(place{network, ip}, name, true)
-		}
-	}
-	if w := msg.GetWorkload(); w.GetNetworkMode() != workloadpb.Workload_HOST_NETWORK {
-		for _, raw := range w.GetAddresses() {
-			claim(w.GetNetwork(), raw)
-		}
-	}
-	for _, address := range msg.GetService().GetAddresses() {
-		claim(address.GetNetwork(), address.GetAddress())
-	}
-}
-
-func (x *index) forgive(name string) {
-	for _, p := range x.rejected[name] {
-		x.rejectedAt.set(p, name, false)
-	}
-	delete(x.rejected, name)
+	x.distrust(name, msg)
 }
 
 func mostCredible(workloads []*Workload) (best *Workload) {

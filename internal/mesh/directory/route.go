@@ -145,8 +145,8 @@ func (d *Directory) direct(self, w *Workload, s *Service, to netip.AddrPort) (Ro
 		p := place{self.Network, to.Addr()}
 		if peer := mostCredible(d.workloadsAt[p]); peer != nil && peer.HBONE {
 			w = peer
-		} else if names := d.rejectedAt[p]; len(names) > 0 {
-			return Route{}, fmt.Errorf("%v belongs to %q, which was rejected, so it may not take plaintext; mend that resource", p.ip, names[0])
+		} else if err := d.allowPlaintext(p, peer != nil); err != nil {
+			return Route{}, err
 		} else {
 			return Route{NextHop: to, Workload: w}, nil
 		}

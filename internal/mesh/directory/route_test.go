@@ -190,3 +190,54 @@ func TestOurRejectedWorkloadStillListsItsPolicies(t *testing.T) {
 		t.Errorf("rejections = %v, self = %+v", rejections, self)
 	}
 }
+
+func TestARejectedRangeGetsNoPlaintext(t *testing.T) {
+	d, self := newDirectory(t, own, pod(1, ``))
+	d.Apply(change(t, service(`addresses {address: <10.0.0.0> length: 24} visibility: 2`)), nil)
+	want := func(ip string, refused bool) {
+		t.Helper()
+		if route, err := d.RouteHost(t.Context(), self, ip, 80); (err != nil) != refused {
+			t.Errorf("%s: route = %+v, %v", ip, route, err)
+		}
+	}
+	want("10.0.0.7", true)
+	want("10.0.0.1", false)
+	want("10.0.1.7", false)
+	d.Apply(nil, []string{"ns/s"})
+	want("10.0.0.7", false)
+}
+
+func TestAPeerThatLeftGetsNoPlaintextForAWhile(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const hbone = `tunnel_protocol: HBONE`
+		d, self := newDirectory(t, own, pod(1, hbone), pod(2, hbone), pod(3, ``), pod(4, hbone), pod(5, hbone))
+		d.Apply(change(t, pod(4, ``)), []string{"p1", "p2", "p3"})
+		d.Apply(change(t, `workload {uid: "heir" addresses: <10.0.0.2>}`), nil)
+		d.Apply(change(t, `workload {uid: "p5" addresses: <10.0.0.6> tunnel_protocol: HBONE}`), nil)
+		refused := func() (ips []int) {
+			for n := 1; n <= 6; n++ {
+				if _, err := d.RouteHost(t.Context(), self, fmt.Sprint("10.0.0.", n), 80); err != nil {
+					ips = append(ips, n)
+				}
+			}
+			return ips
+		}
+		time.Sleep(5*time.Minute - 1)
+		if got := refused(); !slices.Equal(got, []int{1, 5}) {
+			t.Errorf("refused: %v", got)
+		}
+		time.Sleep(1)
+		if got := refused(); got != nil {
+			t.Errorf("refused in the end: %v", got)
+		}
+	})
+}
+
+func TestAnApplicationTunnelCannotLeadToOurOwnPort(t *testing.T) {
+	d := directory.New(directory.Options{Self: directory.Self{Namespace: "ns", Name: "me", ServiceAccount: "default"}, OwnPorts: []uint16{15080}})
+	d.Apply(change(t, `workload {uid: "me" name: "me" namespace: "ns" application_tunnel {port: 15080}}`), nil)
+	self, _ := d.Self()
+	if target, refusal := d.Inbound(t.Context(), self, netip.MustParseAddr("10.0.0.1"), "10.0.0.1:80"); refusal == nil {
+		t.Errorf("it leads to %v", target.Address)
+	}
+}

@@ -2,6 +2,7 @@ package dnsproxy
 
 import (
 	"math/rand/v2"
+	"net/netip"
 	"strings"
 
 	"github.com/miekg/dns"
@@ -12,7 +13,12 @@ import (
 const ttlSeconds = 30
 
 // lookup finds a name as it is, or else without a search domain, which it then returns as stripped.
-func (s *Server) lookup(self *directory.Workload, name string) (host directory.Host, stripped string, found bool) {
+func (s *Server) lookup(name string) (host directory.Host, stripped string, found bool) {
+	self, _ := s.opts.Directory.Self()
+	if self == nil {
+		// Nothing waits for our workload, since finding the control plane may depend on us.
+		return host, "", false
+	}
 	if host, found = s.opts.Directory.LookupHost(self, name); found {
 		return host, "", true
 	}
@@ -27,9 +33,17 @@ func (s *Server) lookup(self *directory.Workload, name string) (host directory.H
 }
 
 // answerFromMesh returns nil for a name that is not the mesh's.
-func (s *Server) answerFromMesh(self *directory.Workload, query *dns.Msg) *dns.Msg {
+func (s *Server) answerFromMesh(query *dns.Msg) *dns.Msg {
 	question := query.Question[0]
-	host, stripped, found := s.lookup(self, question.Name)
+	host, stripped, found := s.lookup(question.Name)
+	if stripped == "" && s.opts.StandIn != nil {
+		if ip, err := s.opts.StandIn(question.Name); err != nil {
+			s.overflows.Inc()
+			return newReply(query, dns.RcodeServerFailure)
+		} else if ip.IsValid() {
+			host, found = directory.Host{Addresses: []netip.Addr{ip}}, true
+		}
+	}
 	if !found {
 		return nil
 	}

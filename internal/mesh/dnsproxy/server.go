@@ -8,6 +8,7 @@ import (
 	"errors"
 	"log/slog"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -31,6 +32,8 @@ type Options struct {
 	Resolvers Resolvers
 	// Dial reaches a resolver by "udp" or "tcp". For UDP it must return a net.PacketConn, as net.Dialer does.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// StandIn, which may be nil, gives an address that takes the place of a name's own, or an invalid one.
+	StandIn func(name string) (netip.Addr, error)
 	// NoIPv6 leaves AAAA queries for mesh names without records.
 	NoIPv6 bool
 	// Timeout is for each resolver. Zero is 2 s.
@@ -110,10 +113,8 @@ func (s *Server) answer(ctx context.Context, query *dns.Msg, overTCP bool) *dns.
 		return newReply(query, dns.RcodeFormatError)
 	}
 	question := query.Question[0]
-	// Until our workload is known, everything is forwarded: the control plane's own name may depend on it.
-	self, _ := s.opts.Directory.Self()
-	if self != nil && question.Qclass == dns.ClassINET && (question.Qtype == dns.TypeA || question.Qtype == dns.TypeAAAA) {
-		if reply := s.answerFromMesh(self, query); reply != nil {
+	if question.Qclass == dns.ClassINET && (question.Qtype == dns.TypeA || question.Qtype == dns.TypeAAAA) {
+		if reply := s.answerFromMesh(query); reply != nil {
 			return reply
 		}
 	}

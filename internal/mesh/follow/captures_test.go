@@ -210,7 +210,9 @@ func TestCapturedReconnectAndUpdates(t *testing.T) {
 		p = accept(r.t, script)
 		p.next()
 		p.pushGood(reconnect[0])
-		r.wantRoute("10.1.0.99:80", "plain 10.1.0.99:80")
+		if got := r.route("10.1.0.99:80"); !strings.Contains(got, "was an HBONE workload's") {
+			r.t.Errorf("route to the workload that is gone = %s", got)
+		}
 		r.wantRoute("10.96.1.30:80", toEcho)
 
 		p.End()

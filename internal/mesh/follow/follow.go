@@ -4,7 +4,6 @@ package follow
 import (
 	"context"
 	"errors"
-	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
@@ -33,8 +32,6 @@ type Options struct {
 	Directory directory.Options
 	// OnDemand asks for addresses as connections need them. Policies always come whole.
 	OnDemand bool
-	// LookupTimeout bounds the wait for an answer on demand. Zero is 5 s.
-	LookupTimeout time.Duration
 	// Stats gets the gauges workloads, services and policies, and the scopes address,
 	// authorization and on_demand.
 	Stats stats.Scope
@@ -60,7 +57,7 @@ func Compile(s compile.Scope, opts Options) *Mesh {
 	m.authorizations = newConsumer("authorization policies", opts.Stats.Sub("authorization"), m.applyPolicies)
 	opts.Directory.OnSelf, opts.Directory.Fetch = m.setSelf, nil
 	if opts.OnDemand {
-		m.lookups = newLookups(opts.LookupTimeout, opts.Stats.Sub("on_demand"))
+		m.lookups = newLookups(opts.Stats.Sub("on_demand"))
 		opts.Directory.Fetch = m.lookups.fetch
 		if self := opts.Directory.Self; self.Node == "" && len(self.Addresses) == 0 {
 			s.Fail("on demand, the control plane would never send our own workload", "give its address or its node, or turn on-demand off")

@@ -2,6 +2,7 @@ package follow_test
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -171,7 +172,7 @@ func FuzzResources(f *testing.F) {
 		_, err := json.Marshal(d.Dump())
 		must(t, err)
 		d.Apply(nil, names)
-		if route, err := d.RouteHost(t.Context(), self, "10.2.0.6", 80); err != nil || route.Workload != nil || route.Service != nil {
+		if route, err := d.RouteHost(t.Context(), self, "10.2.0.6", 80); err != nil && !errors.Is(err, directory.ErrNoEndpoint) || route.Workload != nil || route.Service != nil {
 			t.Errorf("after removing everything: %+v, %v", route, err)
 		}
 

@@ -1,7 +1,6 @@
 package follow
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +17,8 @@ const (
 	maxPending = 1024
 	maxKept    = 16384
 	maxName    = 512
+
+	lookupTimeout = 5 * time.Second
 )
 
 // lookups asks for addresses on demand. A miss is not remembered: the server would not say
@@ -27,7 +28,6 @@ type lookups struct {
 		Demand(name string)
 		Forget(name string)
 	}
-	timeout                            time.Duration
 	asked, misses, timeouts, overflows *stats.Counter
 
 	mu      sync.Mutex
@@ -45,9 +45,9 @@ type lookup struct {
 	waiters int
 }
 
-func newLookups(timeout time.Duration, scope stats.Scope) *lookups {
+func newLookups(scope stats.Scope) *lookups {
 	return &lookups{
-		timeout: cmp.Or(timeout, 5*time.Second), pending: make(map[string]*lookup), kept: make(map[string]bool),
+		pending: make(map[string]*lookup), kept: make(map[string]bool),
 		asked: scope.Counter("lookups"), misses: scope.Counter("misses"), timeouts: scope.Counter("timeouts"), overflows: scope.Counter("overflows"),
 	}
 }
@@ -62,7 +62,7 @@ func (l *lookups) fetch(ctx context.Context, name string) error {
 		return err
 	}
 	defer l.leave(name, shared)
-	timer := time.NewTimer(l.timeout)
+	timer := time.NewTimer(lookupTimeout)
 	defer timer.Stop()
 	select {
 	case <-shared.done:
@@ -71,7 +71,7 @@ func (l *lookups) fetch(ctx context.Context, name string) error {
 		return ctx.Err()
 	case <-timer.C:
 		l.timeouts.Inc()
-		return fmt.Errorf("the control plane did not answer within %v", l.timeout)
+		return fmt.Errorf("the control plane did not answer within %v", lookupTimeout)
 	}
 }
 

@@ -38,12 +38,11 @@ type Engine struct {
 	// policies is nil before the first update.
 	policies map[string]*Policy
 	workload *Workload
-	changed  chan struct{}
 }
 
 // New returns an engine that refuses everything until it has a workload and a first update.
 func New() *Engine {
-	e := &Engine{changed: make(chan struct{})}
+	e := new(Engine)
 	e.tracker.rules = &e.rules
 	e.rules.Store(e.gather())
 	return e
@@ -82,8 +81,6 @@ func (e *Engine) update(change func()) {
 	same := old.gap == rules.gap && slices.Equal(old.policies, rules.policies)
 	if !same {
 		e.rules.Store(rules)
-		close(e.changed)
-		e.changed = make(chan struct{})
 	}
 	e.mu.Unlock()
 	if !same {
@@ -119,13 +116,6 @@ func byKey(a, b *Policy) int { return cmp.Compare(a.key, b.key) }
 func (e *Engine) Check(conn Connection) Verdict {
 	f := factsOf(conn)
 	return e.rules.Load().judge(&f)
-}
-
-// Changed returns a channel that is closed when verdicts may next change. To miss no change, call it before Check.
-func (e *Engine) Changed() <-chan struct{} {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.changed
 }
 
 // Size returns how many policies are held.

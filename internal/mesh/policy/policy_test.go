@@ -112,9 +112,7 @@ func TestOpenConnectionsAreRechecked(t *testing.T) {
 			}
 		}
 		releases[2]()
-		changed := e.Changed()
 		e.SetWorkload(&policy.Workload{Namespace: "ns", Policies: []string{"ns/p"}})
-		<-changed
 		if v := e.Check(conn(0)); v.Allowed || v.Reason != policy.PolicyMissing || v.Policy != "ns/p" {
 			t.Errorf("while a listed policy is missing: %v", v)
 		}

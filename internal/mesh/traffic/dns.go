@@ -20,9 +20,10 @@ func (m *Mesh) compileDNS(ctx extension.Context, cfg *meshv1.Dns) {
 		s.Field("addresses").Fail("there is no address to serve on", "add one, such as 127.0.0.1:15053")
 	}
 	addresses := compileAddresses(s.Field("addresses"), cfg.GetAddresses())
+	m.standIns = newStandIns(m.outside)
 	server, err := dnsproxy.New(dnsproxy.Options{
 		Directory: m.known.Directory, Resolvers: compileResolvers(s, cfg), Dial: m.dialer.DialContext, NoIPv6: cfg.GetDisableIpv6(),
-		Log: s.Log().With("component", "dns"), Stats: ctx.Stats.Sub("dns"),
+		StandIn: m.standIns.addressOf, Log: s.Log().With("component", "dns"), Stats: ctx.Stats.Sub("dns"),
 	})
 	if err != nil {
 		s.Fail(err.Error(), "list a DNS server under resolvers")
@@ -39,17 +40,12 @@ func (m *Mesh) compileDNS(ctx extension.Context, cfg *meshv1.Dns) {
 }
 
 func (m *Mesh) serveDNS(s compile.Scope, server *dnsproxy.Server, address netip.AddrPort) error {
-	tcp, err := net.Listen("tcp", address.String())
+	tcp, udp, err := listenForDNS(address)
 	if err != nil {
 		return err
 	}
 	// Serve closes both, but never runs if start-up fails.
-	s.OnRelease(func() { _ = tcp.Close() })
-	udp, err := net.ListenPacket("udp", tcp.Addr().String())
-	if err != nil {
-		return err
-	}
-	s.OnRelease(func() { _ = udp.Close() })
+	s.OnRelease(func() { _, _ = tcp.Close(), udp.Close() })
 	m.log.Info("serving DNS", "address", tcp.Addr().String())
 	m.tasks.Spawn(m.life, func(ctx context.Context) {
 		if err := server.Serve(ctx, udp, tcp); err != nil && !errors.Is(err, net.ErrClosed) && ctx.Err() == nil {
@@ -57,6 +53,23 @@ func (m *Mesh) serveDNS(s compile.Scope, server *dnsproxy.Server, address netip.
 		}
 	})
 	return nil
+}
+
+// listenForDNS tries again for port 0, since the port that is free for TCP may be taken for UDP.
+func listenForDNS(address netip.AddrPort) (tcp net.Listener, udp net.PacketConn, err error) {
+	const attempts = 16
+	for range attempts {
+		if tcp, err = net.Listen("tcp", address.String()); err != nil {
+			break
+		}
+		if udp, err = net.ListenPacket("udp", tcp.Addr().String()); err == nil {
+			return tcp, udp, nil
+		}
+		if _ = tcp.Close(); address.Port() != 0 {
+			break
+		}
+	}
+	return nil, nil, err
 }
 
 func compileResolvers(s compile.Scope, cfg *meshv1.Dns) (resolvers dnsproxy.Resolvers) {

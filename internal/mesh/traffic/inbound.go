@@ -88,10 +88,10 @@ func (p *passage) terminate(req *message.Request, self *directory.Workload) (ups
 	return upstream, http.StatusServiceUnavailable, err
 }
 
-// authenticate returns the client's SPIFFE ID. The listener has verified its chain.
+// authenticate returns the client's SPIFFE ID.
 func (p *passage) authenticate(conn *message.Conn, self *directory.Workload) (string, error) {
-	if conn.TLS == nil || len(conn.TLS.PeerCertificates) == 0 {
-		return "", &failure{report.TLSFailed, errors.New("the client has no certificate; the listener must require one")}
+	if !conn.PeerVerified {
+		return "", &failure{report.TLSFailed, errors.New("the client has no verified certificate; the listener must require one, and not accept it untrusted")}
 	}
 	chain := conn.TLS.PeerCertificates
 	identity := identityIn(chain[0], self.TrustDomain)
@@ -160,6 +160,10 @@ func (p *passage) authorize(destination netip.AddrPort, identity string) error {
 }
 
 func (p *passage) dialWorkload(ctx context.Context, address netip.AddrPort) (net.Conn, error) {
+	// A redirect rule takes a packet for loopback off the wire before the kernel would drop it.
+	if p.client.IsValid() && !p.client.Addr().IsLoopback() && isThisHost(address.Addr()) {
+		return nil, deny("%v is only for this host", address.Addr())
+	}
 	p.record.NextHop = address.String()
 	return p.mesh.dialer.dialAs(ctx, p.client.Addr(), address)
 }

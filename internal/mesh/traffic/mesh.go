@@ -42,6 +42,7 @@ type Mesh struct {
 	// members dials the mesh's own workloads.
 	members     *tunnelClient
 	outside     []*outsidePeer
+	standIns    *standIns
 	revocations *revocations
 
 	ownPorts                            []uint16

@@ -25,6 +25,9 @@ func (p *passage) connect(ctx context.Context, to target) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	m := p.mesh
+	if name := m.standIns.nameAt(to.ip); name != "" {
+		to = target{name: name, port: to.port}
+	}
 	p.record.Target = to.String()
 	if peer := m.outsidePeerFor(to); peer != nil {
 		// It needs nothing of the control plane.
@@ -70,12 +73,17 @@ func (p *passage) passThrough(ctx context.Context, address netip.AddrPort) (net.
 	if peer := p.mesh.outsidePeerFor(addressTarget(address)); peer != nil {
 		return p.tunnelOutside(ctx, peer, addressTarget(address))
 	}
-	if ip := address.Addr(); (ip.IsLoopback() || ip.IsUnspecified()) && slices.Contains(p.mesh.ownPorts, address.Port()) {
+	if isThisHost(address.Addr()) && slices.Contains(p.mesh.ownPorts, address.Port()) {
 		return nil, deny("port %d is the proxy's own", address.Port())
+	}
+	if p.mesh.standIns.covers(address.Addr()) {
+		return nil, fmt.Errorf("%v only stands for an outside peer's name; look that up again: %w", address.Addr(), directory.ErrNoEndpoint)
 	}
 	p.record.NextHop = address.String()
 	return p.mesh.dialer.dial(ctx, p.record.NextHop)
 }
+
+func isThisHost(ip netip.Addr) bool { return ip.IsLoopback() || ip.IsUnspecified() }
 
 func (p *passage) tunnelOutside(ctx context.Context, peer *outsidePeer, to target) (net.Conn, error) {
 	return p.tunnel(ctx, peer.client, hop{address: peer.address, authority: to.String(), peer: peer.peer})

@@ -121,7 +121,10 @@ func (p *outsidePeer) serves(to target) bool {
 	if to.ip.IsValid() {
 		return slices.ContainsFunc(p.ranges, func(r netip.Prefix) bool { return r.Contains(to.ip) })
 	}
-	name := strings.TrimSuffix(to.name, ".")
+	return p.lists(strings.TrimSuffix(to.name, "."))
+}
+
+func (p *outsidePeer) lists(name string) bool {
 	return slices.Contains(p.names, name) || slices.ContainsFunc(p.suffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
 }
 
@@ -133,4 +136,13 @@ func (m *Mesh) outsidePeerFor(to target) *outsidePeer {
 		}
 	}
 	return nil
+}
+
+// WarnOfUncoveredHosts is for a listener of redirected connections, which bear no name.
+func (m *Mesh) WarnOfUncoveredHosts(s compile.Scope) {
+	for _, p := range m.outside {
+		if len(p.ranges) == 0 && m.standIns == nil {
+			s.Warn("the outside peer " + p.address + " lists only hosts, so redirected connections to them may go in plaintext; turn on the DNS proxy, or list their addresses too")
+		}
+	}
 }

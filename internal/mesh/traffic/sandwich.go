@@ -12,7 +12,8 @@ import (
 
 // dialSandwich reaches a workload that is itself a proxy, and tells it whose connection this is.
 func (p *passage) dialSandwich(ctx context.Context, to directory.Target, identity string) (conn net.Conn, err error) {
-	if p.mesh.localhostAppTunnel {
+	// A peer that chose the port could reach anything on loopback, our admin port included.
+	if p.mesh.localhostAppTunnel && to.FixedPort {
 		loopback := netip.IPv6Loopback()
 		if to.Address.Addr().Is4() {
 			loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
