@@ -121,6 +121,25 @@ func TestAReloadGivesNoHostAnothersSecret(t *testing.T) {
 	wantEqual(t, "the old host has seen the new one's secret", old.last(t).Header.Get("Authorization") == "Bearer "+theirs, false)
 }
 
+func TestAReloadGivesNoParentAnothersPassword(t *testing.T) {
+	t.Parallel()
+	f, theirs := newEgressFolder(t), newSecret()
+	old := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) })
+	f.put("theirs", theirs)
+	through := func(parent string) string { return "proxy: {address: '" + parent + "', user: me, password: api}" }
+	c := f.serve(tokenFromFile, through(old.address()), "upstreams: [{host: 'a.test:80'}]").clientOf("http://a.test", h1, nil)
+	c.get("/")
+	first := old.last(t).Header.Get("Proxy-Authorization")
+
+	silent := must(net.Listen("unix", socketPath(t)))(t)
+	defer silent.Close()
+	f.configure("secrets: {api: {file: theirs}, slow: {sds: {address: 'unix://"+silent.Addr().String()+"'}}}",
+		through(closedAddress(t)), "upstreams: [{host: 'a.test:80', plaintext: true, bearer: slow}]")
+	defer must(silent.Accept())(t).Close()
+	c.get("/")
+	wantEqual(t, "the old parent has seen only its own password", old.last(t).Header.Get("Proxy-Authorization") == first, true)
+}
+
 func TestARefusedReloadLeavesTheCAFileAsItWas(t *testing.T) {
 	t.Parallel()
 	f := newEgressFolder(t)
@@ -173,7 +192,7 @@ func TestAReloadSwapsTwoLocalPorts(t *testing.T) {
 func TestShutdownClosesAnIdleInterceptedTunnelInGoodOrder(t *testing.T) {
 	t.Parallel()
 	f, release := newEgressFolder(t), make(chan struct{})
-	api := f.startAPI(func(w http.ResponseWriter, r *http.Request) {
+	api := f.startAPI(func(_ http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/slow" {
 			select {
 			case <-release:

@@ -22,6 +22,7 @@ func TestMalformedBootstrapsDoNotPanic(t *testing.T) {
 		t.Fatal(err)
 	}
 	demo := regexp.MustCompile(`{{\.\w+}}`).ReplaceAllString(string(template), "1")
+	demo = regexp.MustCompile(`{{printf .*?}}`).ReplaceAllString(demo, "text")
 	m := newMutator(t)
 	for _, text := range []string{demo, greeter} {
 		bootstrap, err := config.Read(config.Source{YAML: text})

@@ -131,7 +131,7 @@ func (p *Proxy) apply(ctx context.Context, cfg *config.Bootstrap, sources, previ
 		// The clusters in service get a redefined secret at once, so first those go whose host is not to have it.
 		for _, secret := range sources.Names() {
 			if old := previous.Lookup(secret); old != nil && old != sources.Lookup(secret) {
-				p.clusterSet.RetainStatic(mayHave(secret, clusters))
+				p.clusterSet.RetainStatic(p.mayHave(secret, clusters))
 			}
 		}
 		sources.Offer(p.services.Secrets)
@@ -165,11 +165,19 @@ func (p *Proxy) yieldsAddress(name string, next []*listenerv3.Listener) bool {
 		})
 }
 
-// mayHave reports whether a cluster sends a secret nowhere, or to a host to which one of next sends it too.
-func mayHave(secret string, next []*clusterv3.Cluster) func(cluster string) bool {
-	return func(cluster string) bool {
-		host := shortfile.Recipient(cluster, secret)
-		return host == "" || slices.ContainsFunc(next, func(c *clusterv3.Cluster) bool { return shortfile.Recipient(c.GetName(), secret) == host })
+// mayHave reports whether a cluster sends a secret only to those to which next sends it too.
+func (p *Proxy) mayHave(secret string, next []*clusterv3.Cluster) func(cluster string) bool {
+	host := func(c *clusterv3.Cluster) string { return shortfile.Recipient(c.GetName(), secret) }
+	intermediary := func(c *clusterv3.Cluster) string { return shortfile.Intermediary(c, secret) }
+	return func(name string) bool {
+		for _, version := range p.clusterSet.Entry(name).Versions() {
+			for _, recipient := range []func(*clusterv3.Cluster) string{host, intermediary} {
+				if old := recipient(version.Config); old != "" && !slices.ContainsFunc(next, func(c *clusterv3.Cluster) bool { return recipient(c) == old }) {
+					return false
+				}
+			}
+		}
+		return true
 	}
 }
 

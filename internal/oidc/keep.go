@@ -20,8 +20,11 @@ const firstFetchBound = 15 * time.Second
 // them and an outage finds them in hand. s is not warm before they have come, within a bound.
 func (r *RemoteKeys) Keep(s compile.Scope, ca Roots) {
 	gate := warmup.NewCredentialGate(fmt.Sprintf("the keys of %q", cmp.Or(r.origin.Issuer, r.origin.URL)))
-	if r.state.Load().keys != nil {
+	if state := r.state.Load(); state.keys != nil {
 		gate.Open()
+	} else if state.err != nil {
+		// A reload does not wait again for an issuer that is known to be down.
+		gate.GiveUp()
 	}
 	s.Await(gate)
 	ctx, cancel := context.WithCancel(context.Background())

@@ -55,8 +55,10 @@ func (c *compiler) compileCallers(s compile.Scope) map[string]*egressv1.CallerPr
 	proofs := make(map[string]*egressv1.CallerProof)
 	for _, name := range slices.Sorted(maps.Keys(c.file.GetCallers())) {
 		at, proof := s.Key(name), new(egressv1.CallerProof)
-		if name == "" || strings.ContainsFunc(name, func(r rune) bool { return r <= ' ' || r > '~' || r == ':' || r == ',' }) {
-			at.Fail("this cannot be a caller's name", "use ASCII without spaces, colons or commas")
+		if name == "" || strings.ContainsFunc(name, func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune(":,/", r) }) {
+			at.Fail("this cannot be a caller's name", "use ASCII without spaces, colons, commas or slashes")
+		} else if slices.Contains([]string{"as", "plain", "upgrade"}, name) {
+			at.Fail("this word is part of the names of clusters", "choose another name")
 		}
 		switch cfg := c.file.GetCallers()[name].GetProof().(type) {
 		case *egressv1.Caller_Password:

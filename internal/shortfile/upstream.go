@@ -7,9 +7,12 @@ import (
 	"slices"
 	"strings"
 
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
+	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
+	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/support/spelling"
 )
@@ -76,6 +79,18 @@ func Recipient(cluster, secret string) string {
 	}
 	host, _, _ := strings.Cut(entry, "/")
 	return host
+}
+
+// Intermediary returns the parent proxy or HBONE peer to which a cluster presents a secret, or "" if it does not.
+func Intermediary(cluster *clusterv3.Cluster, secret string) string {
+	parent, peer, socket := new(parentv1.Proxy), new(hbonev1.Upstream), cluster.GetTransportSocket().GetTypedConfig()
+	switch {
+	case socket.UnmarshalTo(parent) == nil && parent.GetPassword().GetName() == secret:
+		return parent.GetAddress()
+	case socket.UnmarshalTo(peer) == nil && peer.GetBearerToken().GetName() == secret:
+		return fmt.Sprint(peer.GetPeerAddress(), peer.GetPeerIdentities())
+	}
+	return ""
 }
 
 func (c *compiler) compileUpstreams(s compile.Scope) (upstreams []*upstream) {

@@ -226,7 +226,7 @@ func TestAPeerThatLeftGetsNoPlaintextForAWhile(t *testing.T) {
 		if got := refused(); !slices.Equal(got, []int{1, 5}) {
 			t.Errorf("refused: %v", got)
 		}
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		if got := refused(); got != nil {
 			t.Errorf("refused in the end: %v", got)
 		}
