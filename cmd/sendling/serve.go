@@ -33,7 +33,8 @@ func newServeCommand() *cobra.Command {
 		Long: `A proxy that holds credentials so that workloads need not.
 
 It also takes Envoy's other flags, such as --disable-hot-restart: see docs/operation.md.`,
-		Example: `  sendling -c envoy.yaml
+		Example: `  sendling run -c egress.yaml -- curl https://api.github.com/user
+  sendling -c envoy.yaml
   sendling -c envoy.yaml --mode validate
   sendling demo`,
 	}
