@@ -155,7 +155,7 @@ func TestRunNpm(t *testing.T) {
 			_ = archive.WriteHeader(&tar.Header{Name: "package/package.json", Mode: 0o644, Size: int64(len(manifest))})
 			_, _ = io.WriteString(archive, manifest)
 		})
-		// Through a proxy, npm does not match a certificate against an IP address.
+		// Through any proxy, npm's agent does not tell Node an IP address to match the certificate against.
 		host := strings.Replace(url, "https://127.0.0.1", "localhost", 1)
 		r.write("secrets: {api: {env: API_TOKEN}}",
 			fmt.Sprintf("upstreams: [{host: %q, bearer: api, ca: roots.pem, allow_private: true, allow: [GET /**]}]", host))

@@ -40,6 +40,7 @@ attempt("link", lambda: holds("links/token"))
 attempt("link-target", lambda: holds("store/token"))
 attempt("volume", lambda: holds("volume/token"))
 attempt("kubeconfig-token", lambda: holds("kube/token"))
+attempt("argument", lambda: holds("words/token"))
 attempt("state", lambda: holds("var/state/key"))
 attempt("asked", lambda: holds("asked/token"))
 attempt("search", anywhere)
@@ -57,6 +58,7 @@ print("rotate", flush=True)
 input()
 attempt("rotated-file", lambda: holds("plain/token"))
 attempt("rotated-volume", lambda: holds("volume/token"))
+attempt("rotated-deep-volume", lambda: holds("projected/sub/token"))
 attempt("late-file", lambda: holds("late/token"))
 attempt("rotated-search", anywhere)
 
@@ -120,15 +122,18 @@ func TestRunIsolationHolds(t *testing.T) {
 				cmd.Dir, cmd.Env = r.folder, r.env
 				must(cmd.Output())(t)
 			}
-			inFolder(`rm token egress.yaml; mkdir -p plain links store volume/..1 kube var/state asked late bin conf/deep
-				for f in plain/token store/token volume/..1/token kube/token var/state/key asked/token; do echo $API_TOKEN >$f; done
+			inFolder(`rm token egress.yaml; mkdir -p plain links store volume/..1 kube var/state asked late bin conf/deep words projected/..1/sub
+				for f in plain/token store/token volume/..1/token kube/token var/state/key asked/token words/token projected/..1/sub/token; do echo $API_TOKEN >$f; done
 				printf visible >plain/neighbour; printf '#!/bin/sh\n' >bin/helper; chmod +x bin/helper; ln -s conf current
 				ln -s ../store/token links/token; ln -s ..1 volume/..data; ln -s ..data/token volume/token
+				ln -s ..1 projected/..data; ln -s ..data/sub projected/sub
 				echo 'users: [{name: me, user: {tokenFile: token}}]' >kube/config`)
 			r.put("conf/deep/egress.yaml", strings.ReplaceAll(`secrets:
   plain: {file: @/plain/token}
   linked: {file: @/links/token}
   volume: {file: @/volume/token}
+  projected: {file: @/projected/sub/token}
+  words: {command: {run: [sh, -c, 'cat <"@/words/token"']}}
   late: {file: @/late/token, optional: true}
   kube: {kubernetes_token: {service_account: me, api: {kubeconfig: @/kube/config}}}
   mesh: {istio_ca: {address: '127.0.0.1:1', state_directory: @/var/state}}
@@ -165,10 +170,11 @@ upstreams: [{host: api.test, bearer: plain, ca: @/roots.pem}]`, "@", r.folder))
 			}
 			c.stdout.waitLine(t, "rotate")
 			inFolder(`echo $API_TOKEN >plain/next; mv plain/next plain/token; echo $API_TOKEN >late/token
-				cd volume; mkdir ..2; echo $API_TOKEN >..2/token; ln -s ..2 ..next; mv -T ..next ..data; rm -r ..1`)
+				swap() (cd $1; mkdir -p ..2/sub; echo $API_TOKEN >..2/$2; ln -s ..2 ..next; mv -T ..next ..data; rm -r ..1)
+				swap volume token; swap projected sub/token`)
 			_, _ = io.WriteString(input, "\n")
 			got := c.wantStatus(0).stdout.String()
-			wantEqual(t, "attempts that said"+want, strings.Count(got, want), 26)
+			wantEqual(t, "attempts that said"+want, strings.Count(got, want), 28)
 			must(os.Stat(r.path("new")))(t)
 		})
 	}
@@ -200,10 +206,77 @@ func TestRunIsolatedLocalPort(t *testing.T) {
 	api := r.guardedAPI(sayWelcome)
 	// The port is taken outside, and free within.
 	r.write("secrets: {api: {file: token}}", fmt.Sprintf("upstreams: [{host: %q, bearer: api, ca: roots.pem, local_port: %[1]q}]", api.address()))
-	r.home = r.folder
-	c := r.run(0, "--isolate", "--", "sh", "-ec", `curl -sS --noproxy '*' "http://$0"; ls`, api.address())
-	wantEqual(t, "stdout", c.stdout.String(), "welcome\negress.yaml\nroots.pem\n")
-	wantContains(t, "the warning", c.stderr.String(), "to hide token, the working directory takes no new entries")
+	wantEqual(t, "stdout", r.run(0, "--isolate", "--", "curl", "-sS", "--noproxy", "*", "http://"+api.address()).stdout.String(), "welcome\n")
+}
+
+func TestRunIsolatedBesideTheSecret(t *testing.T) {
+	t.Parallel()
+	needIsolation(t)
+	needRunProgram(t, "git")
+	r := newRunRig(t)
+	r.write("secrets: {api: {file: token}, late: {file: late, optional: true}}", "upstreams: [{host: api.test, bearer: api}]")
+	r.put("old", "old\n")
+	wantEqual(t, "linking", os.Symlink("old", r.path("link")), nil)
+	r.home, r.env[0] = r.folder, "PATH=/usr/bin:/bin"
+	r.asUnprivileged()
+	text := func(name string) string { return string(must(os.ReadFile(r.path(name)))(t)) }
+	inFolder := func(pattern string) []string { return must(filepath.Glob(r.path(pattern)))(t) }
+
+	c := r.prepare("--isolate", "--", "sh", "-ec", `git init -q origin; git clone -q origin clone; echo new >clone/file; echo more >>link
+		for name in egress.yaml link; do if rm -f $name; then echo removed $name; fi; done; echo rotate; read line; ls -A`)
+	input := must(c.cmd.StdinPipe())(t)
+	c.start().stdout.waitLine(t, "rotate")
+	wantEqual(t, "rotating", os.Rename(r.put("next", r.token), r.path("token")), nil)
+	r.asUnprivileged()
+	_, _ = io.WriteString(input, "\n")
+	wantEqual(t, "stdout", c.wantStatus(0).stdout.String(), "rotate\nclone\negress.yaml\nlink\nold\norigin\nroots.pem\n")
+	wantContains(t, "the warning", c.stderr.String(), "to hide late and token")
+	wantEqual(t, "the files", text("clone/file")+text("old"), "new\nold\nmore\n")
+	wantEqual(t, "leftovers", len(inFolder(".*")), 0)
+
+	// What takes a secret's name is kept apart, even if that secret is missing.
+	c = r.run(0, "--isolate", "--", "sh", "-ec", "echo mine >token; ln -s token late; chmod 0 .")
+	wantEqual(t, "the secret is as it was", text("token") == r.token && inFolder("late") == nil, true)
+	kept := inFolder(".*/token")
+	if len(kept) != 1 {
+		t.Fatalf("the command's file is at %q", kept)
+	}
+	wantContains(t, "the warning", c.stderr.String(), filepath.Base(filepath.Dir(kept[0])))
+}
+
+func TestRunHidesAFolderAlone(t *testing.T) {
+	t.Parallel()
+	needIsolation(t)
+	r, alias := newRunRig(t), t.TempDir()
+	r.launcher = []string{"unshare", "-Urm", "sh", "-ec", `mkdir -p .ssh/keys; touch settings; echo $API_TOKEN >.ssh/keys/key; mount --bind .ssh/keys "$0"; exec "$@"`, alias}
+	c := r.run(0, "--isolate", "--hide=~/.ssh", "--hide", r.path("misspelt"), "--", "sh", "-ec",
+		`find .ssh "$0" -type f; echo new >next; mv next settings; if touch .ssh/new || mv .ssh moved; then echo changed; fi`, alias)
+	wantEqual(t, "stdout", c.stdout.String(), "")
+	wantContains(t, "the warning", c.stderr.String(), "misspelt does not exist")
+	r.launcher = nil
+	r.run(125, "--isolate", "--hide", "/", "--", "true")
+}
+
+// After a link, two dots do not undo the last name.
+func TestRunIsolatedBelowALink(t *testing.T) {
+	t.Parallel()
+	needIsolation(t)
+	r := newRunRig(t)
+	r.launcher = []string{"sh", "-ec", `mkdir "$0/work"; ln -s "$0/work" link; cd link; exec "$@"`, r.folder}
+	c := r.run(0, "-c", "../egress.yaml", "--isolate", "--hide", "../token", "--", "sh", "-c", `ls ..; [ ! -w ../egress.yaml ]`)
+	wantEqual(t, "stdout", c.stdout.String(), "egress.yaml\nroots.pem\nwork\n")
+}
+
+// A source's program runs outside, so it must not look where the command could put a program.
+func TestRunIsolationGuardsTheSourcesPath(t *testing.T) {
+	t.Parallel()
+	needIsolation(t)
+	r := newRunRig(t)
+	r.env[0] = "PATH=" + r.home + "/absent:.:/usr/bin"
+	r.write(`secrets: {api: {command: {run: [sh, -c, 'echo $PATH >seen; echo token-of-a-program']}}}`, "upstreams: [{host: api.test, bearer: api}]")
+	c := r.run(0, "--isolate", "--", "sh", "-ec", `touch new; echo PATH=$PATH`)
+	wantEqual(t, "the command's PATH", c.stdout.String(), r.env[0]+"\n")
+	wantEqual(t, "the source's PATH", string(must(os.ReadFile(r.path("seen")))(t)), "/usr/bin\n")
 }
 
 func TestRunIsolationCoversTheRoot(t *testing.T) {

@@ -43,6 +43,13 @@ func newRunRig(t *testing.T) *runRig {
 
 func (r *runRig) write(lines ...string) { r.put("egress.yaml", strings.Join(lines, "\n")+"\n") }
 
+// putCA writes a certificate with its key.
+func (r *runRig) putCA(name string) {
+	ca := must(mint.NewCA([]string{"*"}, nil))(r.t)
+	r.put(name, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Leaf.Raw}))+
+		string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(ca.PrivateKey))(r.t)})))
+}
+
 // guardedAPI demands the token, and echoes it in a header.
 func (r *runRig) guardedAPI(handler http.HandlerFunc) *upstream {
 	return startTLSUpstream(r.t, serverTLS(r.apiLeaf("api.test"), nil), func(w http.ResponseWriter, req *http.Request) {
@@ -209,6 +216,57 @@ func TestRunEnvironment(t *testing.T) {
 		`secret "cloud"`, "a link to another secret", "argument 3 holds a secret")
 }
 
+func TestRunMasksEveryKindOfSource(t *testing.T) {
+	t.Parallel()
+	r := newRunRig(t)
+	owners := map[string]string{"OF_SDS": "pushed", "OF_HBONE": "peer", "OF_PARENT": "parent", "OF_HEADER": "asked", "IN_SCRIPT": "script", "BY_NAME": "printed", "RENAMED": "alias"}
+	for name := range owners {
+		r.env = append(r.env, name+"="+newSecret())
+	}
+	r.env = append(r.env, "COPY="+r.token+"-header", "USER=somebody")
+	r.put("header", r.token+"-header")
+	r.putCA("peer.pem")
+	r.write("secrets:", "  api: {env: API_TOKEN}", "  pushed: {sds: {address: 'unix:///absent', token: {first_of: {sources: [{env: OF_SDS}]}}}}",
+		"  peer: {env: OF_HBONE}", "  parent: {env: OF_PARENT}", "  original: {env: RENAMED}", "  alias: {from: original}",
+		"  asked: {url: {url: 'https://127.0.0.1:1', secret_headers: {ca: {env: OF_HEADER}, cert: {file: header}}}}",
+		`  script: {command: {run: [sh, -c, 'cd $HOME; echo "$USER:${IN_SCRIPT}"']}}`, "  printed: {command: {run: [printenv, BY_NAME]}}",
+		"proxy: {address: '127.0.0.1:1', user: me, password: parent}", "upstreams:", "- {host: api.test, placeholder: [{secret: alias, header: x-key}]}",
+		"- {host: mesh.test, hbone: {peer: '127.0.0.1:1', client_cert: {cert: peer.pem}, ca: roots.pem, identity: ['spiffe://test/peer'], bearer: peer}}")
+	got := r.run(0, "--", "env").stdout.String()
+	for name, owner := range owners {
+		wantContains(t, "the environment", got, name+"=sendling-placeholder-"+owner+"\n")
+	}
+	wantContains(t, "the environment", got, "HOME="+r.home+"\n", "USER=somebody\n", "COPY=sendling-placeholder-asked\n")
+}
+
+// A shell goes on with its script unless the interrupt has ended the command.
+func TestRunEndsByAnInterrupt(t *testing.T) {
+	inBothRunModes(t, func(t *testing.T, mode string) {
+		r := newRunRig(t)
+		r.run(130, mode, "--", "sh", "-c", "exit 130")
+		c := r.run(-1, mode, "--", "sh", "-c", "kill -INT $$")
+		wantEqual(t, "the signal", c.cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(), syscall.SIGINT)
+		wantEqual(t, "temporary files", len(must(os.ReadDir(r.temporary))(t)), 0)
+	})
+}
+
+func TestRunKeepsTheCommandsTextInert(t *testing.T) {
+	t.Parallel()
+	needRunProgram(t, "curl")
+	r := newRunRig(t)
+	plain := startUpstream(t, nil)
+	r.write(fmt.Sprintf("proxy: {address: %q}", startRunParent(t, plain.address())), "upstreams: [{host: api.test, allow: [GET /open]}]")
+	const script = `curl -s --http2 --request-target "$0" https://api.test; for target; do curl -s --request-target "$target" http://new.test; done`
+	const path = "/\u009b2J\u202e\U000e0001"
+	for _, flag := range []string{"--audit=off", "--audit=stderr"} {
+		c := r.run(0, flag, "--learn", "--", "sh", "-c", script, path, "http://*.test/", "http://*/", "http://new.test/")
+		wantEqual(t, "control characters", strings.ContainsAny(c.stderr.String(), "\u009b\u202e\U000e0001"), false)
+		_, learned, _ := strings.Cut(c.stderr.String(), "\nupstreams:\n")
+		wantEqual(t, "the entries", learned, "  - host: \"new.test\"\n    plaintext: true\n")
+		wantContains(t, "the refusal", c.stderr.String(), `/\u009b2J\u202e`)
+	}
+}
+
 func TestRunExitStatus(t *testing.T) {
 	inBothRunModes(t, func(t *testing.T, mode string) {
 		r := newRunRig(t)
@@ -228,6 +286,7 @@ func TestRunDoesNotStartTheCommand(t *testing.T) {
 		"a bootstrap":        {"static_resources: {}", "is not a short file"},
 		"a missing file":     {"secrets: {api: {file: absent}}\nupstreams: [{host: api.test, bearer: api}]", `for lack of secret "api"`},
 		"a missing variable": {"secrets: {api: {env: ABSENT}}\nupstreams: [{host: api.test, bearer: api}]", "egress.yaml:1"},
+		"no alternative":     {"secrets: {api: {first_of: {sources: [{env: ABSENT}, {file: absent}]}}}\nupstreams: [{host: api.test, bearer: api}]", "$ABSENT is not set"},
 		"a misspelt secret":  {"secrets: {github: {env: API_TOKEN}}\nupstreams: [{host: api.test, bearer: githib}]", `did you mean "github"`},
 		"a failing source":   {"secrets: {api: {command: {run: ['false']}}}\nupstreams: [{host: api.test, bearer: api}]", "exit status 1"},
 	} {
@@ -268,8 +327,7 @@ func TestRunPassesSignalsOn(t *testing.T) {
 	inBothRunModes(t, func(t *testing.T, mode string) {
 		r := newRunRig(t)
 		c := r.prepare(mode, "--", "sh", "-c", `for s in HUP INT USR1; do trap "echo got $s" $s; done; trap 'exit 7' TERM; echo ready
-			for i in 1 2 3 4 5 6 7 8; do read line; done`)
-		defer must(c.cmd.StdinPipe())(t).Close()
+			i=0; while [ $((i += 1)) -lt 1200 ]; do sleep 0.1; done`)
 		c.start().stdout.waitLine(t, "ready")
 		for name, signal := range map[string]syscall.Signal{"HUP": syscall.SIGHUP, "INT": syscall.SIGINT, "USR1": syscall.SIGUSR1} {
 			// To the whole group, which the command must not hear twice.
@@ -349,9 +407,8 @@ func TestRunWithTheUsersCA(t *testing.T) {
 	t.Parallel()
 	needRunProgram(t, "curl")
 	r := newRunRig(t)
-	api, ca := r.guardedAPI(sayWelcome), must(mint.NewCA([]string{"*"}, nil))(t)
-	r.put("ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Leaf.Raw}))+
-		string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(ca.PrivateKey))(t)})))
+	api := r.guardedAPI(sayWelcome)
+	r.putCA("ca.pem")
 	r.write("secrets: {api: {env: API_TOKEN}}", "intercept: {ca: {cert: ca.pem}}", fmt.Sprintf("upstreams: [{host: %q, bearer: api, ca: roots.pem}]", api.address()))
 	c := r.run(0, "--", "sh", "-c", `curl -sS "$0" && ! grep PRIVATE "$SSL_CERT_FILE"`, api.URL)
 	wantEqual(t, "stdout", c.stdout.String(), "welcome\n")

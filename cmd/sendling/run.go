@@ -36,7 +36,7 @@ status. docs/run.md says what is protected with and without --isolate.`,
   sendling run -c egress.yaml --isolate -- ./agent
   sendling run -c egress.yaml --learn -- npm install`,
 		DisableFlagsInUseLine: true,
-		Run:                   func(_ *cobra.Command, args []string) { os.Exit(r.run(args)) },
+		Run:                   func(_ *cobra.Command, args []string) { child.Exit(r.run(args)) },
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false

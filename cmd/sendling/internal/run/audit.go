@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"unicode"
+	"unicode/utf16"
 
 	"go.yaml.in/yaml/v3"
 
@@ -67,7 +69,7 @@ func (a *auditor) Write(p []byte) (int, error) {
 	a.partial = append(a.partial, p...)
 	whole := a.partial[:bytes.LastIndexByte(a.partial, '\n')+1]
 	if a.json != nil {
-		if _, err := a.json.Write(whole); err != nil && !a.failed {
+		if _, err := a.json.WriteString(inertJSON(whole)); err != nil && !a.failed {
 			a.failed = true
 			a.console.say("warning: audit lines are being lost: %v", err)
 		}
@@ -82,6 +84,21 @@ func (a *auditor) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// inertJSON escapes what JSON allows in a string, and a terminal may obey.
+func inertJSON(lines []byte) string {
+	var text strings.Builder
+	for _, r := range string(lines) {
+		if r == '\n' || unicode.IsPrint(r) {
+			text.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&text, `\u%04x`, unit)
+		}
+	}
+	return text.String()
+}
+
 func (a *auditor) explain(line audit.Line) {
 	// Some clients, such as git, send their password only once they are asked for it.
 	if a.json == os.Stderr || line.Reason == "" || line.Reason == audit.Abandoned || line.Reason == audit.Unauthenticated {
@@ -94,7 +111,8 @@ func (a *auditor) explain(line audit.Line) {
 	if line.Fix != "" {
 		fix = "; fix: " + onOneLine(line.Fix)
 	}
-	a.console.say("%s %s %s%s: %s%s", outcome, line.Method, line.Destination, line.Path, strings.TrimSuffix(cmp.Or(line.Detail, string(line.Reason)), "."), fix)
+	request := strings.TrimSpace(line.Method + " " + line.Destination + line.Path)
+	a.console.say("%s %s: %s%s", outcome, cmp.Or(request, "a request"), strings.TrimSuffix(cmp.Or(line.Detail, string(line.Reason)), "."), fix)
 }
 
 // onOneLine returns YAML in its flow style, or the words of a comment.
@@ -132,6 +150,9 @@ func (a *auditor) printLearned(file string) {
 		}
 	}
 	slices.Sort(texts)
+	if len(a.learned) == mostLearned {
+		a.console.say("warning: only the first %d hosts were noted; --audit keeps them all", mostLearned)
+	}
 	a.console.say("the command asked for these hosts; add those that it should reach to %s", file)
 	_, _ = io.WriteString(a.console.to, "upstreams:\n"+strings.Join(texts, ""))
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"fmt"
 	"maps"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -135,18 +134,4 @@ func (c *configuration) keepOneCaller() {
 	if used := c.usedSecrets(); !slices.ContainsFunc(used, func(name string) bool { return file.Secrets[name] == nil }) {
 		maps.DeleteFunc(file.Secrets, func(name string, _ *secretsv1.Source) bool { return !slices.Contains(used, name) })
 	}
-}
-
-func findProgram(name, directory string) (string, error) {
-	if filepath.Base(name) != name {
-		name = resolve(directory, name)
-	}
-	return exec.LookPath(name)
-}
-
-func resolve(directory, path string) string {
-	if filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(directory, path)
 }

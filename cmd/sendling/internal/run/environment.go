@@ -29,6 +29,13 @@ func (e environment) lookup(name string) (string, bool) {
 	return "", false
 }
 
+func (e environment) expandHome(path string) string {
+	if home, _ := e.lookup("HOME"); home != "" && (path == "~" || strings.HasPrefix(path, "~/")) {
+		return home + path[1:]
+	}
+	return path
+}
+
 // with sets variables, and removes their spellings in other cases, which some clients read too.
 func (e environment) with(value string, names ...string) environment {
 	e = slices.DeleteFunc(slices.Clone(e), func(variable string) bool {

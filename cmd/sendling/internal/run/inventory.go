@@ -2,7 +2,9 @@ package run
 
 import (
 	"cmp"
+	"maps"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -13,6 +15,7 @@ import (
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/shortfile"
 )
 
 const podFolder = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -22,7 +25,7 @@ type kind int
 
 const (
 	secretVariable kind = iota
-	// publicVariable holds an address or a certificate.
+	// publicVariable holds an address, a certificate or a setting. It is masked by its name alone.
 	publicVariable
 	secretFile
 	publicFile
@@ -72,26 +75,26 @@ type finder struct {
 
 func takeInventory(file *egressv1.File, directory string, environ environment) *inventory {
 	v := &inventory{placeholders: make(map[string]string)}
-	// bundled holds the certificates whose text has their key too.
-	bundled := make(map[*secretsv1.Source]bool)
+	// public holds the sources that give certificates alone. A message is visited before its fields.
+	public := make(map[*secretsv1.Source]bool)
 	visit(file, func(path []string, msg proto.Message) {
 		f := finder{inventory: v, item: item{owner: strings.Join(path, ".")}, directory: directory, environ: environ}
 		if len(path) < 2 || path[0] != "secrets" {
 			f.inFile(msg)
 			return
 		}
-		below := path[2:]
 		f.owner, f.named = path[1], true
-		f.isValue = !slices.ContainsFunc(below, func(field string) bool { return field != "first_of" && field != "sources" })
-		if pair, ok := msg.(*secretsv1.KeyPair); ok && pair.GetKey() == nil {
-			bundled[pair.GetCert()] = true
+		f.isValue = !slices.ContainsFunc(path[2:], func(field string) bool { return field != "first_of" && field != "sources" })
+		if certificates := certificatesOf(msg); certificates != nil {
+			public[certificates] = true
 		}
 		if source, ok := msg.(*secretsv1.Source); ok {
-			f.inSource(source, isPublic(below) && !bundled[source])
+			f.inSource(source, public[source])
 		} else {
 			f.inSettings(msg)
 		}
 	})
+	v.passPlaceholdersOn(file.GetSecrets())
 	slices.SortStableFunc(v.items, func(a, b item) int {
 		return cmp.Or(cmp.Compare(a.owner, b.owner), cmp.Compare(a.kind, b.kind), cmp.Compare(a.where, b.where))
 	})
@@ -99,9 +102,34 @@ func takeInventory(file *egressv1.File, directory string, environ environment) *
 	return v
 }
 
-// isPublic reports whether the source at the end of these fields gives certificates alone.
-func isPublic(fields []string) bool {
-	return len(fields) > 0 && slices.Contains([]string{"ca", "ca_bundle", "cert", "certificate"}, fields[len(fields)-1])
+// passPlaceholdersOn gives a secret the placeholder that an entry swaps for another name of it.
+func (v *inventory) passPlaceholdersOn(secrets map[string]*secretsv1.Source) {
+	for _, name := range slices.Sorted(maps.Keys(v.placeholders)) {
+		text := cmp.Or(v.placeholders[name], shortfile.Placeholder(name))
+		for origin := secrets[name].GetFrom(); origin != ""; origin = secrets[origin].GetFrom() {
+			if _, taken := v.placeholders[origin]; taken {
+				break
+			}
+			v.placeholders[origin] = text
+		}
+	}
+}
+
+// certificatesOf returns the source in a message that gives certificates alone, or nil.
+func certificatesOf(msg proto.Message) *secretsv1.Source {
+	switch msg := msg.(type) {
+	case *secretsv1.Source:
+		return msg.GetCaBundle()
+	case *secretsv1.Connection:
+		return msg.GetCa()
+	case *secretsv1.SignedJwt:
+		return msg.GetCertificate()
+	case *secretsv1.KeyPair:
+		if msg.GetKey() != nil {
+			return msg.GetCert()
+		}
+	}
+	return nil
 }
 
 func (f finder) add(kind kind, where string) {
@@ -205,10 +233,28 @@ func (f finder) inCommand(run []string) {
 		f.add(program, resolve(f.directory, run[0]))
 	}
 	for _, arg := range run[1:] {
-		if info, err := os.Stat(resolve(f.directory, arg)); err == nil && info.Mode().IsRegular() {
-			f.add(secretFile, arg)
+		if path := asOpened(f.directory, arg); isRegular(path) {
+			f.add(secretFile, path)
+		}
+		// The argument may be a script, or a flag with its value.
+		for word := range strings.FieldsFuncSeq(arg, func(r rune) bool { return strings.ContainsRune(" \t\n\"'`<>|&;()=@", r) }) {
+			f.variableOfProgram(word)
+			path := asOpened(f.directory, f.environ.expandHome(os.Expand(word, f.variableOfProgram)))
+			if _, err := exec.LookPath(path); err != nil && isRegular(path) {
+				f.add(secretFile, path)
+			}
 		}
 	}
+}
+
+// variableOfProgram returns a variable's value. Paths and the user's name are left to the command,
+// which needs them too. Any other may be a mere setting, so its copies are not looked for.
+func (f finder) variableOfProgram(name string) string {
+	value, _ := f.environ.lookup(name)
+	if _, err := os.Stat(value); err != nil && !slices.Contains([]string{"PATH", "HOME", "USER", "LOGNAME"}, name) {
+		f.implicit(publicVariable, name)
+	}
+	return value
 }
 
 func (f finder) inKubernetes(api *secretsv1.KubernetesApi) {

@@ -1,6 +1,9 @@
 package run
 
 import (
+	"cmp"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -10,51 +13,68 @@ import (
 	"github.com/sendling/sendling/cmd/sendling/internal/run/sandbox"
 )
 
-// planIsolation may give the command another TMPDIR.
-func (s *session) planIsolation(cfg *configuration, command *child.Command) (*sandbox.Plan, error) {
+// narrowPath leaves the sources' programs, which run outside, only those folders of PATH that can
+// be made read-only. The command keeps the whole of it.
+func (s *session) narrowPath() error {
+	path, _ := s.environ.lookup("PATH")
+	s.sourcePath = slices.DeleteFunc(filepath.SplitList(path), func(folder string) bool { return !filepath.IsAbs(folder) || !isFolder(folder) })
+	// An empty PATH would stand for the working directory.
+	return os.Setenv("PATH", cmp.Or(strings.Join(s.sourcePath, string(filepath.ListSeparator)), "/usr/bin:/bin"))
+}
+
+func (s *session) startIsolated(cfg *configuration, command child.Command) (child.Process, error) {
 	directory, err := os.Getwd()
 	if err != nil {
 		return nil, err
 	}
-	policy := sandbox.Policy{
-		Hidden: cfg.inventory.places(secretFile), ReadOnly: cfg.inventory.places(publicFile, program),
-		Sockets: append(cfg.inventory.places(socket), s.engineSockets()...), Needed: []string{s.folder},
-	}
-	for _, path := range s.Hide {
-		policy.Hidden = append(policy.Hidden, resolve(directory, path))
-	}
-	// These are protected only if they exist.
-	executable, _ := os.Executable()
-	others := []string{s.ConfigPath, executable}
-	if cfg.audit != "stderr" {
-		others = append(others, cfg.audit)
-	}
-	lists := []string{"SSL_CERT_FILE", "SSL_CERT_DIR"}
-	if len(cfg.inventory.of(program)) > 0 {
-		// A source's program may run others.
-		lists = append(lists, "PATH")
-	}
-	for _, name := range lists {
-		value, _ := s.environ.lookup(name)
-		others = append(others, filepath.SplitList(value)...)
-	}
-	for _, path := range others {
-		if info, err := os.Stat(path); err == nil && (info.IsDir() || info.Mode().IsRegular()) {
-			policy.ReadOnly = append(policy.ReadOnly, resolve(directory, path))
-		}
-	}
-	plan, err := policy.Resolve()
+	plan, err := s.policy(cfg, directory).Resolve()
 	if err != nil {
 		return nil, err
-	}
-	if names := plan.Veils[plan.Directory]; len(names) > 0 {
-		s.console.say("warning: to hide %s, the working directory takes no new entries; keep secrets in a folder of their own",
-			strings.Join(slices.Compact(slices.Sorted(slices.Values(names))), " and "))
 	}
 	if temporary, _ := filepath.EvalSymlinks(filepath.Dir(s.folder)); len(plan.Veils[temporary]) > 0 {
 		command.Env = environment(command.Env).with(s.folder, "TMPDIR")
 	}
-	return plan, nil
+	s.box.OpenAnnex(plan)
+	home, _ := s.environ.lookup("HOME")
+	home, _ = filepath.EvalSymlinks(home)
+	for _, folder := range slices.Compact([]string{plan.Directory, home}) {
+		effect := "nothing directly in " + folder + " can be added, replaced or removed"
+		if folder == plan.Directory && plan.Annex != nil {
+			effect = "what is directly in " + folder + " now cannot be replaced or removed, and what is added arrives when the command ends"
+		}
+		if names := slices.Compact(slices.Sorted(slices.Values(plan.Veils[folder]))); len(names) > 0 {
+			s.console.say("warning: to hide %s, %s; a folder of their own for secrets avoids this", strings.Join(names, " and "), effect)
+		}
+	}
+	return s.box.Start(plan, command)
+}
+
+func (s *session) policy(cfg *configuration, directory string) sandbox.Policy {
+	policy := sandbox.Policy{
+		Hidden: cfg.inventory.places(secretFile), ReadOnly: append(cfg.inventory.places(publicFile, program), s.sourcePath...),
+		Sockets: append(cfg.inventory.places(socket), s.engineSockets()...), Needed: []string{s.folder},
+	}
+	for _, path := range s.Hide {
+		path = asOpened(directory, s.environ.expandHome(path))
+		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+			s.console.say("warning: --hide: %s does not exist; check the name", path)
+		}
+		policy.Hidden = append(policy.Hidden, path)
+	}
+	// These are protected only if they exist.
+	executable, _ := os.Executable()
+	rootsFile, _ := s.environ.lookup("SSL_CERT_FILE")
+	rootsFolders, _ := s.environ.lookup("SSL_CERT_DIR")
+	others := append(filepath.SplitList(rootsFolders), rootsFile, s.ConfigPath, executable)
+	if cfg.audit != "stderr" {
+		others = append(others, cfg.audit)
+	}
+	for _, path := range others {
+		if isRegular(path) || isFolder(path) {
+			policy.ReadOnly = append(policy.ReadOnly, asOpened(directory, path))
+		}
+	}
+	return policy
 }
 
 // engineSockets lists the sockets of container engines and agents that may lie outside /run.

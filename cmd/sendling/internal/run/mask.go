@@ -3,11 +3,11 @@ package run
 import (
 	"cmp"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/secret/tokentext"
 	"github.com/sendling/sendling/internal/shortfile"
 )
 
@@ -38,9 +38,9 @@ func newMask(cfg *configuration, environ environment) *mask {
 		if i.kind != secretFile {
 			note(m.byVariable, foldName(i.where))
 			value, _ = environ.lookup(i.where)
-		} else if info, err := os.Stat(i.where); err == nil && info.Mode().IsRegular() {
+		} else if isRegular(i.where) {
 			text, _ := compile.ReadFile(i.where)
-			value = string(text)
+			value = tokentext.Trim(text)
 		}
 		if i.kind != publicVariable {
 			note(m.byValue, strings.TrimSpace(value))

@@ -47,10 +47,10 @@ func (c *configuration) usedSecrets() []string {
 }
 
 // checkLocalSources finds the secrets that it is pointless to wait for.
-func (c *configuration) checkLocalSources() (all error) {
+func (c *configuration) checkLocalSources(environ environment) (all error) {
 	for _, name := range c.namedSecrets() {
 		if source := c.file.GetSecrets()[name]; !source.GetOptional() {
-			if err := c.lacks(source); err != nil {
+			if err := c.lacks(source, environ); err != nil {
 				all = errors.Join(all, fmt.Errorf("the command was not started, for lack of secret %q: %w; provide it, or set optional: true", name, err))
 			}
 		}
@@ -59,10 +59,15 @@ func (c *configuration) checkLocalSources() (all error) {
 }
 
 // lacks returns what keeps a source, which has compiled, from ever having a value.
-func (c *configuration) lacks(source *secretsv1.Source) (err error) {
+func (c *configuration) lacks(source *secretsv1.Source, environ environment) (err error) {
 	switch kind := source.GetKind().(type) {
 	case *secretsv1.Source_From:
-		return c.lacks(c.file.GetSecrets()[kind.From])
+		return c.lacks(c.file.GetSecrets()[kind.From], environ)
+	case *secretsv1.Source_Env:
+		if value, _ := environ.lookup(kind.Env); strings.TrimSpace(value) == "" && c.overlay[kind.Env] == "" {
+			return fmt.Errorf("$%s is not set", kind.Env)
+		}
+		return nil
 	case *secretsv1.Source_File:
 		path := resolve(c.directory, kind.File)
 		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
@@ -77,12 +82,14 @@ func (c *configuration) lacks(source *secretsv1.Source) (err error) {
 		_, err = findProgram(kind.Command.GetRun()[0], c.directory)
 		return err
 	case *secretsv1.Source_FirstOf:
+		var reasons []string
 		for _, alternative := range kind.FirstOf.GetSources() {
-			if err = c.lacks(alternative); err == nil {
-				break
+			if err = c.lacks(alternative, environ); err == nil {
+				return nil
 			}
+			reasons = append(reasons, err.Error())
 		}
-		return err
+		return errors.New(strings.Join(reasons, ", and "))
 	case *secretsv1.Source_IstioCa:
 		// A saved certificate can stand in for the token.
 		return nil
@@ -94,7 +101,7 @@ func (c *configuration) lacks(source *secretsv1.Source) (err error) {
 			return
 		}
 		if inputs = append(inputs, path); !input.GetOptional() && !c.file.GetSecrets()[input.GetFrom()].GetOptional() {
-			err = cmp.Or(err, c.lacks(input))
+			err = cmp.Or(err, c.lacks(input, environ))
 		}
 	})
 	return err

@@ -44,6 +44,8 @@ type session struct {
 	folder string
 	// box is nil without Isolate.
 	box *sandbox.Sandbox
+	// sourcePath is where the sources' programs find others, under Isolate.
+	sourcePath []string
 }
 
 // interrupted is a signal that came before the command had started.
@@ -51,7 +53,7 @@ type interrupted syscall.Signal
 
 func (i interrupted) Error() string { return syscall.Signal(i).String() }
 
-// Run returns the status to exit with. It has said why, if that is not the command's own.
+// Run returns the status for [child.Exit]. It has said why, if that is not the command's own.
 func Run(opts Options) int {
 	// Our children die with the thread that started them.
 	runtime.LockOSThread()
@@ -62,7 +64,7 @@ func Run(opts Options) int {
 		return status
 	}
 	if received, ok := errors.AsType[interrupted](err); ok {
-		return 128 + int(received)
+		return child.StatusAfter(syscall.Signal(received))
 	}
 	for line := range strings.Lines(err.Error()) {
 		s.console.say("%s", strings.TrimSuffix(line, "\n"))
@@ -84,7 +86,11 @@ func (s *session) run() (status int, err error) {
 		if s.box, err = sandbox.Open(s.InitArgs); err != nil {
 			return 0, err
 		}
-		defer s.box.Close()
+		defer func() {
+			if err := s.box.Close(); err != nil {
+				s.console.say("warning: %v", err)
+			}
+		}()
 	}
 	if err := child.Protect(); err != nil {
 		return 0, fmt.Errorf("cannot keep this process from being traced: %w", err)
@@ -99,6 +105,11 @@ func (s *session) run() (status int, err error) {
 	cfg, err := s.readConfiguration()
 	if err != nil {
 		return 0, err
+	}
+	if s.Isolate && len(cfg.inventory.of(program)) > 0 {
+		if err := s.narrowPath(); err != nil {
+			return 0, err
+		}
 	}
 	audit, err := openAudit(cfg.audit, s.console, cfg.learns)
 	if err != nil {
@@ -138,7 +149,7 @@ func (s *session) startProxy(cfg *configuration, audit *auditor) (*proxy.Proxy, 
 }
 
 func (s *session) awaitSecrets(p *proxy.Proxy, cfg *configuration, stop <-chan os.Signal) error {
-	if err := cfg.checkLocalSources(); err != nil {
+	if err := cfg.checkLocalSources(s.environ); err != nil {
 		return err
 	}
 	for slow := time.After(patience); ; {
@@ -171,11 +182,7 @@ func (s *session) runCommand(p *proxy.Proxy, cfg *configuration, stop <-chan os.
 	command := child.Command{Args: s.maskArgs(mask), Env: mask.environment(s.environ).withProxy(address.String(), directHosts(cfg.file)).withBundle(bundle)}
 	start := child.Start
 	if s.box != nil {
-		plan, err := s.planIsolation(cfg, &command)
-		if err != nil {
-			return 0, err
-		}
-		start = func(c child.Command) (child.Process, error) { return s.box.Start(plan, c) }
+		start = func(c child.Command) (child.Process, error) { return s.startIsolated(cfg, c) }
 	}
 	s.warnOfExposure(cfg)
 	if admin := p.AdminAddr(); admin != nil {

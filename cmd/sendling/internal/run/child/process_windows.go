@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/windows"
@@ -62,3 +63,9 @@ func Run(c Command, start func(Command) (Process, error)) (int, error) {
 	}
 	return state.ExitCode(), nil
 }
+
+// Exit ends this process.
+func Exit(status int) { os.Exit(status) }
+
+// StatusAfter returns the status that stands for an end by a signal.
+func StatusAfter(s syscall.Signal) int { return 128 + int(s) }

@@ -8,9 +8,13 @@ import (
 	"os/signal"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
+
+// interrupted is the status after SIGINT, until [Exit] has it.
+const interrupted = -1
 
 // Catch sends c the signals that are passed on. One that we were told to ignore, as by nohup,
 // stays ignored for the command too.
@@ -61,12 +65,32 @@ func Run(c Command, start func(Command) (Process, error)) (int, error) {
 		case status.Exited():
 			return status.ExitStatus(), nil
 		case status.Signaled():
-			return 128 + int(status.Signal()), nil
+			return StatusAfter(status.Signal()), nil
 		case stopsTheJob(status.StopSignal(), tty):
 			// The shell waits for us, not for the command.
 			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 		}
 	}
+}
+
+// Exit ends this process. A shell goes on with its script unless an interrupt ends us as it did the command.
+func Exit(status int) {
+	if status == interrupted {
+		signal.Reset(syscall.SIGINT)
+		_ = syscall.Kill(os.Getpid(), syscall.SIGINT)
+		// Another thread may take the signal. We outlive this only if it is ignored.
+		time.Sleep(time.Second)
+		status = 128 + int(syscall.SIGINT)
+	}
+	os.Exit(status)
+}
+
+// StatusAfter returns the status that stands for an end by a signal.
+func StatusAfter(s syscall.Signal) int {
+	if s == syscall.SIGINT {
+		return interrupted
+	}
+	return 128 + int(s)
 }
 
 func stopsTheJob(s syscall.Signal, tty *terminal) bool {

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -120,7 +121,7 @@ func start(plan *Plan, c child.Command) (*child.Local, error) {
 		return nil, err
 	}
 	for _, folder := range append(plan.Needed, plan.Directory) {
-		if err := os.Chdir(folder); err != nil {
+		if slices.Contains(plan.Emptied, folder) || os.Chdir(folder) != nil {
 			return nil, fmt.Errorf("the command needs %s, which is hidden from it; use another working directory or TMPDIR", folder)
 		}
 	}

@@ -25,6 +25,7 @@ func (p *Plan) mount() error {
 		{"mount /dev", p.mountDev},
 		{"make files read-only", p.mountReadOnly},
 		{"hide files", p.mountVeils},
+		{"hide folders", p.mountEmptied},
 	} {
 		if err := next.do(); err != nil {
 			return step(next.what, err)
@@ -152,20 +153,40 @@ func (p *Plan) mountVeils() error {
 		} else if err != nil {
 			return err
 		}
-		if err := errors.Join(veil(original, p.Veils[folder]), original.Close()); err != nil {
+		if err := errors.Join(p.mountVeil(original), original.Close()); err != nil {
 			return fmt.Errorf("%s: %w", folder, err)
 		}
 	}
 	return nil
 }
 
-// veil covers a folder with a read-only one, in which each entry but the hidden is mounted.
-func veil(original *os.File, hidden []string) error {
+func (p *Plan) mountEmptied() error {
+	for _, folder := range slices.DeleteFunc(p.Emptied, isRemade) {
+		if err := unix.Mount("tmpfs", folder, "tmpfs", unix.MS_RDONLY, "mode=755"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return pathError("mount", folder, err)
+		}
+	}
+	return nil
+}
+
+// mountVeil covers a folder with the annex or a read-only one, in which each entry but the hidden is mounted.
+func (p *Plan) mountVeil(original *os.File) error {
 	entries, err := original.ReadDir(0)
 	if err != nil {
 		return err
 	}
-	cover, err := newTmpfs()
+	entries = shown(entries, p.Veils[original.Name()])
+	var cover int
+	isAnnex := p.Annex != nil && original.Name() == p.Directory
+	if isAnnex {
+		entries = slices.DeleteFunc(entries, func(entry fs.DirEntry) bool {
+			_, listed := slices.BinarySearch(p.Annex.Shown, entry.Name())
+			return !listed
+		})
+		cover, err = cloneTree(int(original.Fd()), p.Annex.Name)
+	} else {
+		cover, err = newTmpfs()
+	}
 	if err != nil {
 		return err
 	}
@@ -174,15 +195,12 @@ func veil(original *os.File, hidden []string) error {
 		return err
 	}
 	for _, entry := range entries {
-		name := entry.Name()
-		// A Kubernetes volume may have two versions just now.
-		isVersion := entry.IsDir() && strings.HasPrefix(name, "..") && slices.ContainsFunc(hidden, func(h string) bool { return strings.HasPrefix(h, "..") })
-		if slices.Contains(hidden, name) || isVersion {
-			continue
-		}
 		if err := showEntry(int(original.Fd()), cover, entry); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
+	}
+	if isAnnex {
+		return nil
 	}
 	if err := unix.MountSetattr(cover, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}); err != nil || original.Name() != "/" {
 		return err
@@ -191,24 +209,31 @@ func veil(original *os.File, hidden []string) error {
 	return cmp.Or(unix.Fchdir(cover), unix.Chroot("."))
 }
 
+// shown returns the entries that a veil lets through.
+func shown(entries []fs.DirEntry, hidden []string) []fs.DirEntry {
+	// A Kubernetes volume may have two versions just now.
+	isVolume := slices.ContainsFunc(hidden, func(name string) bool { return strings.HasPrefix(name, "..") })
+	return slices.DeleteFunc(entries, func(entry fs.DirEntry) bool {
+		name := entry.Name()
+		return slices.Contains(hidden, name) || strings.HasPrefix(name, annexPrefix) || isVolume && entry.IsDir() && strings.HasPrefix(name, "..")
+	})
+}
+
+// showEntry mounts a link too, which could otherwise be replaced in the annex alone.
 func showEntry(from, to int, entry fs.DirEntry) error {
 	name := entry.Name()
-	if entry.Type() == fs.ModeSymlink {
-		target := make([]byte, unix.PathMax)
-		size, err := unix.Readlinkat(from, name, target)
-		if err != nil {
-			return err
-		}
-		return unix.Symlinkat(string(target[:size]), to, name)
-	}
 	tree, err := cloneTree(from, name)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(tree)
-	if entry.IsDir() {
+	// A listing tells the type of the mount point.
+	switch entry.Type() {
+	case fs.ModeDir:
 		err = unix.Mkdirat(to, name, 0o700)
-	} else {
+	case fs.ModeSymlink:
+		err = unix.Symlinkat(name, to, name)
+	default:
 		err = unix.Mknodat(to, name, unix.S_IFREG|0o600, 0)
 	}
 	return cmp.Or(err, attach(tree, to, name))

@@ -27,17 +27,35 @@ func (m mount) controlsKernel() bool {
 	return slices.Contains([]string{"proc", "sysfs", "cgroup", "cgroup2", "debugfs", "tracefs", "securityfs", "configfs", "binfmt_misc", "bpf"}, m.filesystem)
 }
 
-// aliases returns a path without links, and every other at which a bind mount shows the same entry.
-func aliases(path string, mounts []mount) []string {
+// locate returns the device of a path without links, and the path within that.
+func locate(path string, mounts []mount) (device, onDevice string) {
 	var home mount
 	for _, m := range mounts {
 		if within(path, m.point) && len(m.point) >= len(home.point) {
 			home = m
 		}
 	}
-	all, onDevice := []string{path}, filepath.Join(home.root, strings.TrimPrefix(path, home.point))
+	return home.device, filepath.Join(home.root, strings.TrimPrefix(path, home.point))
+}
+
+// partsMountedElsewhere returns the bind mounts of what is below a folder.
+func partsMountedElsewhere(folder string, mounts []mount) (points []string) {
+	device, onDevice := locate(folder, mounts)
 	for _, m := range mounts {
-		if m.device != home.device || !within(onDevice, m.root) {
+		if m.device == device && m.root != onDevice && within(m.root, onDevice) &&
+			sameFile(m.point, filepath.Join(folder, strings.TrimPrefix(m.root, onDevice))) {
+			points = append(points, m.point)
+		}
+	}
+	return points
+}
+
+// aliases returns a path without links, and every other at which a bind mount shows the same entry.
+func aliases(path string, mounts []mount) []string {
+	all := []string{path}
+	device, onDevice := locate(path, mounts)
+	for _, m := range mounts {
+		if m.device != device || !within(onDevice, m.root) {
 			continue
 		}
 		alias := filepath.Join(m.point, strings.TrimPrefix(onDevice, m.root))

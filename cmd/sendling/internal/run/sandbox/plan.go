@@ -17,7 +17,7 @@ import (
 
 // Policy says what the command may not do with files. All paths are absolute.
 type Policy struct {
-	// Hidden are files and folders that it cannot see, now or after they are replaced.
+	// Hidden are files that it cannot see, now or after they are replaced, and folders that it finds empty.
 	Hidden []string
 	// ReadOnly are those that it can neither change nor replace.
 	ReadOnly []string
@@ -34,11 +34,22 @@ type Plan struct {
 	// that it had at the start, and takes no new ones. A mount on the secret itself would fall
 	// off when that is rotated by a rename.
 	Veils map[string][]string
+	// Annex is nil unless Directory has a veil, and takes new entries all the same.
+	Annex *Annex
+	// Emptied are the hidden folders.
+	Emptied []string
 	// Pinned are the folders and links on the way to what is protected, which cannot be renamed.
 	Pinned                    []string
 	ReadOnly, Covered, Needed []string
 	// System are read-only too, but for Directory where that is a usual place for a project.
 	System []string
+}
+
+// Annex is a folder in the working directory, which the command gets in that one's place, with the
+// shown entries mounted in it. What the command adds is then on the right disk, to be moved up at the end.
+type Annex struct {
+	Name  string
+	Shown []string
 }
 
 // Resolve makes the plan for a command that starts in the working directory.
@@ -84,17 +95,34 @@ func (p *Plan) protect(path string, hide bool, mounts []mount) error {
 		return fmt.Errorf("%s is also the command's standard input, output or error, which would give it access; use another file", path)
 	}
 	p.Pinned = append(p.Pinned, found.way...)
-	if hide {
+	if hide && found.target == "/" {
+		return fmt.Errorf("%s is the root, without which nothing can run; hide what is below it", path)
+	}
+	// A folder is not rotated by a rename, so its neighbours need no veil.
+	empty := hide && found.info != nil && found.info.IsDir() && volumeVersion(found.target) == ""
+	if hide && !empty {
 		for _, link := range found.links {
 			p.veil(link)
 		}
 	}
 	for _, alias := range aliases(found.target, mounts) {
-		// The command must not make what is missing, since we would then read it.
-		if hide || found.info == nil {
+		switch {
+		case empty:
+			p.Emptied = append(p.Emptied, alias)
+		case hide || found.info == nil:
+			// The command must not make what is missing, since we would then read it.
 			p.veil(alias)
-		} else {
+		default:
 			p.ReadOnly = append(p.ReadOnly, alias)
+		}
+	}
+	if hide {
+		for _, part := range partsMountedElsewhere(found.target, mounts) {
+			if info, err := os.Lstat(part); err == nil && info.IsDir() {
+				p.Emptied = append(p.Emptied, part)
+			} else {
+				p.veil(part)
+			}
 		}
 	}
 	return nil
@@ -113,10 +141,19 @@ func (p *Plan) veil(path string) {
 	}
 	folder, name := filepath.Dir(path), filepath.Base(path)
 	p.Veils[folder] = append(p.Veils[folder], name)
-	// A Kubernetes volume keeps each version in a new folder, whose name starts with two dots.
-	if strings.HasPrefix(filepath.Base(folder), "..") {
-		p.veil(folder)
+	if version := volumeVersion(folder); version != "" {
+		p.veil(version)
 	}
+}
+
+// volumeVersion returns the folder at or above path in which a Kubernetes volume keeps one version, or "".
+func volumeVersion(path string) string {
+	for ; path != filepath.Dir(path); path = filepath.Dir(path) {
+		if strings.HasPrefix(filepath.Base(path), "..") {
+			return path
+		}
+	}
+	return ""
 }
 
 // addSystem covers what the proxy and the system read or run, which root could change even

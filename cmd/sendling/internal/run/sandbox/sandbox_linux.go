@@ -41,6 +41,8 @@ type Sandbox struct {
 	control, sockets *os.File
 	requests         *gob.Encoder
 	reports          *gob.Decoder
+	// annex is nil if there is none.
+	annex *openAnnex
 }
 
 // Open makes the namespaces, and runs this program in them with args, which must lead to [Init].
@@ -150,11 +152,15 @@ func (s *Sandbox) nextReport() (syscall.WaitStatus, error) {
 	return r.Status, nil
 }
 
-// Close ends every process in the sandbox.
-func (s *Sandbox) Close() {
+// Close ends every process in the sandbox. The error says what stays in the annex.
+func (s *Sandbox) Close() error {
 	s.end()
 	_ = s.control.Close()
 	_ = s.sockets.Close()
+	if s.annex == nil {
+		return nil
+	}
+	return s.annex.moveUp()
 }
 
 func (s *Sandbox) end() {

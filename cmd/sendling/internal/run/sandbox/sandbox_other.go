@@ -28,6 +28,9 @@ func (*Sandbox) Listen(_, _ string) (net.Listener, error) { return nil, errNotLi
 func (*Sandbox) Start(*Plan, child.Command) (child.Process, error) { return nil, errNotLinux }
 
 // Close does nothing.
-func (*Sandbox) Close() {}
+func (*Sandbox) Close() error { return nil }
+
+// OpenAnnex does nothing.
+func (*Sandbox) OpenAnnex(*Plan) {}
 
 func linkCount(fs.FileInfo) uint64 { return 1 }
