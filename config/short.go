@@ -34,7 +34,7 @@ func (b *Bootstrap) readShortFile(src Source, name string, data []byte) error {
 	if src.EditShortFile != nil {
 		src.EditShortFile(file)
 	}
-	directory, err := filepath.Abs(filepath.Dir(src.Path))
+	directory, err := compile.Absolute(filepath.Dir(src.Path))
 	if err != nil {
 		return err
 	}

@@ -86,7 +86,7 @@ func TestExplainAgreesWithAShortFilesProxy(t *testing.T) {
 		{"ci", "GET", "https://" + private.address() + "/", nil, 403, []string{`callers: ["ci"]`}},
 		{"ci", "PUT", "https://" + passed.address() + "/", nil, 200, []string{"passed through"}},
 		{"ci", "GET", "http://" + plain.address() + "/", nil, 200, []string{"TLS           none"}},
-		{"ci", "HEAD", "http://unlisted.test/", nil, 403, []string{"plaintext: true"}},
+		{"ci", "HEAD", "http://unlisted.test/", nil, 403, []string{"host: unlisted.test:80"}},
 		{"ci", "PUT", "http://" + plain.address() + "/", nil, 403, nil},
 		{"ci", "GET", "https://unlisted.test/", nil, 403, []string{"- host: unlisted.test"}},
 		{"ci", "GET", "https://127.0.0.1:" + guardedPort + "/", nil, 403, nil},

@@ -125,7 +125,7 @@ func TestGateGoesByTheTargetAndNotByHost(t *testing.T) {
 
 	c.ask(gateRequest("GET", "https://api.test:443/", "api.test")).want(t, 200, "ok")
 	wantEqual(t, "Host", u.last(t).Host, "api.test")
-	wantGateRefusal(t, c.ask(gateRequest("GET", "http://other.test/", "api.test")), 403, audit.HostNotListed, "- host: other.test\n    plaintext: true\n")
+	wantGateRefusal(t, c.ask(gateRequest("GET", "http://other.test/", "api.test")), 403, audit.HostNotListed, "- host: other.test:80\n")
 	wantGateRefusal(t, c.ask(gateRequest("GET", "/", "api.test")), 400, audit.BadTarget, "HTTPS_PROXY")
 	wantGateRefusal(t, c.ask(gateRequest("GET", "http://0x7f.1/", "api.test")), 400, audit.BadTarget, "four decimal numbers")
 	wantEqual(t, "requests upstream", len(u.seen()), 2)

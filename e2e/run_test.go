@@ -262,7 +262,7 @@ func TestRunKeepsTheCommandsTextInert(t *testing.T) {
 		c := r.run(0, flag, "--learn", "--", "sh", "-c", script, path, "http://*.test/", "http://*/", "http://new.test/")
 		wantEqual(t, "control characters", strings.ContainsAny(c.stderr.String(), "\u009b\u202e\U000e0001"), false)
 		_, learned, _ := strings.Cut(c.stderr.String(), "\nupstreams:\n")
-		wantEqual(t, "the entries", learned, "  - host: \"new.test\"\n    plaintext: true\n")
+		wantEqual(t, "the entries", learned, "  - host: \"new.test:80\"\n")
 		wantContains(t, "the refusal", c.stderr.String(), `/\u009b2J\u202e`)
 	}
 }

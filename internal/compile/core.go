@@ -6,7 +6,9 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"strings"
+	"syscall"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"golang.org/x/net/http/httpguts"
@@ -16,6 +18,15 @@ import (
 
 // MaxFileSize bounds a file that configuration names: a key, a CA bundle, a reply's body.
 const MaxFileSize = 16 << 20
+
+// Absolute is [filepath.Abs] from the real working directory. $PWD may lead there through a
+// link, and two dots would then be taken for another folder than the system opens.
+func Absolute(path string) (string, error) {
+	if directory, err := syscall.Getwd(); err == nil && strings.HasPrefix(filepath.Clean(path), "..") {
+		path = filepath.Join(directory, path)
+	}
+	return filepath.Abs(path)
+}
 
 // ReadFile returns a file of at most [MaxFileSize] bytes.
 func ReadFile(name string) ([]byte, error) {

@@ -7,7 +7,6 @@ package tokenserver
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
@@ -31,7 +30,7 @@ type File struct {
 
 // Read decodes a file. The rest of its mistakes show when it is compiled.
 func Read(name string) (*File, error) {
-	path, err := filepath.Abs(name)
+	path, err := compile.Absolute(name)
 	if err != nil {
 		return nil, err
 	}

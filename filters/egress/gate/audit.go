@@ -1,8 +1,6 @@
 package gate
 
 import (
-	"encoding/json"
-
 	"github.com/sendling/sendling/internal/egress/audit"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -39,7 +37,7 @@ func (a *auditor) record(v *visit, status int, why *refusal) {
 	if why != nil {
 		line.Reason, line.Detail, line.Fix = why.reason, why.cause, why.fix()
 	}
-	if text, err := json.Marshal(line); err == nil {
-		a.lines.Add(append(text, '\n'))
+	if text, err := line.Encode(); err == nil {
+		a.lines.Add(text)
 	}
 }

@@ -180,13 +180,8 @@ func addressRefused(address netip.Addr, v *visit) *refusal {
 	return why
 }
 
-func newEntry(v *visit) string {
-	// A tunnel to port 80 all but always carries plain HTTP.
-	if v.scheme == "http" || v.scheme == "" && v.to.Port == destination.HTTPPort {
-		return entryYAML(v.to.Authority(destination.HTTPPort)) + "    plaintext: true\n"
-	}
-	return entryYAML(v.to.Authority(destination.HTTPSPort))
-}
+// newEntry never suggests plaintext, which would silently stand for a credential that is added later.
+func newEntry(v *visit) string { return entryYAML(v.to.Authority(destination.HTTPSPort)) }
 
 func editEntry(v *visit, setting string) string {
 	// After its host and a slash, an entry's name may list its callers.

@@ -10,8 +10,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"unicode"
-	"unicode/utf16"
 
 	"go.yaml.in/yaml/v3"
 
@@ -37,7 +35,6 @@ type auditor struct {
 // entry is an unlisted destination that the command asked for.
 type entry struct {
 	destination string
-	plaintext   bool
 	// refused is true if its address is one that the file must allow.
 	refused bool
 }
@@ -69,7 +66,7 @@ func (a *auditor) Write(p []byte) (int, error) {
 	a.partial = append(a.partial, p...)
 	whole := a.partial[:bytes.LastIndexByte(a.partial, '\n')+1]
 	if a.json != nil {
-		if _, err := a.json.WriteString(inertJSON(whole)); err != nil && !a.failed {
+		if _, err := a.json.Write(whole); err != nil && !a.failed {
 			a.failed = true
 			a.console.say("warning: audit lines are being lost: %v", err)
 		}
@@ -82,21 +79,6 @@ func (a *auditor) Write(p []byte) (int, error) {
 	}
 	a.partial = slices.Delete(a.partial, 0, len(whole))
 	return len(p), nil
-}
-
-// inertJSON escapes what JSON allows in a string, and a terminal may obey.
-func inertJSON(lines []byte) string {
-	var text strings.Builder
-	for _, r := range string(lines) {
-		if r == '\n' || unicode.IsPrint(r) {
-			text.WriteRune(r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			fmt.Fprintf(&text, `\u%04x`, unit)
-		}
-	}
-	return text.String()
 }
 
 func (a *auditor) explain(line audit.Line) {
@@ -132,7 +114,7 @@ func (a *auditor) learn(line audit.Line) {
 	if a.learned == nil || line.Upstream != everyHost || len(a.learned) >= mostLearned || line.Decision == audit.Deny && !refused {
 		return
 	}
-	a.learned[entry{destination: line.Destination, plaintext: line.Scheme == "http", refused: refused}] = true
+	a.learned[entry{destination: line.Destination, refused: refused}] = true
 }
 
 func (a *auditor) printLearned(file string) {
@@ -144,10 +126,7 @@ func (a *auditor) printLearned(file string) {
 	}
 	var texts []string
 	for e := range a.learned {
-		// An entry for plain HTTP takes tunnels too.
-		if e.plaintext || !a.learned[entry{e.destination, true, e.refused}] {
-			texts = append(texts, e.yaml())
-		}
+		texts = append(texts, e.yaml())
 	}
 	slices.Sort(texts)
 	if len(a.learned) == mostLearned {
@@ -158,14 +137,9 @@ func (a *auditor) printLearned(file string) {
 }
 
 func (e entry) yaml() string {
-	lines := []string{"- host: " + strconv.Quote(strings.TrimSuffix(e.destination, ":443"))}
-	if e.plaintext {
-		lines = []string{"- host: " + strconv.Quote(strings.TrimSuffix(e.destination, ":80")), "  plaintext: true"}
-	}
-	indent := "  "
+	host := strconv.Quote(strings.TrimSuffix(e.destination, ":443"))
 	if e.refused {
-		lines[0] += "  # refused, since its address is not public"
-		indent = "  # "
+		return "  # - host: " + host + "  # refused, since its address is not public\n"
 	}
-	return indent + strings.Join(lines, "\n"+indent) + "\n"
+	return "  - host: " + host + "\n"
 }

@@ -14,6 +14,7 @@ import (
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/config"
+	"github.com/sendling/sendling/internal/compile"
 )
 
 const (
@@ -43,7 +44,7 @@ type configuration struct {
 }
 
 func (s *session) readConfiguration() (*configuration, error) {
-	directory, err := filepath.Abs(filepath.Dir(s.ConfigPath))
+	directory, err := compile.Absolute(filepath.Dir(s.ConfigPath))
 	if err != nil {
 		return nil, err
 	}
