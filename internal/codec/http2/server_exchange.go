@@ -157,12 +157,29 @@ func (e *serverExchange) awaitTunnelEnd() error {
 	for {
 		switch {
 		case e.readErr == nil && e.recvEnded && len(e.chunks) == 0 && e.lent == nil:
+			e.awaitConsumer()
 			return nil
 		case e.cancelled != nil:
 			return e.cancelled
 		case e.discarding:
 			return nil
 		}
+		e.readable.Wait()
+	}
+}
+
+// awaitConsumer lets the consumer pass the end on too, which its Close says. If the response were
+// closed first, its codec would reset an upstream that has yet to read the last bytes.
+func (e *serverExchange) awaitConsumer() {
+	late := false
+	// A consumer need not call Close.
+	defer time.AfterFunc(codec.FinalReplyGrace, func() {
+		e.conn.mu.Lock()
+		defer e.conn.mu.Unlock()
+		late = true
+		e.readable.Broadcast()
+	}).Stop()
+	for !e.discarding && !late {
 		e.readable.Wait()
 	}
 }

@@ -40,6 +40,14 @@ func TestServerTunnelOutlastsItsResponse(t *testing.T) {
 		nothingFrom(t, c.finished)
 		_, err = body.Next()
 		wantErr(t, err, io.EOF)
+		nothingFrom(t, c.finished)
+		body.Close()
+		wantErr(t, c.outcome().err, nil)
+	})
+	bubble(t, "but not for a consumer that never closes", func(t *testing.T) {
+		c, _ := start(t)
+		c.data(1, true, "")
+		pass(codec.FinalReplyGrace)
 		wantErr(t, c.outcome().err, nil)
 	})
 	bubble(t, "until a reset", func(t *testing.T) {
