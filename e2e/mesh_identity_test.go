@@ -256,6 +256,7 @@ func TestMeshNamesTheVariableAtFault(t *testing.T) {
 		{"COMPLIANCE_POLICY=pqc", "COMPLIANCE_POLICY: "},
 		{peers("identities: [x], audiance: y"), "SENDLING_OUTSIDE_PEERS: line 1: field audiance not found"},
 		{peers("identities: [x], audience: y"), "SENDLING_OUTSIDE_PEERS peers[0]: audience needs"},
+		{"SENDLING_OUTSIDE_PEERS=" + writeFile(t, "peers.yaml", ""), "SENDLING_OUTSIDE_PEERS: the file lists no peers"},
 		// These are found in the bootstrap, or when it starts.
 		{peers("identities: [x]"), "SENDLING_OUTSIDE_PEERS peers[0]: "},
 		{"TOKEN_URL=ftp://localhost", "TOKEN_URL: "},

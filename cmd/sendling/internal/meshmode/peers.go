@@ -63,6 +63,10 @@ func (e *environment) outsidePeers(t token, mark uint32) (all []peer) {
 			"under peers, list entries with destinations, peer and identities, and optionally ports, sni, ca, and audience or token")
 		return nil
 	}
+	if file.Peers == nil {
+		// Traffic for the peers that a cut-off file once listed would go in plaintext.
+		e.fail(peersVariable, "the file lists no peers", "list them under peers, or write peers: [] if there are none")
+	}
 	for i, entry := range file.Peers {
 		p := peer{peerEntry: entry, Name: fmt.Sprint("peer-", i), Origin: fmt.Sprintf("%s peers[%d]", peersVariable, i)}
 		for _, destination := range entry.Destinations {
