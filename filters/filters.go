@@ -2,6 +2,8 @@
 package filters
 
 import (
+	"slices"
+
 	"github.com/sendling/sendling/filters/egress/gate"
 	"github.com/sendling/sendling/filters/http/credentialinjector"
 	"github.com/sendling/sendling/filters/http/dynamicforwardproxy"
@@ -23,7 +25,7 @@ import (
 
 // Registry returns the extensions that a proxy knows. To add one, add a line here.
 func Registry() *extension.Registry {
-	return extension.NewRegistry(
+	return extension.NewRegistry(slices.Concat(matchList(), routingList(), balancingList(), connectionsList(), managerList(), calloutsList(), leadList(), loginList(), trafficList(), []extension.Extension{
 		internallistener.Extension(),
 
 		httpinspector.Extension(),
@@ -50,5 +52,5 @@ func Registry() *extension.Registry {
 		mesh.InboundPlaintext(),
 		mesh.Outbound(),
 		mesh.SOCKS5(),
-	)
+	})...)
 }

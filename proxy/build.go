@@ -109,6 +109,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	})
 	exchanger := sts.Exchanger{Pool: p.sources}
 	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files, Exchanger: exchanger})
+	s.Callouts = controlplane.NewCalloutDialer(p.clusters, p.files, exchanger)
 	s.Discovery = xds.NewClient(xds.Options{
 		Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls,
 		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,
@@ -118,7 +119,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
-	s.LogSinks.UseGRPC(p.clusters, p.files, exchanger, node)
+	s.LogSinks.UseGRPC(s.Callouts, node)
 	p.discovered = discovered.NewSet()
 	s.Discovered = p.discovered
 	p.clusterSet = newClusterSet(s, p.clusters)

@@ -181,6 +181,7 @@ func (p *Proxy) release() {
 	s.Secrets.Close()
 	s.Discovery.Close()
 	s.Calls.Close()
+	s.Callouts.Close()
 	p.clusters.Close()
 	p.files.Close()
 	close(p.done)

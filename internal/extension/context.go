@@ -23,10 +23,11 @@ type Services struct {
 	Registry  *Registry
 	Clusters  Clusters
 	Discovery *xds.Client
-	Calls     *controlplane.Dialer
-	Secrets   *secret.Store
-	KeySets   *jwks.Cache
-	LogSinks  *accesslog.Sinks
+	// Calls reaches control planes, and Callouts the servers of filters and telemetry.
+	Calls, Callouts *controlplane.Dialer
+	Secrets         *secret.Store
+	KeySets         *jwks.Cache
+	LogSinks        *accesslog.Sinks
 	// Discovered holds the routes and filters that come from Discovery.
 	Discovered Discovered
 	// LiveRoutes is nil unless the proxy serves a short file.

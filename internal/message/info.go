@@ -3,7 +3,6 @@ package message
 import (
 	"net"
 	"net/netip"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -30,6 +29,8 @@ type Info struct {
 	Internal bool
 	// StatedScheme is true if the request had a scheme when it came, as an absolute URL has.
 	StatedScheme bool
+	// HealthCheck marks a request that the health check filter took for one.
+	HealthCheck bool
 	// BufferLimit is the most of a body that may be held in memory, as for a retry.
 	BufferLimit int
 
@@ -46,6 +47,25 @@ type Info struct {
 	Metadata map[string]*structpb.Struct
 	// State starts out as the connection's.
 	State State
+	// Preferred is nil unless a session asks for one endpoint.
+	Preferred *PreferredHost
+	// Trace is nil unless the connection manager has a tracer.
+	Trace Trace
+}
+
+// PreferredHost is an endpoint that a cluster picks ahead of its balancer.
+type PreferredHost struct {
+	Address string
+	// Strict fails the request if the endpoint cannot be used.
+	Strict bool
+}
+
+// Trace is a request's place in a distributed trace.
+type Trace interface {
+	TraceID() string
+	Sampled() bool
+	// Propagate writes the headers by which a service that we call joins the trace.
+	Propagate(header *Header)
 }
 
 // SetMetadata sets one key of a namespace of dynamic metadata.
@@ -73,6 +93,8 @@ type UpstreamInfo struct {
 	Answered time.Time
 	// Unreachable is why a dynamic forward proxy cluster dialled nothing, or nil.
 	Unreachable *DestinationError
+	// The endpoint's and the cluster's filter_metadata are only read.
+	HostMetadata, ClusterMetadata map[string]*structpb.Struct
 }
 
 // RouteTable picks a request's route.
@@ -85,6 +107,8 @@ type RouteTable interface {
 type Route interface {
 	Name() string
 	VirtualHostName() string
+	// Metadata returns the route's filter_metadata, which is only read.
+	Metadata() map[string]*structpb.Struct
 	// FilterDisabled reports whether the route turns the named filter off or on, and
 	// whether it says anything about that.
 	FilterDisabled(filter string) (disabled, decided bool)
@@ -95,74 +119,4 @@ type Route interface {
 // FilterConfig is a filter's compiled typed_per_filter_config. Only that filter knows its type.
 type FilterConfig interface {
 	IsFilterConfig()
-}
-
-// Flags are Envoy's response flags.
-type Flags uint32
-
-// The flags, in the order in which logs list them.
-const (
-	NoHealthyUpstream Flags = 1 << iota
-	UpstreamRequestTimeout
-	LocalReset
-	UpstreamRemoteReset
-	UpstreamConnectionFailure
-	UpstreamConnectionTermination
-	UpstreamOverflow
-	NoRouteFound
-	DownstreamConnectionTermination
-	UpstreamRetryLimitExceeded
-	StreamIdleTimeout
-	DownstreamProtocolError
-	UpstreamMaxStreamDuration
-	DurationTimeout
-	UpstreamProtocolError
-	NoClusterFound
-	DNSResolutionFailed
-	DownstreamRemoteReset
-	InvalidEnvoyRequestHeaders
-	NoFilterConfigFound
-)
-
-var flagNames = [...]struct{ short, long string }{
-	{"UH", "NoHealthyUpstream"},
-	{"UT", "UpstreamRequestTimeout"},
-	{"LR", "LocalReset"},
-	{"UR", "UpstreamRemoteReset"},
-	{"UF", "UpstreamConnectionFailure"},
-	{"UC", "UpstreamConnectionTermination"},
-	{"UO", "UpstreamOverflow"},
-	{"NR", "NoRouteFound"},
-	{"DC", "DownstreamConnectionTermination"},
-	{"URX", "UpstreamRetryLimitExceeded"},
-	{"SI", "StreamIdleTimeout"},
-	{"DPE", "DownstreamProtocolError"},
-	{"UMSDR", "UpstreamMaxStreamDurationReached"},
-	{"DT", "DurationTimeout"},
-	{"UPE", "UpstreamProtocolError"},
-	{"NC", "NoClusterFound"},
-	{"DF", "DnsResolutionFailed"},
-	{"DR", "DownstreamRemoteReset"},
-	{"IH", "InvalidEnvoyRequestHeaders"},
-	{"NFCF", "NoFilterConfigFound"},
-}
-
-// String returns the short names, such as "UF,URX".
-func (f Flags) String() string { return f.join(false) }
-
-// LongString returns the full names.
-func (f Flags) LongString() string { return f.join(true) }
-
-func (f Flags) join(long bool) string {
-	var names []string
-	for bit, name := range flagNames {
-		switch {
-		case f&(1<<bit) == 0:
-		case long:
-			names = append(names, name.long)
-		default:
-			names = append(names, name.short)
-		}
-	}
-	return strings.Join(names, ",")
 }

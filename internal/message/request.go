@@ -17,10 +17,11 @@ const (
 	HTTP10 Protocol = iota + 1
 	HTTP11
 	HTTP2
+	HTTP3
 )
 
 func (p Protocol) String() string {
-	return [...]string{"", "HTTP/1.0", "HTTP/1.1", "HTTP/2"}[p]
+	return [...]string{"", "HTTP/1.0", "HTTP/1.1", "HTTP/2", "HTTP/3"}[p]
 }
 
 // Request is an HTTP request. Its codec may reuse it once the exchange is over.

@@ -1,15 +1,20 @@
 package message
 
-import "testing"
+import (
+	"testing"
+
+	"google.golang.org/protobuf/types/known/structpb"
+)
 
 // namedRoute is its own route table.
 type namedRoute string
 
-func (r namedRoute) Match(*Request) Route            { return r }
-func (r namedRoute) Name() string                    { return string(r) }
-func (namedRoute) VirtualHostName() string           { return "" }
-func (namedRoute) FilterConfig(string) FilterConfig  { return nil }
-func (namedRoute) FilterDisabled(string) (_, _ bool) { return false, false }
+func (r namedRoute) Match(*Request) Route                { return r }
+func (r namedRoute) Name() string                        { return string(r) }
+func (namedRoute) Metadata() map[string]*structpb.Struct { return nil }
+func (namedRoute) VirtualHostName() string               { return "" }
+func (namedRoute) FilterConfig(string) FilterConfig      { return nil }
+func (namedRoute) FilterDisabled(string) (_, _ bool)     { return false, false }
 
 func TestACredentialDoesNotFollowARequestToAnotherRoute(t *testing.T) {
 	for next, wantKept := range map[namedRoute]bool{"billing": true, "elsewhere": false} {

@@ -3,6 +3,8 @@ package route
 import (
 	"time"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
@@ -11,6 +13,7 @@ import (
 // either a [Forwarding] or a [Reply].
 type Entry struct {
 	name, virtualHost string
+	metadata          map[string]*structpb.Struct
 	filters           filterSettings
 	responseEdits     headerEdits
 	forwarding        *Forwarding
@@ -22,6 +25,9 @@ func (e *Entry) Name() string { return e.name }
 
 // VirtualHostName returns the name of the route's virtual host.
 func (e *Entry) VirtualHostName() string { return e.virtualHost }
+
+// Metadata returns the route's filter_metadata.
+func (e *Entry) Metadata() map[string]*structpb.Struct { return e.metadata }
 
 // Forwarding returns nil if the proxy answers the route itself.
 func (e *Entry) Forwarding() *Forwarding { return e.forwarding }

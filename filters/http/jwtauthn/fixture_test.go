@@ -16,6 +16,8 @@ import (
 	"github.com/go-jose/go-jose/v4"
 	"go.uber.org/goleak"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
@@ -183,9 +185,10 @@ type fakeRoute struct {
 	off    bool
 }
 
-func (r *fakeRoute) Name() string                       { return r.name }
-func (*fakeRoute) VirtualHostName() string              { return "" }
-func (r *fakeRoute) FilterDisabled(string) (bool, bool) { return r.off, r.off }
+func (r *fakeRoute) Name() string                        { return r.name }
+func (*fakeRoute) Metadata() map[string]*structpb.Struct { return nil }
+func (*fakeRoute) VirtualHostName() string               { return "" }
+func (r *fakeRoute) FilterDisabled(string) (bool, bool)  { return r.off, r.off }
 
 func (r *fakeRoute) FilterConfig(filter string) message.FilterConfig {
 	if filter != "jwt" {

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
@@ -110,7 +111,7 @@ func (c *collector) want(t *testing.T, want ...string) {
 func inBubble(t *testing.T, test func(*testing.T, *fixture, *collector)) {
 	synctest.Test(t, func(t *testing.T) {
 		f, c := newFixture(t, nil), &collector{}
-		f.UseGRPC(c, nil, nil, &corev3.Node{Id: "node"})
+		f.UseGRPC(controlplane.NewCalloutDialer(c, nil, nil), &corev3.Node{Id: "node"})
 		test(t, f, c)
 	})
 }

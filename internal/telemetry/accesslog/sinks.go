@@ -106,9 +106,12 @@ func (ss *Sinks) Close() {
 		}
 	}
 	ss.sending.Wait()
-	if ss.dialer != nil {
-		ss.dialer.Close()
-	}
+}
+
+// UseGRPC says how gRPC logs reach their servers, and who they say they are. It must come
+// before one is compiled.
+func (ss *Sinks) UseGRPC(dialer *controlplane.Dialer, node *corev3.Node) {
+	ss.dialer, ss.node = dialer, node
 }
 
 func (ss *Sinks) acquire(path string) (*sink, error) {

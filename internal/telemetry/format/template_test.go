@@ -27,8 +27,9 @@ func (c addressedConn) RemoteAddr() net.Addr { return c.remote }
 
 type namedRoute struct{ message.Route }
 
-func (namedRoute) Name() string            { return "pay" }
-func (namedRoute) VirtualHostName() string { return "shop" }
+func (namedRoute) Name() string                          { return "pay" }
+func (namedRoute) Metadata() map[string]*structpb.Struct { return nil }
+func (namedRoute) VirtualHostName() string               { return "shop" }
 
 func tcpAddr(text string) net.Addr { return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(text)) }
 
