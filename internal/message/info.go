@@ -29,6 +29,8 @@ type Info struct {
 	Internal bool
 	// StatedScheme is true if the request had a scheme when it came, as an absolute URL has.
 	StatedScheme bool
+	// SchemeFollowsUpstream has the cluster set the scheme by whether it speaks TLS.
+	SchemeFollowsUpstream bool
 	// HealthCheck marks a request that the health check filter took for one.
 	HealthCheck bool
 	// BufferLimit is the most of a body that may be held in memory, as for a retry.

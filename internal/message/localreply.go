@@ -16,7 +16,7 @@ func LocalReply(req *Request, status int, body, details string) *Response {
 func LocalReplyWithGRPCStatus(req *Request, status, grpcStatus int, body, details string) *Response {
 	req.Info.Details = details
 	resp := NewResponse(status)
-	resp.Local, resp.ContentLength = true, 0
+	resp.Local, resp.ContentLength, resp.Origin = true, 0, ReplyOrigin{status, body}
 	switch {
 	case req.IsGRPC():
 		resp.Status, resp.ContentLength = 200, UnknownLength

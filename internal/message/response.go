@@ -14,6 +14,14 @@ type Response struct {
 	Body          Body
 	// Local marks a reply that the proxy made itself. It is never retried.
 	Local bool
+	// Origin is zero unless [LocalReply] made the response.
+	Origin ReplyOrigin
+}
+
+// ReplyOrigin is what a local reply was made of, which its gRPC and HEAD forms do not show.
+type ReplyOrigin struct {
+	Status int
+	Text   string
 }
 
 var responses = sync.Pool{New: func() any { return new(Response) }}
@@ -35,7 +43,7 @@ func (r *Response) Close() {
 		r.Body.Close()
 	}
 	r.Header.Reset()
-	r.Status, r.Body, r.Local = closedStatus, nil, false
+	r.Status, r.Body, r.Local, r.Origin = closedStatus, nil, false, ReplyOrigin{}
 	responses.Put(r)
 }
 
