@@ -11,6 +11,7 @@ import (
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -27,7 +28,7 @@ func TestSocketOptions(t *testing.T) {
 	} {
 		r := newRig(t)
 		r.manager.Configure(r.ctx.Scope, compiletest.Parse(t, &bootstrapv3.ClusterManager{}, "upstream_bind_config {"+timeToLive(41)+"}"))
-		conn, err := r.compile(own+at(startServer(t))).start().cluster.Dial(t.Context(), new(message.Info))
+		conn, err := r.compile(own+at(startServer(t))).start().cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 		check(t, err)
 		defer conn.Close()
 		raw, err := conn.(interface{ NetConn() net.Conn }).NetConn().(syscall.Conn).SyscallConn()

@@ -23,6 +23,7 @@ type Cluster struct {
 	name, statName, serviceName string
 	discovered                  bool
 
+	metadata  metadata
 	http      httpOptions
 	connector *connector
 	sockets   transportSockets
@@ -93,7 +94,7 @@ func (c *Cluster) forEach(do func(*endpoint)) {
 
 // Send implements [extension.Cluster].
 func (c *Cluster) Send(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
-	e, err := c.pick(req, req.Info, req)
+	e, err := c.pick(req, req.Info, req, opts.Selection)
 	if err != nil {
 		return nil, err
 	}
@@ -118,17 +119,17 @@ func (c *Cluster) sendTo(e *endpoint, req *message.Request, opts extension.SendO
 }
 
 // Dial implements [extension.Cluster].
-func (c *Cluster) Dial(ctx context.Context, info *message.Info) (net.Conn, error) {
-	return c.dial(ctx, info, nil)
+func (c *Cluster) Dial(ctx context.Context, info *message.Info, sel extension.Selection) (net.Conn, error) {
+	return c.dial(ctx, info, nil, sel)
 }
 
 // DialFor implements [extension.Cluster].
-func (c *Cluster) DialFor(req *message.Request) (net.Conn, error) {
-	return c.dial(req.Context(), req.Info, req)
+func (c *Cluster) DialFor(req *message.Request, sel extension.Selection) (net.Conn, error) {
+	return c.dial(req.Context(), req.Info, req, sel)
 }
 
-func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Request) (net.Conn, error) {
-	e, err := c.pick(within{ctx}, info, req)
+func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Request, sel extension.Selection) (net.Conn, error) {
+	e, err := c.pick(within{ctx}, info, req, sel)
 	if err != nil {
 		return nil, err
 	}
@@ -162,33 +163,6 @@ func (c *Cluster) Count(event extension.RouterEvent) { c.stats.event(event).Inc(
 
 // CountFailure implements [extension.Cluster].
 func (c *Cluster) CountFailure(status int) { c.stats.countStatus(status) }
-
-// pick starts the record of a new attempt. req is nil for a proxied TCP connection.
-func (c *Cluster) pick(life lifetime, info *message.Info, req *message.Request) (e *endpoint, err error) {
-	info.Upstream = message.UpstreamInfo{Cluster: c.name, Attempts: info.Upstream.Attempts + 1}
-	if c.onDemand != nil {
-		e, err = c.onDemand.pick(life, info, req)
-	} else {
-		e, err = c.balance()
-	}
-	if err != nil {
-		return nil, err
-	}
-	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
-	return e, nil
-}
-
-func (c *Cluster) balance() (*endpoint, error) {
-	e, panicking, ok := c.members.balancer.Load().Pick()
-	if panicking {
-		c.stats.panics.Inc()
-	}
-	if !ok {
-		c.stats.noneHealthy.Inc()
-		return nil, message.ErrNoHealthyUpstream
-	}
-	return e, nil
-}
 
 func recordFailure(info *message.Info, err error) {
 	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {

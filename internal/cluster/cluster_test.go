@@ -124,7 +124,7 @@ func TestConnectFailures(t *testing.T) {
 			if got := req.Info.Upstream.TransportFailure; got != tt.transport {
 				t.Errorf("TransportFailure = %q", got)
 			}
-			_, err = r.cluster.Dial(t.Context(), new(message.Info))
+			_, err = r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 			wantFailure(t, err, tt.reason, tt.transport)
 			r.wantStats(map[string]int{"upstream_cx_connect_fail": 2, "upstream_cx_connect_timeout": 2 * tt.timeouts, "upstream_cx_active": 0})
 		})

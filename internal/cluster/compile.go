@@ -25,6 +25,7 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 		manager:   m,
 		name:      cfg.GetName(),
 		statName:  statName,
+		metadata:  cfg.GetMetadata().GetFilterMetadata(),
 		stats:     newClusterStats(ctx.Stats),
 		connector: compileConnector(ctx, cfg, deps.Log, m.binding),
 		limits:    breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()),

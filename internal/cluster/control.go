@@ -44,7 +44,7 @@ func (m *Manager) handler(name string, confidential bool) message.Handler {
 		if err := c.awaitWarm(req); err != nil {
 			return nil, err
 		}
-		e, err := c.pick(req, req.Info, req)
+		e, err := c.pick(req, req.Info, req, extension.Selection{})
 		if err != nil {
 			return nil, err
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/sendling/sendling/internal/cluster/dns/dnstest"
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -88,7 +89,7 @@ func TestOnlyCheckedAddressesAreDialled(t *testing.T) {
 		"[a.example.test]": message.HostInvalid, "[::2": message.HostInvalid, "[::2]x80": message.HostInvalid, "u@a.example.test": message.HostInvalid,
 	} {
 		req := r.to(authority, "/")
-		_, err := r.cluster.DialFor(req)
+		_, err := r.cluster.DialFor(req, extension.Selection{})
 		if u := req.Info.Upstream.Unreachable; u == nil || !errors.Is(err, u) || u.Fault != want || req.Info.Details != want.Details() {
 			t.Errorf("%q: %v, want %s", authority, err, want.Details())
 		}
@@ -129,7 +130,7 @@ func TestSourcesOfTheDynamicDestination(t *testing.T) {
 		check(t, err)
 		r.wantDialled(want)
 	}
-	conn, err := r.cluster.Dial(t.Context(), &message.Info{Conn: &message.Conn{ServerName: "a.example.test", State: message.State{port}}})
+	conn, err := r.cluster.Dial(t.Context(), &message.Info{Conn: &message.Conn{ServerName: "a.example.test", State: message.State{port}}}, extension.Selection{})
 	check(t, err)
 	conn.Close()
 	r.wantDialled("192.0.2.1:82")
@@ -147,7 +148,7 @@ func TestTLSIsForTheHostThatIsDialled(t *testing.T) {
 
 	for _, host := range []string{"other.test", "192.0.2.1"} {
 		_, sent := r.send(r.to(host, "/"))
-		_, dialled := r.cluster.DialFor(r.to(host, ""))
+		_, dialled := r.cluster.DialFor(r.to(host, ""), extension.Selection{})
 		for _, err := range []error{sent, dialled} {
 			if !strings.Contains(fmt.Sprint(err), fmt.Sprintf("is not for %q", host)) {
 				t.Errorf("%s: %v", host, err)
@@ -164,7 +165,7 @@ func TestBusyHostsShutNobodyOut(t *testing.T) {
 	r := startDynamic(t, startServer(t), "max_hosts { value: 2 }", "")
 	var held []net.Conn
 	for port := range 5 {
-		conn, err := r.cluster.DialFor(r.to(fmt.Sprint("a.example.test:", port+1), ""))
+		conn, err := r.cluster.DialFor(r.to(fmt.Sprint("a.example.test:", port+1), ""), extension.Selection{})
 		check(t, err)
 		held = append(held, conn)
 	}
@@ -183,7 +184,7 @@ func TestIdleHostsLeaveRoomForTunnels(t *testing.T) {
 		check(t, err)
 		r.eventually("the breaker has room", func() bool { return r.stat("upstream_cx_active") < 16 })
 	}
-	conn, err := r.cluster.DialFor(r.to("b.example.test:443", ""))
+	conn, err := r.cluster.DialFor(r.to("b.example.test:443", ""), extension.Selection{})
 	check(t, err)
 	conn.Close()
 }

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
 	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
@@ -34,6 +35,9 @@ type endpoint struct {
 	pool         *pool.Pool
 	normal, high sender
 
+	// listing is never nil.
+	listing atomic.Pointer[listing]
+
 	// monitor is nil without active checks, and record without outlier detection.
 	monitor  *health.Monitor
 	record   *outlier.Host
@@ -41,10 +45,20 @@ type endpoint struct {
 
 	// The membership's lock guards the rest.
 	standing
+	metadata metadata
 	// lingering is true if it is no longer listed, and is kept until it fails a check.
 	lingering bool
 	// disconnected is true while a failure lasts that has cost it its connections.
 	disconnected bool
+}
+
+// listing is an endpoint's place in its cluster as requests see it, without the membership's lock.
+type listing struct {
+	metadata metadata
+	priority uint32
+	health   balancer.Health
+	// gone is true once it has left the cluster.
+	gone bool
 }
 
 // location is where an endpoint is: one address, or several to try in turn.
@@ -62,6 +76,7 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 		e.passed = e.socket.passthrough.collect(t.metadata)
 	}
 	e.moveTo(addresses)
+	e.listing.Store(&listing{metadata: t.metadata})
 	e.pool = pool.New(&e.socket.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
 	e.watchHealth()
@@ -76,6 +91,9 @@ func (e *endpoint) suits(t *target) bool {
 
 // retire lets the requests under way finish, and serves those that have just picked e.
 func (e *endpoint) retire() {
+	last := *e.listing.Load()
+	last.gone = true
+	e.listing.Store(&last)
 	e.monitor.Stop()
 	e.record.Stop()
 	e.pool.Drain()

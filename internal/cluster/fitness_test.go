@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -184,7 +185,7 @@ func TestFailedDialsEject(t *testing.T) {
 	r.push(ejectAtOnce + "load_assignment {" + listing(a, &net.UnixAddr{Net: "unix", Name: t.TempDir() + "/none"}) + "}")
 	failures := 0
 	for range 6 {
-		if conn, err := r.cluster.Dial(t.Context(), new(message.Info)); err != nil {
+		if conn, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{}); err != nil {
 			failures++
 		} else {
 			conn.Close()
@@ -213,7 +214,7 @@ func TestCloseConnectionsOnHostHealthFailure(t *testing.T) {
 	for _, closes := range []bool{false, true} {
 		r, a := newDiscoveryRig(t), startPatient(t)
 		r.push(fmt.Sprintf("close_connections_on_host_health_failure: %v %s load_assignment { %s }", closes, httpChecks("/health"), listing(a.Addr)))
-		conn, err := r.cluster.Dial(t.Context(), new(message.Info))
+		conn, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 		check(t, err)
 		a.failsChecks.Store(true)
 		r.awaitStat("membership_healthy", 0)

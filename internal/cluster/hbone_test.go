@@ -16,6 +16,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -77,7 +78,7 @@ func TestATunnelOutlivesItsCluster(t *testing.T) {
 	r := newDiscoveryRig(t)
 	peer := startEchoPeer(r, `authority: "db.example.test:5432"`, func(req *http.Request) bool { return req.Host == "db.example.test:5432" })
 	r.push(peer.config)
-	conn, err := r.cluster.Dial(t.Context(), new(message.Info))
+	conn, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 	check(t, err)
 	r.push(peer.config + tcpChecks("seconds: 60"))
 	r.wantStats(map[string]int{"membership_healthy": 1, "hbone.connections": 2})
@@ -117,11 +118,11 @@ func TestARefusedTokenIsReplacedOncePerTunnel(t *testing.T) {
 	r.ctx.Secrets.Offer(r.ctx.Scope, "token", new(countingSupply), false)
 	peer := startEchoPeer(r, `bearer_token { name: "token" }`, func(req *http.Request) bool { return req.Header.Get("Authorization") == "Bearer 3" })
 	r.compile(peer.config).start()
-	_, err := r.cluster.Dial(t.Context(), new(message.Info))
+	_, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 	if failure, ok := errors.AsType[*message.UpstreamError](err); !ok || failure.Transport != "HBONE error: the peer answered 401" {
 		t.Fatalf("error = %v, want a refusal of the second token", err)
 	}
-	conn, err := r.cluster.Dial(t.Context(), new(message.Info))
+	conn, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 	check(t, err)
 	defer conn.Close()
 	wantEcho(t, conn)
@@ -134,7 +135,7 @@ func TestTheHBONEPoolIsTuned(t *testing.T) {
 	var tunnels [2]net.Conn
 	for i := range tunnels {
 		var err error
-		tunnels[i], err = r.cluster.Dial(t.Context(), new(message.Info))
+		tunnels[i], err = r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 		check(t, err)
 		defer tunnels[i].Close()
 	}

@@ -82,7 +82,7 @@ func TestOnlyInternalUpstreamPassesState(t *testing.T) {
 	handovers := relayInternal(r)
 	r.compile("load_assignment {" + innerEndpoint("") + "}").start()
 	state := message.State{{Key: "principal", Value: "alice", Sharing: message.SharedOnce}}
-	conn, err := r.cluster.Dial(t.Context(), &message.Info{Conn: &message.Conn{Hops: 2, State: state}})
+	conn, err := r.cluster.Dial(t.Context(), &message.Info{Conn: &message.Conn{Hops: 2, State: state}}, extension.Selection{})
 	check(t, err)
 	conn.Close()
 	if got := <-handovers; got.Hops != 2 || got.State != nil {

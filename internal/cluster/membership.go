@@ -138,8 +138,8 @@ func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses [
 	} else if m.logical {
 		e.moveTo(addresses)
 	}
-	next.altered = next.altered || e.standing != t.standing
-	e.standing, e.lingering = t.standing, false
+	next.altered = next.altered || e.standing != t.standing || !e.metadata.equal(t.metadata)
+	e.standing, e.metadata, e.lingering = t.standing, t.metadata, false
 	next.add(e)
 }
 
@@ -209,6 +209,7 @@ func (m *membership) publish() {
 			Host: e, Weight: e.weight, Priority: e.priority, Health: e.health(),
 			Locality: e.locality, LocalityWeight: m.assignment.localityWeights[e.place],
 		}
+		e.listing.Store(&listing{metadata: e.metadata, priority: e.priority, health: members[i].Health})
 	}
 	options := m.options
 	options.Failover = m.assignment.failover

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -40,7 +41,7 @@ func TestSourcesOfTheOriginalDestination(t *testing.T) {
 	} {
 		want := startServer(t)
 		name(want)
-		conn, err := r.cluster.DialFor(req)
+		conn, err := r.cluster.DialFor(req, extension.Selection{})
 		check(t, err)
 		conn.Close()
 		if got, err := r.send(req.Fork()); got != want.String() || conn.RemoteAddr().String() != got {
@@ -71,7 +72,7 @@ func TestTheHeaderNamesADestinationOnlyIfAllowedAndValid(t *testing.T) {
 
 func TestTheAuthorityCanNameTheDestination(t *testing.T) {
 	r, want := start(t, originalDstType+`original_dst_lb_config { use_http_header: true http_header_name: ":authority" }`), startServer(t)
-	conn, err := r.cluster.DialFor(message.NewRequest(t.Context(), "CONNECT", want.String(), ""))
+	conn, err := r.cluster.DialFor(message.NewRequest(t.Context(), "CONNECT", want.String(), ""), extension.Selection{})
 	check(t, err)
 	defer conn.Close()
 	if got := conn.RemoteAddr().String(); got != want.String() {
@@ -91,7 +92,7 @@ func TestAListenerThatInjectsIsWarnedOfOriginalDestinations(t *testing.T) {
 func TestDestinationsAreForgottenOnceUnused(t *testing.T) {
 	address := startServer(t).(*net.TCPAddr)
 	r := start(t, originalDstType+fmt.Sprintf("cleanup_interval { nanos: 1000000 } original_dst_lb_config { upstream_port_override { value: %d } }", address.Port))
-	conn, err := r.cluster.Dial(t.Context(), r.redirectedTo(&net.TCPAddr{IP: address.IP, Port: 1}, "/").Info)
+	conn, err := r.cluster.Dial(t.Context(), r.redirectedTo(&net.TCPAddr{IP: address.IP, Port: 1}, "/").Info, extension.Selection{})
 	check(t, err)
 	for range 3 {
 		r.cluster.onDemand.(*originalDst).sweep()
@@ -104,7 +105,9 @@ func TestDestinationsAreForgottenOnceUnused(t *testing.T) {
 func TestAFullTableDropsIdleDestinationsOnly(t *testing.T) {
 	r := start(t, originalDstType)
 	r.cluster.onDemand.(*originalDst).limit = 2
-	dial := func() (net.Conn, error) { return r.cluster.DialFor(r.redirectedTo(startServer(t), "/")) }
+	dial := func() (net.Conn, error) {
+		return r.cluster.DialFor(r.redirectedTo(startServer(t), "/"), extension.Selection{})
+	}
 	_, err := r.send(r.redirectedTo(startServer(t), "/"))
 	check(t, err)
 	for range 2 {

@@ -14,6 +14,7 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -39,7 +40,7 @@ func startScriptedParent(t *testing.T, reply string) net.Addr {
 }
 
 func (r *rig) greeting() (string, error) {
-	conn, err := r.cluster.Dial(r.t.Context(), new(message.Info))
+	conn, err := r.cluster.Dial(r.t.Context(), new(message.Info), extension.Selection{})
 	if err != nil {
 		return "", err
 	}
@@ -103,9 +104,9 @@ func TestARefusedPasswordIsReplacedOncePerTunnel(t *testing.T) {
 	r := newRig(t)
 	r.ctx.Secrets.Offer(r.ctx.Scope, "password", new(countingSupply), false)
 	r.compile(endpointAt(socketAddress("127.0.0.1", 1)) + withParent(fmt.Sprintf(`address: %q user: "ci" password { name: "password" }`, proxy.Listener.Addr()))).start()
-	_, err := r.cluster.Dial(t.Context(), new(message.Info))
+	_, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 	wantFailure(t, err, message.ConnectFailure, "parent proxy error: it answered 407")
-	conn, err := r.cluster.Dial(t.Context(), new(message.Info))
+	conn, err := r.cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 	check(t, err)
 	conn.Close()
 	if asked.Load() != 4 {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -93,7 +94,7 @@ func TestRefusedClientCertificateIsAConnectFailure(t *testing.T) {
 		r.wantStats(map[string]int{"upstream_cx_total": 20, "upstream_cx_connect_fail": 20})
 	})
 	t.Run("opaque", func(t *testing.T) {
-		conn, err := start(t, at(address)+withTLS("")).cluster.Dial(t.Context(), new(message.Info))
+		conn, err := start(t, at(address)+withTLS("")).cluster.Dial(t.Context(), new(message.Info), extension.Selection{})
 		check(t, err)
 		defer conn.Close()
 		_, err = conn.Read(make([]byte, 1))

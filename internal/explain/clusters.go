@@ -147,7 +147,7 @@ func (c *dryCluster) Send(req *message.Request, _ extension.SendOptions) (*messa
 	return message.Chain(append(chain, message.NamedFilter{Filter: endpoint})).RoundTrip(req)
 }
 
-func (c *dryCluster) DialFor(req *message.Request) (net.Conn, error) {
+func (c *dryCluster) DialFor(req *message.Request, _ extension.Selection) (net.Conn, error) {
 	if err := (dryCache{c.r, c.dnsCache()}).Check(req, req.Info.State); err != nil {
 		return nil, err
 	}
@@ -155,7 +155,15 @@ func (c *dryCluster) DialFor(req *message.Request) (net.Conn, error) {
 	return nil, errNotDialled
 }
 
-func (*dryCluster) Dial(context.Context, *message.Info) (net.Conn, error) { return nil, errNotDialled }
+func (*dryCluster) Dial(context.Context, *message.Info, extension.Selection) (net.Conn, error) {
+	return nil, errNotDialled
+}
+
+func (*dryCluster) PickDatagramHost(context.Context, *message.Info, extension.Selection) (extension.DatagramHost, error) {
+	return nil, errNotDialled
+}
+
+func (*dryCluster) Census() extension.Census { return extension.Census{Total: 1, Healthy: 1} }
 
 func (c *dryCluster) Name() string                        { return c.name }
 func (*dryCluster) ReserveRetry(bool) (_ func(), ok bool) { return nil, false }

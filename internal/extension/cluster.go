@@ -51,9 +51,13 @@ type Cluster interface {
 	// Dial opens a connection, which has CloseWrite, and records the endpoint in
 	// info.Upstream. It fails as Send does. The destination may depend on the metadata and
 	// filter state of info or of info.Conn, and on that connection's Local and Hops.
-	Dial(ctx context.Context, info *message.Info) (net.Conn, error)
+	Dial(ctx context.Context, info *message.Info, sel Selection) (net.Conn, error)
 	// DialFor is Dial within a request's lifetime, where a header may name the destination.
-	DialFor(req *message.Request) (net.Conn, error)
+	DialFor(req *message.Request, sel Selection) (net.Conn, error)
+	// PickDatagramHost picks as Dial does, and opens nothing. It also fails for an endpoint that has no IP address.
+	PickDatagramHost(ctx context.Context, info *message.Info, sel Selection) (DatagramHost, error)
+	// Census takes no lock.
+	Census() Census
 	// ReserveRetry asks the circuit breaker for room. Call release when the retry has ended.
 	ReserveRetry(highPriority bool) (release func(), ok bool)
 	// Count records an event that only the router can see.
@@ -64,6 +68,7 @@ type Cluster interface {
 
 // SendOptions are a route's say in an attempt.
 type SendOptions struct {
+	Selection
 	HighPriority bool
 	// AutoHostRewrite sets the authority to the endpoint's host name, if it has one.
 	AutoHostRewrite bool

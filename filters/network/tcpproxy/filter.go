@@ -98,7 +98,7 @@ func (f *filter) meters(info *message.Info) relay.Meters {
 func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 	var upstream net.Conn
 	dial := func(cluster extension.Cluster) (err error) {
-		upstream, err = cluster.Dial(life.Context(), info)
+		upstream, err = cluster.Dial(life.Context(), info, extension.Selection{})
 		return err
 	}
 	if f.connect(info, dial) {

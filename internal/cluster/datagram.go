@@ -1,0 +1,46 @@
+package cluster
+
+import (
+	"context"
+	"net"
+	"net/netip"
+
+	"github.com/sendling/sendling/internal/cluster/balancer"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
+)
+
+// PickDatagramHost implements [extension.Cluster].
+func (c *Cluster) PickDatagramHost(ctx context.Context, info *message.Info, sel extension.Selection) (extension.DatagramHost, error) {
+	e, err := c.pick(within{ctx}, info, nil, sel)
+	if err != nil {
+		return nil, err
+	}
+	if _, isIP := e.location.Load().addresses[0].(*net.TCPAddr); !isIP {
+		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "the endpoint has no IP address to send datagrams to"}
+	}
+	return datagramHost{e}, nil
+}
+
+type datagramHost struct{ e *endpoint }
+
+func (h datagramHost) Address() netip.AddrPort {
+	return socket.AddrPort(h.e.location.Load().addresses[0])
+}
+
+func (h datagramHost) Usable() bool {
+	listed := h.e.listing.Load()
+	return !listed.gone && listed.health <= balancer.Degraded
+}
+
+func (h datagramHost) Reserve() (release func(), ok bool) {
+	c := h.e.cluster
+	connections := &c.breakers.For(false).Connections
+	if connections.Full() {
+		c.stats.scope.Counter("upstream_cx_overflow").Inc()
+		return nil, false
+	}
+	connections.Take()
+	return connections.Release, true
+}
