@@ -45,6 +45,11 @@ func addressProto(addr net.Addr) *corev3.Address {
 			AddressNameSpecifier: &corev3.EnvoyInternalAddress_ServerListenerName{ServerListenerName: string(name)},
 		}}}
 	}
+	if udp, ok := addr.(*net.UDPAddr); ok {
+		address := addressProto(net.TCPAddrFromAddrPort(udp.AddrPort()))
+		address.GetSocketAddress().Protocol = corev3.SocketAddress_UDP
+		return address
+	}
 	tcp, ok := addr.(*net.TCPAddr)
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: addr.String()}}}

@@ -22,6 +22,7 @@ type Extension struct {
 
 	// Each factory that is set lets the extension stand in that place.
 	ListenerFilter     *Factory[message.ListenerFilter]
+	DatagramFilter     *Factory[DatagramFilter]
 	NetworkFilter      *Factory[message.NetworkFilter]
 	HTTPFilter         *Factory[message.Filter]
 	UpstreamHTTPFilter *Factory[message.Filter]
@@ -56,6 +57,7 @@ func NewFactory[Config proto.Message, Product any](build func(Context, Config) P
 type Registry struct {
 	tables          []support.Table
 	listenerFilters place[message.ListenerFilter]
+	datagramFilters place[DatagramFilter]
 	networkFilters  place[message.NetworkFilter]
 	httpFilters     place[message.Filter]
 	upstreamFilters place[message.Filter]
@@ -67,6 +69,7 @@ type Registry struct {
 func NewRegistry(extensions ...Extension) *Registry {
 	r := &Registry{}
 	r.listenerFilters.noun = "a listener filter"
+	r.datagramFilters.noun = "a UDP listener's filter"
 	r.networkFilters.noun, r.networkFilters.kind = "a network filter", "network_filter"
 	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
 	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
@@ -75,6 +78,7 @@ func NewRegistry(extensions ...Extension) *Registry {
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
 		r.listenerFilters.add(e.ListenerFilter, false)
+		r.datagramFilters.add(e.DatagramFilter, false)
 		r.networkFilters.add(e.NetworkFilter, e.Terminal)
 		r.httpFilters.add(e.HTTPFilter, e.Terminal)
 		r.upstreamFilters.add(e.UpstreamHTTPFilter, e.Terminal)

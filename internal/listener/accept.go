@@ -31,6 +31,9 @@ type boundSocket struct {
 	address Address
 	// socket is nil until the first of them starts, and for good if the address is unbound.
 	socket net.Listener
+	// packets takes the place of socket for UDP. served says that its goroutine has ended, under the configuration's lock.
+	packets *net.UDPConn
+	served  bool
 	// backlog is nil unless the listener is internal.
 	backlog      *backlog
 	ringWarnings logging.Throttle
@@ -50,6 +53,7 @@ type boundSocket struct {
 // socketKey is equal for addresses that share a socket.
 type socketKey struct {
 	address string
+	udp     bool
 	// owner and index tell apart those with port 0.
 	owner string
 	index int
@@ -57,7 +61,7 @@ type socketKey struct {
 
 // claim returns the socket for one of l's addresses, and holds it until ctx is released.
 func (m *Manager) claim(ctx extension.Context, l *listener, address Address) *boundSocket {
-	s, key := ctx.Scope, socketKey{address: address.String()}
+	s, key := ctx.Scope, socketKey{address: address.String(), udp: address.isUDP()}
 	if !address.isExclusive() {
 		key.owner, key.index = l.name, len(l.sockets)
 	}
@@ -83,6 +87,10 @@ func (m *Manager) claim(ctx extension.Context, l *listener, address Address) *bo
 	if b.address.network != address.network {
 		s.Field("address").Failf("keep ipv4_compat as it is, or remove the listener in one update and add it in the next",
 			"the socket for %s is open with the other value of ipv4_compat", address)
+	}
+	if b.address.quic != address.quic {
+		s.Field("udp_listener_config").Failf("remove the listener in one update and add it in the next",
+			"the socket for %s cannot change between QUIC and plain UDP", address)
 	}
 	if b.address.unbound != address.unbound || !slices.Equal(b.address.options, address.options) {
 		s.Field("address").Failf("keep them as they are, or remove the listener in one update and add it in the next",
@@ -120,6 +128,9 @@ func (b *boundSocket) addr() net.Addr {
 	if b.socket != nil {
 		return b.socket.Addr()
 	}
+	if b.packets != nil {
+		return b.packets.LocalAddr()
+	}
 	if b.backlog != nil {
 		return b.backlog.Addr()
 	}
@@ -130,6 +141,9 @@ func (b *boundSocket) addr() net.Addr {
 func (b *boundSocket) bind(address Address, s *settings) (err error) {
 	if b.socket != nil {
 		return nil
+	}
+	if address.isUDP() {
+		return b.bindUDP(address, s)
 	}
 	if b.backlog != nil {
 		// It does not wait for Serve, since what the proxy needs to get ready may come through it.
@@ -202,10 +216,13 @@ func (b *boundSocket) setMode(mode fs.FileMode) error {
 
 func (b *boundSocket) close() {
 	b.markClosed()
-	if b.backlog != nil {
+	switch {
+	case b.backlog != nil:
 		_ = b.backlog.Close()
-	} else if b.socket != nil {
+	case b.socket != nil:
 		_ = b.socket.Close()
+	case b.packets != nil:
+		b.closeUDP()
 	}
 }
 
@@ -246,17 +263,26 @@ func newConn(accepted net.Conn) *message.Conn {
 	return &message.Conn{Conn: socket.Wrap(accepted)}
 }
 
+// awaitTarget returns the listener in service, or nil if the socket closes first. One goroutine at a time may wait.
+func (b *boundSocket) awaitTarget() *listener {
+	for {
+		if l := b.target.Load(); l != nil {
+			return l
+		}
+		select {
+		case <-b.retargeted:
+		case <-b.open.Done():
+			return nil
+		}
+	}
+}
+
 func (b *boundSocket) dispatch(conn *message.Conn) {
 	for {
-		l := b.target.Load()
+		l := b.awaitTarget()
 		if l == nil {
-			select {
-			case <-b.retargeted:
-				continue
-			case <-b.open.Done():
-				_ = conn.Close()
-				return
-			}
+			_ = conn.Close()
+			return
 		}
 		running := &b.manager.tierOf(l.settings).running
 		if l.settings.inspection != nil {

@@ -25,10 +25,19 @@ type Address struct {
 	options []socketOption
 	// unbound is true for an address that only takes connections from other listeners.
 	unbound bool
+	// quic is true for the UDP address of a listener with quic_options.
+	quic bool
 }
 
-// CompileAddress compiles the address of a listener or of the admin port.
+// CompileAddress compiles the address of a port that serves HTTP, such as the admin port.
 func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
+	if isUDP(cfg) {
+		s.Field("socket_address").Field("protocol").Fail("this port serves TCP only", "remove protocol")
+	}
+	return compileAddress(s, cfg)
+}
+
+func compileAddress(s compile.Scope, cfg *corev3.Address) Address {
 	if cfg.GetEnvoyInternalAddress() != nil {
 		s.Field("envoy_internal_address").Fail("this address cannot be listened on", "use socket_address or pipe; an internal listener has internal_listener: {} and no address")
 		return Address{}
@@ -43,11 +52,14 @@ func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
 		return a
 	case *net.TCPAddr:
 		// Go's "tcp" would open either wildcard address to both families.
-		network := "tcp6"
+		network := "tcp"
+		if isUDP(cfg) {
+			network = "udp"
+		}
 		if addr.IP.To4() != nil {
-			network = "tcp4"
-		} else if cfg.GetSocketAddress().GetIpv4Compat() {
-			network = "tcp"
+			network += "4"
+		} else if !cfg.GetSocketAddress().GetIpv4Compat() {
+			network += "6"
 		}
 		return Address{network: network, address: addr.String()}
 	}
@@ -56,10 +68,13 @@ func CompileAddress(s compile.Scope, cfg *corev3.Address) Address {
 
 func (a Address) String() string { return a.address }
 
-// OnFreePort returns a free loopback port in place of a TCP address.
+// OnFreePort returns a free loopback port in place of an IP address.
 func (a Address) OnFreePort() Address {
 	if a.network == "unix" || a.isInternal() {
 		return a
+	}
+	if a.isUDP() {
+		return Address{network: "udp4", address: "127.0.0.1:0", quic: a.quic}
 	}
 	return Address{network: "tcp4", address: "127.0.0.1:0"}
 }

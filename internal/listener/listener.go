@@ -40,6 +40,9 @@ type settings struct {
 	internal    bool
 	// inspection is nil if there are no listener filters.
 	inspection *inspection
+	// A UDP listener has one of these two.
+	quic      *quicSettings
+	datagrams *datagramSettings
 	// drainsWhenUnhealthy is false for drain_type MODIFY_ONLY.
 	drainsWhenUnhealthy bool
 
@@ -64,7 +67,9 @@ func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Li
 			reusable = append(reusable, v.Compiled.allChains()...)
 		}
 	}
-	m.compileChains(ctx, l, cfg, reusable)
+	if l.settings.datagrams == nil {
+		m.compileChains(ctx, l, cfg, reusable)
+	}
 	ctx.OnRelease(func() { m.retire(l) })
 	// Registered last, so that the sockets let go of the listener before its chains retire.
 	for _, address := range addresses {
@@ -75,9 +80,8 @@ func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Li
 
 func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listener) *settings {
 	log := ctx.Log().With("component", "listener", "listener", name)
-	return &settings{
+	s := &settings{
 		internal:            ctx.InInternalListener,
-		inspection:          compileInspection(ctx, cfg, log),
 		config:              compile.Without(cfg, "filter_chains", "default_filter_chain"),
 		bufferLimit:         int(compile.Uint32(cfg.GetPerConnectionBufferLimitBytes(), defaultBufferLimit)),
 		inbound:             cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND,
@@ -88,6 +92,15 @@ func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listene
 		unmatched:           ctx.Stats.Counter("no_filter_chain_match"),
 		active:              ctx.Stats.Gauge("downstream_cx_active"),
 	}
+	switch options := cfg.GetUdpListenerConfig().GetQuicOptions(); {
+	case !isUDP(cfg.GetAddress()):
+		s.inspection = compileInspection(ctx, cfg, log)
+	case options != nil:
+		s.quic = compileQUIC(ctx.Field("udp_listener_config").Field("quic_options"), options)
+	default:
+		s.datagrams = compileDatagrams(ctx, cfg)
+	}
+	return s
 }
 
 func (m *Manager) compileChains(ctx extension.Context, l *listener, cfg *listenerv3.Listener, reusable []*chain) {
@@ -115,7 +128,7 @@ func (m *Manager) compileChains(ctx extension.Context, l *listener, cfg *listene
 			at.Field("filter_chain_match").Failf("give each chain a filter_chain_match of its own", "filter_chains[%d] matches the same connections", rival)
 		}
 		// An unbound listener is told what the one that hands off to it has found.
-		if c.match.needsInspector() && len(cfg.GetListenerFilters()) == 0 && !l.addresses[0].unbound {
+		if c.match.needsInspector() && len(cfg.GetListenerFilters()) == 0 && !l.addresses[0].unbound && l.settings.quic == nil {
 			at.Field("filter_chain_match").Warn("no listener filter finds what this chain matches on; add tls_inspector or http_inspector to listener_filters")
 		}
 		l.chains = append(l.chains, c)

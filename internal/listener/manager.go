@@ -25,7 +25,7 @@ type Options struct {
 	DrainTime time.Duration
 	// DrainAtOnce asks each of them to close at its next response, rather than at a random one.
 	DrainAtOnce bool
-	// FreePorts binds a free loopback port in place of each TCP address.
+	// FreePorts binds a free loopback port in place of each IP address.
 	FreePorts bool
 	// Listen, if set, opens the sockets.
 	Listen func(network, address string) (net.Listener, error)
@@ -39,9 +39,11 @@ type Manager struct {
 	log     *slog.Logger
 	update  func(func())
 	set     *staging.Set[*listenerv3.Listener, *listener]
-	// These two are under the configuration's lock.
+	// These three are under the configuration's lock.
 	sockets  map[socketKey]*boundSocket
 	retiring map[*listener]bool
+	// lingering are QUIC sockets that take no new connections.
+	lingering map[*boundSocket]bool
 	// socketsMu is held too to change sockets, so that connections can read it under this alone.
 	socketsMu sync.RWMutex
 
@@ -80,12 +82,13 @@ func (m *Manager) tierOf(s *settings) *tier {
 func NewManager(services *extension.Services, options Options) *Manager {
 	scope := services.RootStats.Sub("listener_manager")
 	m := &Manager{
-		options:  options,
-		log:      services.Env.Log.With("component", "listener"),
-		update:   services.Discovery.Update,
-		sockets:  make(map[socketKey]*boundSocket),
-		retiring: make(map[*listener]bool),
-		serving:  make(chan struct{}),
+		options:   options,
+		log:       services.Env.Log.With("component", "listener"),
+		update:    services.Discovery.Update,
+		sockets:   make(map[socketKey]*boundSocket),
+		retiring:  make(map[*listener]bool),
+		lingering: make(map[*boundSocket]bool),
+		serving:   make(chan struct{}),
 
 		workersStarted:    scope.Gauge("workers_started"),
 		connections:       services.RootStats.Sub("server").Gauge("total_connections"),

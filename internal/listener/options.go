@@ -23,12 +23,17 @@ type socketOption struct {
 
 // compileAddresses returns at least one address.
 func compileAddresses(s compile.Scope, name string, cfg *listenerv3.Listener) []Address {
+	refuseOtherProtocol(s, cfg)
 	if cfg.GetInternalListener() != nil {
 		return []Address{compileInternalAddress(s, name, cfg)}
 	}
 	flags := compileFlags(s, cfg)
 	compileOne := func(at compile.Scope, address *corev3.Address, optionsAt compile.Scope, options []*corev3.SocketOption) Address {
-		a := CompileAddress(at, address)
+		a := compileAddress(at, address)
+		if isUDP(address) != isUDP(cfg.GetAddress()) {
+			at.Fail("a listener's addresses must all be TCP or all be UDP", "give this address a listener of its own")
+		}
+		a.quic = a.isUDP() && cfg.GetUdpListenerConfig().GetQuicOptions() != nil
 		a.unbound = !compile.Bool(cfg.GetBindToPort(), true)
 		if a.network == "unix" && (a.unbound || len(flags) > 0) {
 			at.Fail("transparent, freebind and bind_to_port: false need an IP address", "remove them, or use a socket_address")

@@ -15,7 +15,7 @@ func Tables() []support.Table {
 			"name", "address", "additional_addresses", "stat_prefix", "filter_chains", "default_filter_chain",
 			"per_connection_buffer_limit_bytes", "drain_type", "traffic_direction", "internal_listener",
 			"listener_filters", "listener_filters_timeout", "continue_on_listener_filters_timeout",
-			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options").
+			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options", "udp_listener_config").
 			Refused("give each chain a filter_chain_match instead", "filter_chain_matcher").
 			Harmless("one socket feeds every core, with the system's largest backlog",
 				"reuse_port", "enable_reuse_port", "connection_balance_config", "tcp_backlog_size",
@@ -24,6 +24,9 @@ func Tables() []support.Table {
 			Harmless("nothing reads it", "metadata").
 			Harmless("only a connection manager's or a TCP proxy's access log is written", "access_log").
 			Harmless("every statistic is kept", "stats_matcher"),
+		support.Honour(&listenerv3.UdpListenerConfig{}, "downstream_socket_config", "quic_options").
+			Harmless("it tunes how Envoy sends", "udp_packet_packet_writer_config"),
+		support.Honour(&corev3.UdpSocketConfig{}, "max_rx_datagram_size").Harmless("it tunes how Envoy receives", "prefer_gro"),
 		support.Honour(&listenerv3.AdditionalAddress{}, "address", "socket_options"),
 		support.Honour(&listenerv3.Listener_InternalListenerConfig{}),
 		support.Honour(&corev3.SocketOptionsOverride{}, "socket_options"),

@@ -19,6 +19,18 @@ type Arrival struct {
 	Transport string
 	// Protocols are the application protocols that the client offers, in its order.
 	Protocols []string
+	// Consumed counts the bytes that filters have taken off the start.
+	Consumed int
+}
+
+// Consume takes off n bytes that Peek has returned, so that nothing else sees them.
+func (a *Arrival) Consume(n int) {
+	peek := a.Peek
+	a.Consumed += n
+	a.Peek = func(more int) ([]byte, error) {
+		data, err := peek(n + more)
+		return data[n:], err
+	}
 }
 
 // ListenerFilter looks at a connection before its filter chain is chosen.

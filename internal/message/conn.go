@@ -43,6 +43,18 @@ type Conn struct {
 	State    State
 	// Hops counts the internal listeners on the way here, this connection's own included.
 	Hops int
+	// ChainName is the name of the connection's filter chain.
+	ChainName string
+	// JA3 and JA4 are the fingerprints of the ClientHello, if the TLS inspector was asked for them.
+	JA3, JA4 string
+	// ProxyTLVs are those of the client's PROXY header that may be passed upstream.
+	ProxyTLVs []ProxyTLV
+}
+
+// ProxyTLV is one extension of a PROXY protocol header.
+type ProxyTLV struct {
+	Type  byte
+	Value string
 }
 
 // LocalAddr returns the address that the client connected to.

@@ -5,13 +5,17 @@ import (
 	"net/netip"
 )
 
-// AddrPort returns a TCP address in the form that ranges match: without a zone, and as
+// AddrPort returns a TCP or UDP address in the form that ranges match: without a zone, and as
 // IPv4 if it is that. For a Unix socket it returns the invalid address.
 func AddrPort(addr net.Addr) netip.AddrPort {
-	if tcp, ok := addr.(*net.TCPAddr); ok {
-		return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap().WithZone(""), tcp.AddrPort().Port())
+	var full netip.AddrPort
+	switch addr := addr.(type) {
+	case *net.TCPAddr:
+		full = addr.AddrPort()
+	case *net.UDPAddr:
+		full = addr.AddrPort()
 	}
-	return netip.AddrPort{}
+	return netip.AddrPortFrom(full.Addr().Unmap().WithZone(""), full.Port())
 }
 
 // InternalAddr is the name of an internal listener, as an address.

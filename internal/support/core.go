@@ -11,7 +11,7 @@ func CoreTables() []Table {
 	return []Table{
 		Honour(&corev3.Address{}, "socket_address", "pipe", "envoy_internal_address"),
 		Honour(&corev3.EnvoyInternalAddress{}, "server_listener_name", "endpoint_id"),
-		Honour(&corev3.SocketAddress{}, "address", "port_value", "ipv4_compat").Only("protocol", "TCP"),
+		Honour(&corev3.SocketAddress{}, "address", "port_value", "ipv4_compat", "protocol"),
 		Honour(&corev3.Pipe{}, "path", "mode"),
 		Honour(&corev3.SocketOption{}, "description", "level", "name", "int_value", "buf_value", "state"),
 		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("only an endpoint's proxy address is read, by http_11_proxy", "typed_filter_metadata"),
