@@ -1,5 +1,5 @@
-// Package headeredit adds and removes headers as Envoy's HeaderValueOption lists say, for
-// routes and for health checks.
+// Package headeredit adds and removes headers as Envoy's HeaderValueOption and HeaderMutation
+// lists say.
 package headeredit
 
 import (
@@ -109,13 +109,20 @@ func (e *Edits) Apply(header *message.Header, in format.Input) {
 		}
 	}
 	for _, c := range changes {
-		switch {
-		case c.overwrites():
-		case c.oneLine:
-			AppendToLine(header, c.field)
-		default:
-			header.AddField(c.field)
+		if !c.overwrites() {
+			c.write(header, c.field)
 		}
+	}
+}
+
+func (a *addition) write(header *message.Header, field message.Field) {
+	switch {
+	case a.overwrites():
+		header.SetField(field)
+	case a.oneLine:
+		AppendToLine(header, field)
+	default:
+		header.AddField(field)
 	}
 }
 

@@ -77,6 +77,7 @@ type inherited struct {
 	retry                       *RetryPolicy
 	bufferLimit                 optional[uint64]
 	host                        *routev3.VirtualHost
+	facts                       *hostFacts
 }
 
 // level is a route configuration, a virtual host, a route or a weighted cluster.
@@ -115,14 +116,15 @@ func (c *compiler) order(outer, inner headerEdits) headerEdits {
 func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) *virtualHost {
 	in = c.descend(ctx, cfg, in)
 	in.host, in.bufferLimit = cfg, bufferLimit(cfg, in.bufferLimit)
+	in.facts = &hostFacts{name: cfg.GetName(), metadata: cfg.GetMetadata().GetFilterMetadata()}
 	if cfg.GetRetryPolicy() != nil {
 		in.retry = compileRetryPolicy(ctx.Scope.Field("retry_policy"), cfg.GetRetryPolicy())
 	}
 	host := &virtualHost{internalPlaintext: cfg.GetRequireTls() == routev3.VirtualHost_EXTERNAL_ONLY}
 	if cfg.GetRequireTls() != routev3.VirtualHost_NONE {
 		host.tlsRedirect = &Entry{
-			virtualHost: cfg.GetName(),
-			reply:       &Reply{status: 301, redirect: true, location: location{scheme: "https"}},
+			host:  in.facts,
+			reply: &Reply{status: 301, redirect: true, location: location{scheme: "https"}},
 		}
 	}
 	for i, route := range cfg.GetRoutes() {
@@ -134,7 +136,13 @@ func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, 
 func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited) rule {
 	in = c.descend(ctx, cfg, in)
 	in.bufferLimit = bufferLimit(cfg, in.bufferLimit)
-	entry := &Entry{name: cfg.GetName(), virtualHost: in.host.GetName(), filters: in.filters, responseEdits: in.responseEdits}
+	entry := &Entry{
+		name:          cfg.GetName(),
+		host:          in.facts,
+		metadata:      cfg.GetMetadata().GetFilterMetadata(),
+		filters:       in.filters,
+		responseEdits: in.responseEdits,
+	}
 	r := rule{match: compileMatch(ctx.Scope.Field("match"), cfg.GetMatch(), c.matchOptions), entry: entry}
 	switch action := cfg.GetAction().(type) {
 	case *routev3.Route_Redirect:
@@ -143,7 +151,7 @@ func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited)
 		entry.reply = compileDirectResponse(ctx.Scope.Field("direct_response"), action.DirectResponse, c.maxBody)
 	case *routev3.Route_Route:
 		at := ctx.Field("route")
-		entry.forwarding = compileForwarding(at.Scope, cfg, in)
+		entry.forwarding = compileForwarding(at.Scope, cfg, r.match, in)
 		if weighted := action.Route.GetWeightedClusters(); weighted != nil {
 			r.entry, r.weighted = nil, c.weighted(at.Field("weighted_clusters"), weighted, entry)
 		} else {

@@ -12,19 +12,37 @@ import (
 // Entry is a matched route, or one cluster of a route with weighted clusters. It has
 // either a [Forwarding] or a [Reply].
 type Entry struct {
-	name, virtualHost string
-	metadata          map[string]*structpb.Struct
-	filters           filterSettings
-	responseEdits     headerEdits
-	forwarding        *Forwarding
-	reply             *Reply
+	name          string
+	host          *hostFacts
+	metadata      map[string]*structpb.Struct
+	filters       filterSettings
+	responseEdits headerEdits
+	forwarding    *Forwarding
+	reply         *Reply
+}
+
+// hostFacts are what the routes of a virtual host share.
+type hostFacts struct {
+	name     string
+	metadata map[string]*structpb.Struct
 }
 
 // Name returns the route's name, which may be empty.
 func (e *Entry) Name() string { return e.name }
 
 // VirtualHostName returns the name of the route's virtual host.
-func (e *Entry) VirtualHostName() string { return e.virtualHost }
+func (e *Entry) VirtualHostName() string { return e.host.name }
+
+// VirtualHostMetadata returns the filter_metadata of the route's virtual host.
+func (e *Entry) VirtualHostMetadata() map[string]*structpb.Struct { return e.host.metadata }
+
+// ClusterName returns the cluster that req is bound for, or "" if the proxy answers the route itself.
+func (e *Entry) ClusterName(req *message.Request) string {
+	if e.forwarding == nil {
+		return ""
+	}
+	return e.forwarding.Cluster(req)
+}
 
 // Metadata returns the route's filter_metadata.
 func (e *Entry) Metadata() map[string]*structpb.Struct { return e.metadata }
@@ -43,8 +61,10 @@ func (e *Entry) FilterDisabled(filter string) (disabled, decided bool) {
 
 // FilterConfig returns the filter's most specific configuration, or nil.
 func (e *Entry) FilterConfig(filter string) message.FilterConfig {
-	setting, _ := e.filters.find(filter)
-	return setting.config
+	if setting, _ := e.filters.find(filter); len(setting.configs) > 0 {
+		return setting.configs[len(setting.configs)-1]
+	}
+	return nil
 }
 
 // Upgrade reports whether the route allows a kind of upgrade, and whether it says

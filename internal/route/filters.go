@@ -20,7 +20,8 @@ type filterSettings []filterSetting
 type filterSetting struct {
 	name     string
 	disabled bool
-	config   message.FilterConfig
+	// configs has one for each level that gives one, the most specific last.
+	configs []message.FilterConfig
 }
 
 func (f filterSettings) find(name string) (filterSetting, bool) {
@@ -35,9 +36,8 @@ func (f filterSettings) find(name string) (filterSetting, bool) {
 // with returns f under a more specific setting. One that only turns a filter on or off
 // keeps the configuration from the levels above.
 func (f filterSettings) with(setting filterSetting) filterSettings {
-	if outer, _ := f.find(setting.name); setting.config == nil {
-		setting.config = outer.config
-	}
+	outer, _ := f.find(setting.name)
+	setting.configs = slices.Concat(outer.configs, setting.configs)
 	others := slices.DeleteFunc(slices.Clone(f), func(s filterSetting) bool { return s.name == setting.name })
 	return append(others, setting)
 }
@@ -62,9 +62,10 @@ func (c *compiler) filterSettings(ctx extension.Context, configs map[string]*any
 func compileFilterSetting(ctx extension.Context, packed *anypb.Any) filterSetting {
 	setting := filterSetting{name: ctx.FilterName}
 	var wrapper routev3.FilterConfig
+	var config message.FilterConfig
 	switch {
 	case !packed.MessageIs(&wrapper):
-		setting.config = ctx.Registry.CompileRouteConfig(ctx, packed, false)
+		config = ctx.Registry.CompileRouteConfig(ctx, packed, false)
 	case !compile.Unpack(ctx.Scope, packed, &wrapper):
 	case wrapper.GetDisabled():
 		setting.disabled = true
@@ -72,7 +73,22 @@ func compileFilterSetting(ctx extension.Context, packed *anypb.Any) filterSettin
 		ctx.Fail("it neither configures nor disables the filter",
 			"set disabled: true or a config; config: {} turns on a filter that is disabled by default")
 	case wrapper.GetConfig().GetTypeUrl() != "":
-		setting.config = ctx.Registry.CompileRouteConfig(ctx.Field("config"), wrapper.GetConfig(), wrapper.GetIsOptional())
+		config = ctx.Registry.CompileRouteConfig(ctx.Field("config"), wrapper.GetConfig(), wrapper.GetIsOptional())
+	}
+	if config != nil {
+		setting.configs = []message.FilterConfig{config}
 	}
 	return setting
+}
+
+// FilterConfigs returns a filter's configuration from every level that has one: the route
+// configuration, the virtual host, the route and then the weighted cluster. The list is only
+// read, and route may be nil.
+func FilterConfigs(route message.Route, filter string) []message.FilterConfig {
+	entry, ok := route.(*Entry)
+	if !ok {
+		return nil
+	}
+	setting, _ := entry.filters.find(filter)
+	return setting.configs
 }

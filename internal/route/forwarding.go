@@ -122,7 +122,7 @@ func (f *Forwarding) editPath(req *message.Request, keepOriginal bool) bool {
 }
 
 // compileForwarding compiles all of a route's action but its choice of cluster. s is the action's position.
-func compileForwarding(s compile.Scope, cfg *routev3.Route, in inherited) *Forwarding {
+func compileForwarding(s compile.Scope, cfg *routev3.Route, match *Match, in inherited) *Forwarding {
 	action := cfg.GetRoute()
 	if action.GetRetryPolicy() != nil {
 		in.retry = compileRetryPolicy(s.Field("retry_policy"), action.GetRetryPolicy())
@@ -140,7 +140,7 @@ func compileForwarding(s compile.Scope, cfg *routev3.Route, in inherited) *Forwa
 		TimeoutRetryHeader:     in.host.GetIncludeIsTimeoutRetryHeader(),
 		requestEdits:           in.requestEdits,
 		rewriteHost:            compileHostRewrite(s, action),
-		rewritePath:            compilePathRewrite(s, action, cfg.GetMatch()),
+		rewritePath:            compileRoutePathRewrite(s, cfg, match),
 		appendForwardedHost:    action.GetAppendXForwardedHost(),
 		upgrades:               compileUpgrades(s.Field("upgrade_configs"), action.GetUpgradeConfigs()),
 		termination:            compileTermination(s.Field("upgrade_configs"), action.GetUpgradeConfigs()),

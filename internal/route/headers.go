@@ -1,8 +1,6 @@
 package route
 
 import (
-	"strings"
-
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -34,17 +32,9 @@ func compileEdits(s compile.Scope, side string, add []*corev3.HeaderValueOption,
 	at := s.Field(side + "_headers_to_add")
 	if side == "response" {
 		for i, option := range add {
-			refuseEnvironment(at.Index(i).Field("header").Field("value"), option.GetHeader().GetValue(), "the client would see it")
+			headeredit.RefuseEnvironment(at.Index(i).Field("header").Field("value"), option.GetHeader().GetValue(), "the client would see it")
 		}
 	}
 	edits.Add(at, add, advice)
 	return headerEdits{edits}
-}
-
-// refuseEnvironment is for a format string whose result may hold no credential, which an
-// environment variable counts as.
-func refuseEnvironment(s compile.Scope, text, exposure string) {
-	if strings.Contains(text, "%ENVIRONMENT(") {
-		s.Failf("write the value itself in the configuration", "an environment variable may hold a secret, and %s", exposure)
-	}
 }

@@ -10,12 +10,15 @@ import (
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/runtimekeys"
+	"github.com/sendling/sendling/internal/uritemplate"
 )
 
 // Match is a compiled RouteMatch.
 type Match struct {
 	// path is nil for connect_matcher.
 	path matcher.String
+	// template is nil unless the path is matched by one.
+	template *uritemplate.Template
 	// pathEnds holds the bytes at which the part of the path that is matched ends.
 	pathEnds   string
 	conditions []condition
@@ -63,6 +66,10 @@ func (m *Match) matchedPart(path string) string {
 
 func compileMatch(s compile.Scope, cfg *routev3.RouteMatch, opts matchOptions) *Match {
 	m := &Match{path: compilePath(s, cfg), pathEnds: "?"}
+	if policy := cfg.GetPathMatchPolicy(); policy != nil {
+		m.template = uritemplate.Compile(s.Field("path_match_policy"), policy)
+		m.path = m.template.Matches
+	}
 	if opts.ignorePathParameters {
 		m.pathEnds = "?;"
 	}
@@ -116,7 +123,7 @@ func compilePath(s compile.Scope, cfg *routev3.RouteMatch) matcher.String {
 	case *routev3.RouteMatch_ConnectMatcher_:
 		return nil
 	}
-	// The walk has refused any other specifier, and a missing one.
+	// The caller compiles a template, and the walk has refused a missing specifier.
 	return func(string) bool { return false }
 }
 

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
@@ -47,8 +48,24 @@ func compilePathRewrite(s compile.Scope, cfg pathRewriteConfig, match *routev3.R
 	return rewrites[0]
 }
 
+// compileRoutePathRewrite adds the rewrite that a redirect cannot have.
+func compileRoutePathRewrite(s compile.Scope, cfg *routev3.Route, match *Match) rewrite {
+	other := compilePathRewrite(s, cfg.GetRoute(), cfg.GetMatch())
+	policy := cfg.GetRoute().GetPathRewritePolicy()
+	switch s = s.Field("path_rewrite_policy"); {
+	case policy == nil:
+		return other
+	case other != nil:
+		s.Fail("the path is rewritten in more than one way", "remove this, or the route's other rewrite of the path")
+	case cfg.GetMatch().GetPathMatchPolicy() == nil:
+		s.Fail("the route is not matched by a template, so there are no variables", "set the match's path_match_policy, or use regex_rewrite")
+	}
+	template := match.template.CompileRewrite(s, policy)
+	return func(req *message.Request) (string, bool) { return template.Apply(match.matchedPart(req.Path)) }
+}
+
 func prefixRewrite(replacement string, match *routev3.RouteMatch) rewrite {
-	if match.GetSafeRegex() != nil || match.GetConnectMatcher() != nil {
+	if match.GetSafeRegex() != nil || match.GetPathMatchPolicy() != nil || match.GetConnectMatcher() != nil {
 		return func(*message.Request) (string, bool) { return replacement, true }
 	}
 	matched := len(match.GetPrefix() + match.GetPath() + match.GetPathSeparatedPrefix()) // Only one is set.
@@ -97,7 +114,7 @@ func compileSubstitution(s compile.Scope, text string, groups int) string {
 }
 
 func templateRewrite(s compile.Scope, text string) rewrite {
-	refuseEnvironment(s, text, "hosts and paths are logged")
+	headeredit.RefuseEnvironment(s, text, "hosts and paths are logged")
 	template := format.Compile(s, text)
 	return func(req *message.Request) (string, bool) {
 		value, credential := template.Header(format.Input{Request: req, Info: req.Info})

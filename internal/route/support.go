@@ -8,12 +8,14 @@ import (
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/uritemplate"
 )
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables())
+	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables(), headeredit.Tables(), uritemplate.Tables())
 }
 
 const unreadMetadata = "no supported filter or format string reads it"
@@ -31,13 +33,11 @@ func levelTables() []support.Table {
 		honourLevel(&routev3.VirtualHost{},
 			"name", "domains", "routes", "require_tls", "retry_policy", "include_request_attempt_count",
 			"include_attempt_count_in_response", "include_is_timeout_retry_header",
-			"per_request_buffer_limit_bytes", "request_body_buffer_limit").
-			Harmless(unreadMetadata, "metadata").
+			"per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata").
 			Harmless("virtual clusters only add statistics", "virtual_clusters").
 			Refused("list the routes under routes", "matcher"),
 		honourLevel(&routev3.Route{},
-			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit").
-			Harmless(unreadMetadata, "metadata").
+			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata").
 			Harmless("requests are not traced", "decorator", "tracing").
 			Harmless("statistics are kept by cluster, not by route", "stat_prefix"),
 		honourLevel(&routev3.WeightedCluster_ClusterWeight{}, "name", "cluster_header", "weight", "host_rewrite_literal"),
@@ -51,8 +51,7 @@ func matchTables() []support.Table {
 	return []support.Table{
 		support.Honour(&routev3.RouteMatch{},
 			"prefix", "path", "safe_regex", "path_separated_prefix", "connect_matcher", "case_sensitive", "runtime_fraction",
-			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata", "filter_state").
-			Refused("use safe_regex", "path_match_policy"),
+			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata", "filter_state", "path_match_policy"),
 		support.Honour(&routev3.RouteMatch_ConnectMatcher{}),
 		support.Honour(&routev3.RouteMatch_GrpcRouteMatchOptions{}),
 		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented").
@@ -66,12 +65,11 @@ func actionTables() []support.Table {
 	return []support.Table{
 		support.Honour(&routev3.RouteAction{},
 			"cluster", "cluster_header", "weighted_clusters", "cluster_not_found_response_code",
-			"prefix_rewrite", "regex_rewrite", "path_rewrite", "host_rewrite_literal", "auto_host_rewrite",
+			"prefix_rewrite", "regex_rewrite", "path_rewrite", "path_rewrite_policy", "host_rewrite_literal", "auto_host_rewrite",
 			"host_rewrite_header", "host_rewrite_path_regex", "host_rewrite", "append_x_forwarded_host",
 			"timeout", "idle_timeout", "max_stream_duration", "max_grpc_timeout", "grpc_timeout_offset",
 			"priority", "retry_policy", "upgrade_configs").
-			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout").
-			Refused("use regex_rewrite", "path_rewrite_policy"),
+			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout"),
 		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name", "runtime_key_prefix").
 			Harmless("as in Envoy, the total is the sum of the weights", "total_weight"),
 		support.Honour(&routev3.RouteAction_MaxStreamDuration{}, "max_stream_duration", "grpc_timeout_header_max", "grpc_timeout_header_offset"),
