@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
@@ -26,7 +27,8 @@ import (
 func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
-		listener.Tables(), cluster.Tables(), route.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
+		listener.Tables(), cluster.Tables(), route.Tables(),
+		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 	)
 }

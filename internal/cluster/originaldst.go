@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -147,12 +148,7 @@ func (o *originalDst) fromMetadata(info *message.Info) (text string, found bool)
 
 // textAt takes the first of a list.
 func textAt(m metadata, key *metadatav3.MetadataKey) (string, bool) {
-	var value *structpb.Value
-	within := m[key.GetKey()]
-	for _, segment := range key.GetPath() {
-		value = within.GetFields()[segment.GetKey()]
-		within = value.GetStructValue()
-	}
+	value := lookup.Metadata(m, key)
 	if list := value.GetListValue().GetValues(); len(list) > 0 {
 		value = list[0]
 	}

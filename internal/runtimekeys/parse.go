@@ -35,6 +35,24 @@ func parseUint(value *structpb.Value) (uint64, bool) {
 	}
 }
 
+func parseBool(value *structpb.Value) (uint64, bool) {
+	switch kind := value.GetKind().(type) {
+	case *structpb.Value_BoolValue:
+		return bit(kind.BoolValue), true
+	case *structpb.Value_StringValue:
+		text := strings.ToLower(strings.TrimSpace(kind.StringValue))
+		return bit(text == "true"), text == "true" || text == "false"
+	}
+	return 0, false
+}
+
+func bit(on bool) uint64 {
+	if on {
+		return 1
+	}
+	return 0
+}
+
 func parseShare(value *structpb.Value) (uint64, bool) {
 	if percent, ok := parseUint(value); ok {
 		return uint64(shareOf(&typev3.FractionalPercent{Numerator: uint32(min(percent, 100))})), true

@@ -2,6 +2,7 @@ package runtimekeys
 
 import (
 	"math"
+	"math/rand/v2"
 	"slices"
 	"sync/atomic"
 
@@ -127,3 +128,30 @@ func Fraction(s compile.Scope, cfg *corev3.RuntimeFractionalPercent) FractionVal
 
 // Load takes no lock.
 func (v FractionValue) Load() Share { return Share(v.cell.load()) }
+
+// FractionOr is [Fraction], with a key and a percentage that apply if cfg is nil.
+func FractionOr(s compile.Scope, cfg *corev3.RuntimeFractionalPercent, key string, percent uint32) FractionValue {
+	if cfg == nil {
+		cfg = &corev3.RuntimeFractionalPercent{RuntimeKey: key, DefaultValue: &typev3.FractionalPercent{Numerator: percent}}
+	}
+	return Fraction(s, cfg)
+}
+
+// Draw reports whether one more request, picked at random, is in the share.
+func (v FractionValue) Draw() bool { return v.Load().Includes(rand.Uint64()) }
+
+// BoolValue is a switch that the runtime may override. The zero value is always off.
+type BoolValue struct{ cell cell }
+
+// Bool follows key until s is released. With an empty key the value is always fallback.
+func Bool(s compile.Scope, key string, fallback bool) BoolValue {
+	return BoolValue{follow(s, key, bit(fallback), parseBool)}
+}
+
+// Flag is [Bool] for a RuntimeFeatureFlag, which is on unless it says otherwise.
+func Flag(s compile.Scope, cfg *corev3.RuntimeFeatureFlag) BoolValue {
+	return Bool(s, cfg.GetRuntimeKey(), compile.Bool(cfg.GetDefaultValue(), true))
+}
+
+// Load takes no lock.
+func (v BoolValue) Load() bool { return v.cell.load() != 0 }

@@ -16,7 +16,7 @@ func CoreTables() []Table {
 		Honour(&corev3.SocketOption{}, "description", "level", "name", "int_value", "buf_value", "state"),
 		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("only an endpoint's proxy address is read, by http_11_proxy", "typed_filter_metadata"),
 		Honour(&metadatav3.MetadataKey{}, "key", "path"),
-		Honour(&metadatav3.MetadataKey_PathSegment{}, "key"),
+		Honour(&metadatav3.MetadataKey_PathSegment{}, "key", "index"),
 		Honour(&corev3.CidrRange{}, "address_prefix", "prefix_len"),
 		Honour(&corev3.DataSource{}, "filename", "inline_bytes", "inline_string", "environment_variable").
 			Harmless("a secret's files are always watched; other files are read once", "watched_directory"),
@@ -28,10 +28,13 @@ func CoreTables() []Table {
 			Harmless("every failed fetch is retried", "retry_on"),
 		Honour(&corev3.BackoffStrategy{}, "base_interval", "max_interval"),
 		Honour(&corev3.Locality{}, "region", "zone", "sub_zone"),
-		// Read these three through package runtimekeys, so that their keys act.
+		// Read these through package runtimekeys, so that their keys act.
 		Honour(&corev3.RuntimeUInt32{}, "default_value", "runtime_key"),
 		Honour(&corev3.RuntimeDouble{}, "default_value", "runtime_key"),
 		Honour(&corev3.RuntimeFractionalPercent{}, "default_value", "runtime_key"),
+		Honour(&corev3.RuntimeFeatureFlag{}, "default_value", "runtime_key"),
+		Honour(&corev3.RuntimePercent{}, "default_value", "runtime_key"),
+		Honour(&typev3.HttpStatus{}, "code"),
 		Honour(&typev3.Percent{}, "value"),
 		Honour(&typev3.FractionalPercent{}, "numerator", "denominator"),
 		Honour(&typev3.Int64Range{}, "start", "end"),
