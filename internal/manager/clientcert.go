@@ -9,7 +9,7 @@ import (
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 const clientCertHeader = "x-forwarded-client-cert"
@@ -44,15 +44,15 @@ func (r clientCertRules) describe(own *tls.Certificate, chain []*x509.Certificat
 		}
 	}
 	leaf := chain[0]
-	pairs = append(pairs, "Hash="+format.Fingerprint(leaf))
+	pairs = append(pairs, "Hash="+tlstext.Fingerprint(leaf))
 	if r.details.GetCert() {
-		pairs = append(pairs, `Cert="`+format.URLEncodedPEM(leaf)+`"`)
+		pairs = append(pairs, `Cert="`+tlstext.URLEncodedPEM(leaf)+`"`)
 	}
 	if r.details.GetChain() {
-		pairs = append(pairs, `Chain="`+format.URLEncodedPEM(chain...)+`"`)
+		pairs = append(pairs, `Chain="`+tlstext.URLEncodedPEM(chain...)+`"`)
 	}
 	if r.details.GetSubject().GetValue() {
-		pairs = append(pairs, `Subject="`+format.Subject(leaf)+`"`)
+		pairs = append(pairs, `Subject="`+tlstext.Subject(leaf)+`"`)
 	}
 	if r.details.GetUri() {
 		if len(leaf.URIs) == 0 {

@@ -10,7 +10,7 @@ import (
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // subject is what is judged. A connection has no req, and a dry run may have no conn.
@@ -85,5 +85,5 @@ func (s subject) isNamed(matches matcher.String) bool {
 	}
 	leaf := s.conn.TLS.PeerCertificates[0]
 	return slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return matches(uri.String()) }) ||
-		slices.ContainsFunc(leaf.DNSNames, matches) || matches(format.Subject(leaf))
+		slices.ContainsFunc(leaf.DNSNames, matches) || matches(tlstext.Subject(leaf))
 }

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // A fault is why a peer's certificate is not trusted, in words that follow "the
@@ -75,7 +75,7 @@ func (v *verifier) describeVerifyError(err error) string {
 	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok {
 		switch invalid.Reason {
 		case x509.Expired:
-			return fmt.Sprintf("has expired or is not yet valid: %s is valid from %s to %s", describeName(format.Subject(invalid.Cert)),
+			return fmt.Sprintf("has expired or is not yet valid: %s is valid from %s to %s", describeName(tlstext.Subject(invalid.Cert)),
 				invalid.Cert.NotBefore.Format(time.RFC3339), invalid.Cert.NotAfter.Format(time.RFC3339))
 		case x509.IncompatibleUsage:
 			return fmt.Sprintf("has an extended key usage that does not allow its use by the %s", v.peer)
@@ -114,13 +114,13 @@ func (v *verifier) revocationFault(cert, issuer *x509.Certificate) string {
 		if slices.ContainsFunc(list.RevokedCertificateEntries, func(entry x509.RevocationListEntry) bool {
 			return entry.SerialNumber.Cmp(cert.SerialNumber) == 0
 		}) {
-			return fmt.Sprintf("is revoked: the list of %s names serial number %x", describeName(format.Subject(issuer)), cert.SerialNumber)
+			return fmt.Sprintf("is revoked: the list of %s names serial number %x", describeName(tlstext.Subject(issuer)), cert.SerialNumber)
 		}
 		current := !now.Before(list.ThisUpdate) && (list.NextUpdate.IsZero() || now.Before(list.NextUpdate))
 		covered = covered || current || v.trust.AllowExpired
 	}
 	if !covered {
-		return "cannot be checked: there is no current revocation list from " + describeName(format.Subject(issuer))
+		return "cannot be checked: there is no current revocation list from " + describeName(tlstext.Subject(issuer))
 	}
 	return ""
 }

@@ -9,7 +9,7 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // params is what a context may negotiate.
@@ -98,7 +98,7 @@ func compileNames[ID comparable](s compile.Scope, entries []string, find func(st
 // cipherSuite takes OpenSSL's name or the standard one. TLS 1.3 suites cannot be chosen.
 func cipherSuite(name string) (uint16, bool) {
 	for _, suite := range slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites()) {
-		if (name == suite.Name || name == format.CipherName(suite.ID)) &&
+		if (name == suite.Name || name == tlstext.CipherName(suite.ID)) &&
 			slices.Contains(suite.SupportedVersions, tls.VersionTLS12) && !strings.Contains(name, "RC4") {
 			return suite.ID, true
 		}

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // A context warns of this many failures in each window, and logs the rest at debug.
@@ -54,8 +54,8 @@ func newReporter(deps Deps, secretsNotReady, cipherLabel string) *reporter {
 
 func (r *reporter) succeeded(conn *tls.Conn) {
 	state := conn.ConnectionState()
-	r.ssl.LabelledCounter("versions", "envoy_ssl_version", format.VersionName(state.Version)).Inc()
-	r.ssl.LabelledCounter("ciphers", r.cipherLabel, format.CipherName(state.CipherSuite)).Inc()
+	r.ssl.LabelledCounter("versions", "envoy_ssl_version", tlstext.VersionName(state.Version)).Inc()
+	r.ssl.LabelledCounter("ciphers", r.cipherLabel, tlstext.CipherName(state.CipherSuite)).Inc()
 	r.handshakes.Inc()
 	if state.DidResume {
 		r.reused.Inc()

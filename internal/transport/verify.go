@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/sendling/sendling/internal/secret"
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // verifier checks peers against one value of a validation context.
@@ -93,14 +93,14 @@ func (v *verifier) verify(chain []*x509.Certificate, name expectedName) error {
 		return v.refuse(wrongName, leaf, "matches none of the SAN matchers: "+describeNames(leaf))
 	}
 	if !v.matchesPins(leaf) {
-		return v.refuse(wrongHash, leaf, "matches none of the pins: its SHA-256 hash is "+format.Fingerprint(leaf))
+		return v.refuse(wrongHash, leaf, "matches none of the pins: its SHA-256 hash is "+tlstext.Fingerprint(leaf))
 	}
 	return nil
 }
 
 func (v *verifier) refuse(kind failureKind, leaf *x509.Certificate, fault string) *failure {
 	return &failure{kind: kind, refusedBy: us, reason: fmt.Sprintf("the %s's certificate (subject %s, issuer %s) %s",
-		v.peer, describeName(format.Subject(leaf)), describeName(format.Issuer(leaf)), fault)}
+		v.peer, describeName(tlstext.Subject(leaf)), describeName(tlstext.Issuer(leaf)), fault)}
 }
 
 func (v *verifier) matchesSANs(leaf *x509.Certificate) bool {

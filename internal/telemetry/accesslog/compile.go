@@ -13,13 +13,12 @@ import (
 	filev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/file/v3"
 	grpcv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/grpc/v3"
 	streamv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/stream/v3"
-	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/metadata/v3"
-	noqueryv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/formatter/req_without_query/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/telemetry/otlp"
 )
 
 const defaultFormat = `[%START_TIME%] "%REQ(:METHOD)% %REQ(X-ENVOY-ORIGINAL-PATH?:PATH)% %PROTOCOL%" ` +
@@ -29,17 +28,11 @@ const defaultFormat = `[%START_TIME%] "%REQ(:METHOD)% %REQ(X-ENVOY-ORIGINAL-PATH
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return append(slices.Concat(filterTables(), grpcTables()),
+	return append(slices.Concat(format.Tables(), otlp.Tables(), filterTables(), grpcTables()),
 		support.Honour(&accesslogv3.AccessLog{}, "name", "filter", "typed_config"),
 		support.Honour(&filev3.FileAccessLog{}, "path", "format", "json_format", "typed_json_format", "log_format"),
 		support.Honour(&streamv3.StdoutAccessLog{}, "log_format"),
 		support.Honour(&streamv3.StderrAccessLog{}, "log_format"),
-		support.Honour(&corev3.SubstitutionFormatString{},
-			"text_format", "text_format_source", "json_format", "omit_empty_values", "formatters").
-			Harmless("a log has no content type", "content_type").
-			Harmless("keys are always sorted", "json_format_options"),
-		support.Honour(&noqueryv3.ReqWithoutQuery{}),
-		support.Honour(&metadatav3.Metadata{}),
 	)
 }
 
@@ -73,6 +66,9 @@ func (ss *Sinks) Conceal(s compile.Scope, places format.TokenPlaces) {
 		return nil
 	})
 }
+
+// Tokens returns the places that Conceal was given, for whoever else renders a [format.Input].
+func (ss *Sinks) Tokens() *format.TokenPlaces { return ss.tokens.Load() }
 
 func union(a, b []string) []string {
 	all := slices.Concat(a, b)
@@ -169,14 +165,7 @@ func compileFileLayout(s compile.Scope, cfg *filev3.FileAccessLog) layout {
 }
 
 func compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatString) layout {
-	for i, formatter := range cfg.GetFormatters() {
-		// The commands of these two are built in.
-		packed := formatter.GetTypedConfig()
-		if !packed.MessageIs(&noqueryv3.ReqWithoutQuery{}) && !packed.MessageIs(&metadatav3.Metadata{}) {
-			s.Field("formatters").Index(i).Field("typed_config").Failf(
-				"remove it and its commands", "type %s is not supported as a formatter", compile.TypeName(packed))
-		}
-	}
+	format.CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
 	opts := format.Options{OmitEmpty: cfg.GetOmitEmptyValues()}
 	switch chosen := cfg.GetFormat().(type) {
 	case *corev3.SubstitutionFormatString_TextFormat:

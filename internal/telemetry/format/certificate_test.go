@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/devca"
-	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 func TestCertificateCommands(t *testing.T) {
@@ -68,7 +68,7 @@ func TestSubject(t *testing.T) {
 		t.Fatal(err)
 	}
 	const want = `1.2.3=x,O=Shop\, Inc.,CN=\#a\"\;URI=x\0A\C3\A9\ ,DC=test`
-	if got := format.Subject(&x509.Certificate{RawSubject: der}); got != want {
+	if got := tlstext.Subject(&x509.Certificate{RawSubject: der}); got != want {
 		t.Errorf("subject = %s, want %s", got, want)
 	}
 }
@@ -82,7 +82,7 @@ func TestCipherName(t *testing.T) {
 		tls.TLS_RSA_WITH_3DES_EDE_CBC_SHA:                 "DES-CBC3-SHA",
 		tls.TLS_CHACHA20_POLY1305_SHA256:                  "TLS_CHACHA20_POLY1305_SHA256",
 	} {
-		if got := format.CipherName(suite); got != want {
+		if got := tlstext.CipherName(suite); got != want {
 			t.Errorf("name = %s, want %s", got, want)
 		}
 	}

@@ -63,6 +63,10 @@ func commandWithArgument(name string) func(call) reader {
 		return compileDetails
 	case "DYNAMIC_METADATA":
 		return compileDynamicMetadata
+	case "CLUSTER_METADATA":
+		return metadataCommand(clusterMetadata)
+	case "UPSTREAM_METADATA":
+		return metadataCommand(hostMetadata)
 	case "FILTER_STATE":
 		return compileFilterState
 	case "METADATA":
@@ -115,6 +119,8 @@ func exchangeCommand(name string) reader {
 		return ofConn(func(conn *message.Conn) value { return number(int64(conn.ID)) })
 	case "CONNECTION_TERMINATION_DETAILS":
 		return terminationDetails
+	case "LOCAL_REPLY_BODY":
+		return func(in Input) value { return value{kind: bodyKind, text: in.LocalReplyBody} }
 	case "HOSTNAME":
 		hostname, _ := os.Hostname() // It is missing if the system will not tell.
 		return constant(nonEmpty(hostname))

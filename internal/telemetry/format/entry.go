@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 // ExtraFields names, in lower case, what an entry holds besides the usual headers.
@@ -208,7 +209,7 @@ func certificateProperties(cert *x509.Certificate) *datav3.TLSProperties_Certifi
 		return nil
 	}
 	type altName = datav3.TLSProperties_CertificateProperties_SubjectAltName
-	properties := &datav3.TLSProperties_CertificateProperties{Subject: validText(Subject(cert)), Issuer: validText(Issuer(cert))}
+	properties := &datav3.TLSProperties_CertificateProperties{Subject: validText(tlstext.Subject(cert)), Issuer: validText(tlstext.Issuer(cert))}
 	for _, uri := range cert.URIs {
 		properties.SubjectAltName = append(properties.SubjectAltName,
 			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Uri{Uri: validText(uri.String())}})

@@ -1,6 +1,7 @@
 package format
 
 import (
+	"html"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -13,17 +14,30 @@ const (
 	forText escaping = iota
 	// forJSON is for the inside of a JSON string.
 	forJSON
+	// The rest are for the text of a reply, whose literals are the configuration's own business.
+	forPlainBody
+	forMarkupBody
+	forJSONBody
 )
 
 // appendLiteral appends text that the configuration gave.
 func (e escaping) appendLiteral(dst []byte, literal string) []byte {
-	if e == forText {
+	if e != forJSON {
 		return append(dst, literal...)
 	}
 	return appendEscaped(dst, literal, e)
 }
 
 func (e escaping) appendValue(dst []byte, v value) []byte {
+	switch {
+	case e < forPlainBody:
+	case e == forPlainBody, v.kind == bodyKind, e == forJSONBody && v.kind == jsonKind:
+		return v.appendRaw(dst)
+	case e == forMarkupBody:
+		return append(dst, html.EscapeString(string(v.appendRaw(nil)))...)
+	default:
+		e = forJSON
+	}
 	switch v.kind {
 	case numberKind:
 		return v.appendRaw(dst)

@@ -8,26 +8,59 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 )
 
-// compileMetadata compiles METADATA(DYNAMIC:NAMESPACE:KEY…).
-func compileMetadata(c call) reader {
-	var ok bool
-	if c.argument, ok = strings.CutPrefix(c.argument, "DYNAMIC:"); !ok {
-		c.fail("is supported for dynamic metadata only", "write %METADATA(DYNAMIC:namespace:key)%")
+// namespaces is filter_metadata.
+type namespaces = map[string]*structpb.Struct
+
+func routeMetadata(in Input) namespaces {
+	if in.Info.Route == nil {
 		return nil
 	}
-	return compileDynamicMetadata(c)
+	return in.Info.Route.Metadata()
 }
 
-// compileDynamicMetadata compiles NAMESPACE:KEY…, or the older ["NAMESPACE", "KEY"…].
-func compileDynamicMetadata(c call) reader {
-	var path []string
+func clusterMetadata(in Input) namespaces { return in.Info.Upstream.ClusterMetadata }
+func hostMetadata(in Input) namespaces    { return in.Info.Upstream.HostMetadata }
+
+// compileMetadata compiles METADATA(KIND:NAMESPACE:KEY…).
+func compileMetadata(c call) reader {
+	var kind string
+	switch kind, c.argument, _ = strings.Cut(c.argument, ":"); kind {
+	case "DYNAMIC":
+		return compileDynamicMetadata(c)
+	case "ROUTE":
+		return metadataCommand(routeMetadata)(c)
+	case "CLUSTER":
+		return metadataCommand(clusterMetadata)(c)
+	case "UPSTREAM_HOST":
+		return metadataCommand(hostMetadata)(c)
+	}
+	c.fail("has an unsupported kind of metadata", "write DYNAMIC, ROUTE, CLUSTER or UPSTREAM_HOST, as in %METADATA(DYNAMIC:namespace:key)%")
+	return nil
+}
+
+// metadataPath reads NAMESPACE:KEY…, or the older ["NAMESPACE", "KEY"…].
+func metadataPath(c call) (path []string) {
 	if json.Unmarshal([]byte(c.argument), &path) != nil {
 		path = strings.Split(c.argument, ":")
 	}
 	if len(path) == 0 || path[0] == "" {
-		c.fail("names no namespace", "write %DYNAMIC_METADATA(namespace:key)%")
-		return nil
+		c.fail("names no namespace", "write it as in %DYNAMIC_METADATA(namespace:key)%")
+		return []string{""}
 	}
+	return path
+}
+
+func metadataCommand(source func(Input) namespaces) func(call) reader {
+	return func(c call) reader { return readMetadata(source, metadataPath(c)) }
+}
+
+func readMetadata(source func(Input) namespaces, path []string) reader {
+	return func(in Input) value { return fromProto(findMetadata(source(in), path)) }
+}
+
+func compileDynamicMetadata(c call) reader { return readDynamicMetadata(metadataPath(c)) }
+
+func readDynamicMetadata(path []string) reader {
 	return func(in Input) value {
 		found := findMetadata(in.Info.Metadata, path)
 		if found == nil && in.Info.Conn != nil {
@@ -37,8 +70,8 @@ func compileDynamicMetadata(c call) reader {
 	}
 }
 
-func findMetadata(namespaces map[string]*structpb.Struct, path []string) (found *structpb.Value) {
-	object := namespaces[path[0]]
+func findMetadata(all namespaces, path []string) (found *structpb.Value) {
+	object := all[path[0]]
 	if object != nil && len(path) == 1 {
 		return structpb.NewStructValue(object)
 	}

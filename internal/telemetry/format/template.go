@@ -25,6 +25,8 @@ type Input struct {
 	End time.Time
 	// Tokens says what a log hides besides the standard places. It may be nil.
 	Tokens *TokenPlaces
+	// LocalReplyBody is the body that a [Body] is about to replace.
+	LocalReplyBody string
 }
 
 func (in Input) end() time.Time {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/tlstext"
 )
 
 func tlsCommand(name string) reader {
@@ -22,11 +23,11 @@ func tlsCommand(name string) reader {
 			return nonEmpty(conn.ServerName)
 		})
 	case "DOWNSTREAM_TLS_VERSION":
-		return ofTLS(func(state *tls.ConnectionState) string { return VersionName(state.Version) })
+		return ofTLS(func(state *tls.ConnectionState) string { return tlstext.VersionName(state.Version) })
 	case "DOWNSTREAM_TLS_CIPHER":
-		return ofTLS(func(state *tls.ConnectionState) string { return CipherName(state.CipherSuite) })
+		return ofTLS(func(state *tls.ConnectionState) string { return tlstext.CipherName(state.CipherSuite) })
 	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_256":
-		return ofPeerChain(Fingerprint)
+		return ofPeerChain(tlstext.Fingerprint)
 	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_1":
 		return ofPeerChain(fingerprintSHA1)
 	case "DOWNSTREAM_PEER_CHAIN_SERIALS":
@@ -44,15 +45,15 @@ func tlsCommand(name string) reader {
 func peerField(name string) func(*x509.Certificate) string {
 	switch name {
 	case "ISSUER":
-		return Issuer
+		return tlstext.Issuer
 	case "SERIAL":
 		return serial
 	case "FINGERPRINT_256":
-		return Fingerprint
+		return tlstext.Fingerprint
 	case "FINGERPRINT_1":
 		return fingerprintSHA1
 	case "CERT":
-		return func(cert *x509.Certificate) string { return URLEncodedPEM(cert) }
+		return func(cert *x509.Certificate) string { return tlstext.URLEncodedPEM(cert) }
 	}
 	return identityField(name)
 }
@@ -60,7 +61,7 @@ func peerField(name string) func(*x509.Certificate) string {
 func identityField(name string) func(*x509.Certificate) string {
 	switch name {
 	case "SUBJECT":
-		return Subject
+		return tlstext.Subject
 	case "DNS_SAN":
 		return func(cert *x509.Certificate) string { return strings.Join(cert.DNSNames, ",") }
 	case "EMAIL_SAN":
@@ -141,29 +142,4 @@ func serial(cert *x509.Certificate) string { return hex.EncodeToString(cert.Seri
 func fingerprintSHA1(cert *x509.Certificate) string {
 	sum := sha1.Sum(cert.Raw)
 	return hex.EncodeToString(sum[:])
-}
-
-// VersionName returns Envoy's name for a version of TLS.
-func VersionName(version uint16) string {
-	if version == tls.VersionTLS10 {
-		return "TLSv1"
-	}
-	return strings.Replace(tls.VersionName(version), " ", "v", 1)
-}
-
-// CipherName returns OpenSSL's name for a cipher suite, which is the one that Envoy uses.
-func CipherName(suite uint16) string {
-	exchange, cipher, ok := strings.Cut(tls.CipherSuiteName(suite), "_WITH_")
-	if !ok {
-		return exchange // TLS 1.3 suites have one name everywhere.
-	}
-	for _, edit := range [...][2]string{
-		{"3DES_EDE_CBC", "DES_CBC3"}, {"_CBC_", "_"}, {"AES_", "AES"}, {"RC4_128", "RC4"}, {"POLY1305_SHA256", "POLY1305"},
-	} {
-		cipher = strings.Replace(cipher, edit[0], edit[1], 1)
-	}
-	if exchange != "TLS_RSA" {
-		cipher = strings.TrimPrefix(exchange, "TLS_") + "_" + cipher
-	}
-	return strings.ReplaceAll(cipher, "_", "-")
 }

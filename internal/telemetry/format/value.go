@@ -28,6 +28,8 @@ const (
 	timeKind
 	// jsonKind is text that is valid JSON.
 	jsonKind
+	// bodyKind is text that is a reply's body already, and so is not escaped in another.
+	bodyKind
 )
 
 // secrecy is zero for a value that needs no care.

@@ -1,4 +1,5 @@
-package format
+// Package tlstext words certificates and TLS parameters as Envoy does.
+package tlstext
 
 import (
 	"crypto/sha256"
