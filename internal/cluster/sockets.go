@@ -88,6 +88,11 @@ func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, ow
 		s = s.Field("typed_config")
 		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
 		t.passthrough = &passthrough{sources: wrapper.GetPassthroughMetadata(), cluster: own}
+		for i, source := range wrapper.GetPassthroughMetadata() {
+			if kind := source.GetKind(); kind.GetRequest() != nil || kind.GetRoute() != nil {
+				s.Field("passthrough_metadata").Index(i).Field("kind").Fail("this kind of metadata cannot be passed on", "use host or cluster")
+			}
+		}
 		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
 	}
 	if wrapper := new(hbonev1.Upstream); cfg.GetTypedConfig().MessageIs(wrapper) {

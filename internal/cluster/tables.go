@@ -12,7 +12,6 @@ import (
 	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
-	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
 	parentv1 "github.com/sendling/sendling/api/parent/v1"
@@ -88,9 +87,6 @@ func socketTables() []support.Table {
 		support.Honour(&http11v3.Http11ProxyUpstreamTransport{}, "transport_socket", "default_proxy_address"),
 		support.Honour(&internalv3.InternalUpstreamTransport{}, "passthrough_metadata", "transport_socket"),
 		support.Honour(&internalv3.InternalUpstreamTransport_MetadataValueSource{}, "kind", "name"),
-		support.Honour(&metadatav3.MetadataKind{}, "host", "cluster"),
-		support.Honour(&metadatav3.MetadataKind_Host{}),
-		support.Honour(&metadatav3.MetadataKind_Cluster{}),
 	}
 }
 

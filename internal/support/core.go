@@ -17,6 +17,11 @@ func CoreTables() []Table {
 		Honour(&corev3.Metadata{}, "filter_metadata").Harmless("only an endpoint's proxy address is read, by http_11_proxy", "typed_filter_metadata"),
 		Honour(&metadatav3.MetadataKey{}, "key", "path"),
 		Honour(&metadatav3.MetadataKey_PathSegment{}, "key", "index"),
+		Honour(&metadatav3.MetadataKind{}, "request", "route", "cluster", "host"),
+		Honour(&metadatav3.MetadataKind_Request{}),
+		Honour(&metadatav3.MetadataKind_Route{}),
+		Honour(&metadatav3.MetadataKind_Cluster{}),
+		Honour(&metadatav3.MetadataKind_Host{}),
 		Honour(&corev3.CidrRange{}, "address_prefix", "prefix_len"),
 		Honour(&corev3.DataSource{}, "filename", "inline_bytes", "inline_string", "environment_variable").
 			Harmless("a secret's files are always watched; other files are read once", "watched_directory"),

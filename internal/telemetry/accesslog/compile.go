@@ -44,7 +44,7 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 		s := s.Index(i)
 		l := &logger{tokens: &ss.tokens}
 		if cfg.GetFilter() != nil {
-			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter())
+			l.accepts = CompileFilter(s.Field("filter"), cfg.GetFilter())
 		}
 		if l.output = ss.compileOutput(s, cfg.GetTypedConfig()); l.output != nil {
 			loggers = append(loggers, l)

@@ -7,6 +7,7 @@ import (
 
 	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/matcher"
@@ -16,13 +17,18 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
-// filter reports whether an entry is to be logged.
-type filter func(in format.Input) bool
+// Filter reports whether an entry is to be logged.
+type Filter func(in format.Input) bool
 
 func filterTables() []support.Table {
 	return []support.Table{
 		support.Honour(&accesslogv3.AccessLogFilter{}, "status_code_filter", "duration_filter",
-			"response_flag_filter", "header_filter", "not_health_check_filter", "runtime_filter", "and_filter", "or_filter"),
+			"response_flag_filter", "header_filter", "not_health_check_filter", "runtime_filter", "and_filter", "or_filter",
+			"traceable_filter", "grpc_status_filter", "metadata_filter", "log_type_filter"),
+		support.Honour(&accesslogv3.TraceableFilter{}),
+		support.Honour(&accesslogv3.GrpcStatusFilter{}, "statuses", "exclude"),
+		support.Honour(&accesslogv3.MetadataFilter{}, "matcher", "match_if_key_not_found"),
+		support.Honour(&accesslogv3.LogTypeFilter{}, "types", "exclude"),
 		support.Honour(&accesslogv3.RuntimeFilter{}, "runtime_key", "percent_sampled", "use_independent_randomness"),
 		support.Honour(&accesslogv3.StatusCodeFilter{}, "comparison"),
 		support.Honour(&accesslogv3.DurationFilter{}, "comparison"),
@@ -35,7 +41,8 @@ func filterTables() []support.Table {
 	}
 }
 
-func compileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) filter {
+// CompileFilter compiles cfg, which stands at s.
+func CompileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) Filter {
 	switch f := cfg.GetFilterSpecifier().(type) {
 	case *accesslogv3.AccessLogFilter_StatusCodeFilter:
 		c := compileComparison(s, f.StatusCodeFilter.GetComparison())
@@ -52,26 +59,67 @@ func compileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) filter {
 		return compileHeaderFilter(s.Field("header_filter").Field("header"), f.HeaderFilter.GetHeader())
 	case *accesslogv3.AccessLogFilter_AndFilter:
 		all := compileFilters(s.Field("and_filter"), f.AndFilter.GetFilters())
-		return func(in format.Input) bool { return !slices.ContainsFunc(all, func(f filter) bool { return !f(in) }) }
+		return func(in format.Input) bool { return !slices.ContainsFunc(all, func(f Filter) bool { return !f(in) }) }
 	case *accesslogv3.AccessLogFilter_OrFilter:
 		some := compileFilters(s.Field("or_filter"), f.OrFilter.GetFilters())
-		return func(in format.Input) bool { return slices.ContainsFunc(some, func(f filter) bool { return f(in) }) }
+		return func(in format.Input) bool { return slices.ContainsFunc(some, func(f Filter) bool { return f(in) }) }
+	case *accesslogv3.AccessLogFilter_NotHealthCheckFilter:
+		return func(in format.Input) bool { return !in.Info.HealthCheck }
+	case *accesslogv3.AccessLogFilter_TraceableFilter:
+		return func(in format.Input) bool { return in.Info.Trace != nil && in.Info.Trace.Sampled() }
+	case *accesslogv3.AccessLogFilter_GrpcStatusFilter:
+		return compileGRPCStatusFilter(f.GrpcStatusFilter)
+	case *accesslogv3.AccessLogFilter_MetadataFilter:
+		return compileMetadataFilter(s.Field("metadata_filter"), f.MetadataFilter)
+	case *accesslogv3.AccessLogFilter_LogTypeFilter:
+		types, exclude := f.LogTypeFilter.GetTypes(), f.LogTypeFilter.GetExclude()
+		return func(in format.Input) bool { return slices.Contains(types, in.Occasion()) != exclude }
 	}
-	// The walk leaves only not_health_check_filter. A request is a health check only if the
-	// health_check HTTP filter marks it as one, and there is no such filter.
-	return func(format.Input) bool { return true }
+	return func(format.Input) bool { return false } // The walk has refused it.
 }
 
-func compileFilters(s compile.Scope, list []*accesslogv3.AccessLogFilter) []filter {
-	filters := make([]filter, len(list))
+func compileGRPCStatusFilter(cfg *accesslogv3.GrpcStatusFilter) Filter {
+	return func(in format.Input) bool {
+		status := accesslogv3.GrpcStatusFilter_UNKNOWN
+		if number, known := in.GRPCStatus(); known {
+			status = accesslogv3.GrpcStatusFilter_Status(number)
+		}
+		return slices.Contains(cfg.GetStatuses(), status) != cfg.GetExclude()
+	}
+}
+
+func compileMetadataFilter(s compile.Scope, cfg *accesslogv3.MetadataFilter) Filter {
+	ifMissing := compile.Bool(cfg.GetMatchIfKeyNotFound(), true)
+	if cfg.GetMatcher() == nil {
+		return func(format.Input) bool { return ifMissing }
+	}
+	s = s.Field("matcher")
+	matches := matcher.CompileMetadata(s, cfg.GetMatcher())
+	isPresent := matcher.CompileMetadata(s, &matcherv3.MetadataMatcher{
+		Filter: cfg.GetMatcher().GetFilter(), Path: cfg.GetMatcher().GetPath(),
+		Value: &matcherv3.ValueMatcher{MatchPattern: &matcherv3.ValueMatcher_PresentMatch{PresentMatch: true}},
+	})
+	return func(in format.Input) bool {
+		switch conn := in.Info.Conn; {
+		case isPresent(in.Info.Metadata):
+			return matches(in.Info.Metadata)
+		case conn != nil && isPresent(conn.Metadata):
+			return matches(conn.Metadata)
+		}
+		return ifMissing
+	}
+}
+
+func compileFilters(s compile.Scope, list []*accesslogv3.AccessLogFilter) []Filter {
+	filters := make([]Filter, len(list))
 	for i, cfg := range list {
-		filters[i] = compileFilter(s.Field("filters").Index(i), cfg)
+		filters[i] = CompileFilter(s.Field("filters").Index(i), cfg)
 	}
 	return filters
 }
 
 // compileSample takes the key's value as a numerator over the configured denominator.
-func compileSample(s compile.Scope, cfg *accesslogv3.RuntimeFilter) filter {
+func compileSample(s compile.Scope, cfg *accesslogv3.RuntimeFilter) Filter {
 	numerator := runtimekeys.Uint(s, cfg.GetRuntimeKey(), uint64(cfg.GetPercentSampled().GetNumerator()))
 	denominator, draw := runtimekeys.Denominator(cfg.GetPercentSampled()), drawByRequestID
 	if cfg.GetUseIndependentRandomness() {
@@ -126,7 +174,7 @@ func flagsNamed(names []string) (flags message.Flags) {
 	return flags
 }
 
-func compileHeaderFilter(s compile.Scope, cfg *routev3.HeaderMatcher) filter {
+func compileHeaderFilter(s compile.Scope, cfg *routev3.HeaderMatcher) Filter {
 	headers := matcher.CompileHeaders(s, []*routev3.HeaderMatcher{cfg})
 	withoutRequest := headers.MatchAll(new(message.Request))
 	return func(in format.Input) bool {

@@ -12,7 +12,7 @@ type Loggers []*logger
 
 type logger struct {
 	// accepts is nil if everything is logged.
-	accepts filter
+	accepts Filter
 	output  output
 	// tokens belongs to the Sinks.
 	tokens *atomic.Pointer[format.TokenPlaces]

@@ -121,6 +121,8 @@ func exchangeCommand(name string) reader {
 		return terminationDetails
 	case "LOCAL_REPLY_BODY":
 		return func(in Input) value { return value{kind: bodyKind, text: in.LocalReplyBody} }
+	case "ACCESS_LOG_TYPE":
+		return func(in Input) value { return text(in.Occasion().String()) }
 	case "HOSTNAME":
 		hostname, _ := os.Hostname() // It is missing if the system will not tell.
 		return constant(nonEmpty(hostname))

@@ -115,7 +115,7 @@ func httpVersion(protocol message.Protocol) datav3.HTTPAccessLogEntry_HTTPVersio
 func (in Input) commonProperties() *datav3.AccessLogCommon {
 	info := in.Info
 	common := &datav3.AccessLogCommon{
-		AccessLogType:                  datav3.AccessLogType_DownstreamEnd,
+		AccessLogType:                  in.Occasion(),
 		DownstreamRemoteAddress:        clientAddress(in).proto(),
 		DownstreamDirectRemoteAddress:  peerAddress(in).proto(),
 		DownstreamLocalAddress:         listenerAddress(in).proto(),
@@ -130,9 +130,6 @@ func (in Input) commonProperties() *datav3.AccessLogCommon {
 		TlsProperties:                  tlsProperties(info.Conn),
 		StreamId:                       in.entryText(requestHeader(in, "x-request-id")),
 		ConnectionTerminationDetails:   in.entryText(terminationDetails(in)),
-	}
-	if in.isTCP() {
-		common.AccessLogType = datav3.AccessLogType_TcpConnectionEnd
 	}
 	if answered := info.Upstream.Answered; !answered.IsZero() {
 		common.TimeToFirstUpstreamRxByte = durationpb.New(answered.Sub(info.Start))

@@ -36,13 +36,22 @@ func grpcStatusNumber(in Input) value {
 	if in.Request == nil || in.Response == nil || !in.Request.IsGRPC() {
 		return value{}
 	}
+	status, _ := in.GRPCStatus()
+	return number(status)
+}
+
+// GRPCStatus returns the response's grpc-status, or else the one that its HTTP status stands for.
+func (in Input) GRPCStatus() (status int64, known bool) {
+	if in.Response == nil {
+		return 0, false
+	}
 	for _, header := range [...]*message.Header{in.Trailer, &in.Response.Header} {
 		if header == nil || !header.Has("grpc-status") {
 			continue
 		}
 		if status, err := strconv.ParseUint(header.Get("grpc-status"), 10, 32); err == nil {
-			return number(int64(status))
+			return int64(status), true
 		}
 	}
-	return number(int64(message.GRPCStatusFor(in.Response.Status)))
+	return int64(message.GRPCStatusFor(in.Response.Status)), true
 }

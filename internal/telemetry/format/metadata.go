@@ -51,16 +51,14 @@ func metadataPath(c call) (path []string) {
 }
 
 func metadataCommand(source func(Input) namespaces) func(call) reader {
-	return func(c call) reader { return readMetadata(source, metadataPath(c)) }
+	return func(c call) reader {
+		path := metadataPath(c)
+		return func(in Input) value { return fromProto(findMetadata(source(in), path)) }
+	}
 }
 
-func readMetadata(source func(Input) namespaces, path []string) reader {
-	return func(in Input) value { return fromProto(findMetadata(source(in), path)) }
-}
-
-func compileDynamicMetadata(c call) reader { return readDynamicMetadata(metadataPath(c)) }
-
-func readDynamicMetadata(path []string) reader {
+func compileDynamicMetadata(c call) reader {
+	path := metadataPath(c)
 	return func(in Input) value {
 		found := findMetadata(in.Info.Metadata, path)
 		if found == nil && in.Info.Conn != nil {

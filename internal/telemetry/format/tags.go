@@ -4,10 +4,10 @@ import (
 	"iter"
 	"strings"
 
-	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 	tracingv3 "github.com/envoyproxy/go-control-plane/envoy/type/tracing/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -19,11 +19,6 @@ func tagTables() []support.Table {
 		support.Honour(&tracingv3.CustomTag_Environment{}, "name", "default_value"),
 		support.Honour(&tracingv3.CustomTag_Header{}, "name", "default_value"),
 		support.Honour(&tracingv3.CustomTag_Metadata{}, "kind", "metadata_key", "default_value"),
-		support.Honour(&metadatav3.MetadataKind{}, "request", "route", "cluster", "host"),
-		support.Honour(&metadatav3.MetadataKind_Request{}),
-		support.Honour(&metadatav3.MetadataKind_Route{}),
-		support.Honour(&metadatav3.MetadataKind_Cluster{}),
-		support.Honour(&metadatav3.MetadataKind_Host{}),
 	}
 }
 
@@ -64,19 +59,16 @@ func CompileTags(s compile.Scope, list []*tracingv3.CustomTag) (tags Tags) {
 func templateOf(read reader) *Template { return &Template{parts: []part{{read: read, limit: noLimit}}} }
 
 func metadataTag(cfg *tracingv3.CustomTag_Metadata) reader {
-	path := []string{cfg.GetMetadataKey().GetKey()}
-	for _, segment := range cfg.GetMetadataKey().GetPath() {
-		path = append(path, segment.GetKey())
-	}
+	source := func(in Input) namespaces { return in.Info.Metadata }
 	switch kind := cfg.GetKind(); {
 	case kind.GetRoute() != nil:
-		return readMetadata(routeMetadata, path)
+		source = routeMetadata
 	case kind.GetCluster() != nil:
-		return readMetadata(clusterMetadata, path)
+		source = clusterMetadata
 	case kind.GetHost() != nil:
-		return readMetadata(hostMetadata, path)
+		source = hostMetadata
 	}
-	return readDynamicMetadata(path)
+	return func(in Input) value { return fromProto(lookup.Metadata(source(in), cfg.GetMetadataKey())) }
 }
 
 // All yields the tags that have a value, with secrets redacted.

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -27,6 +29,19 @@ type Input struct {
 	Tokens *TokenPlaces
 	// LocalReplyBody is the body that a [Body] is about to replace.
 	LocalReplyBody string
+	// LogType is the occasion of a log's entry. It may be left out for the end of an exchange or of a TCP connection.
+	LogType datav3.AccessLogType
+}
+
+// Occasion returns the LogType, or the one that its absence stands for.
+func (in Input) Occasion() datav3.AccessLogType {
+	switch {
+	case in.LogType != datav3.AccessLogType_NotSet:
+		return in.LogType
+	case in.isTCP():
+		return datav3.AccessLogType_TcpConnectionEnd
+	}
+	return datav3.AccessLogType_DownstreamEnd
 }
 
 func (in Input) end() time.Time {

@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/url"
-	"strings"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -17,9 +15,6 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
-	"github.com/sendling/sendling/internal/headeredit"
-	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
 // Signal is a kind of telemetry, named by its gRPC method.
@@ -32,71 +27,56 @@ const (
 	Traces  Signal = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 )
 
-const (
-	defaultTimeout = 10 * time.Second
-	maxReply       = 64 << 10
-)
+const defaultTimeout = 10 * time.Second
 
 // Client exports one signal to one collector. It holds nothing that needs closing.
 type Client struct {
-	service *controlplane.Service
-	signal  Signal
+	signal Signal
+	// Either grpc or http is set.
+	grpc    *controlplane.Service
+	http    *HTTPService
 	timeout time.Duration
-	// url is nil for gRPC.
-	url     *url.URL
-	headers headeredit.Edits
 }
 
 // Compile takes the grpc_service or the http_service of the message at s. It returns nil
 // if neither can be used, which it reports.
 func Compile(s compile.Scope, dialer *controlplane.Dialer, signal Signal, grpc *corev3.GrpcService, http *corev3.HttpService) *Client {
-	c := &Client{signal: signal, timeout: cmp.Or(grpc.GetTimeout().AsDuration(), http.GetHttpUri().GetTimeout().AsDuration(), defaultTimeout)}
+	c := &Client{signal: signal, timeout: cmp.Or(grpc.GetTimeout().AsDuration(), defaultTimeout)}
 	switch {
 	case grpc != nil && http != nil:
 		s.Field("http_service").Fail("grpc_service is set too", "keep one of the two")
 	case grpc != nil:
-		c.service = dialer.GRPC(s.Field("grpc_service"), grpc)
+		c.grpc = dialer.GRPC(s.Field("grpc_service"), grpc)
 	case http != nil:
-		c.compileHTTP(s.Field("http_service"), dialer, http)
+		c.http = CompileHTTP(s.Field("http_service"), dialer, http)
 	default:
 		s.Fail("no collector is given", "set grpc_service or http_service")
 	}
-	if c.service == nil {
+	if c.grpc == nil && c.http == nil {
 		return nil
 	}
 	return c
 }
 
-func (c *Client) compileHTTP(s compile.Scope, dialer *controlplane.Dialer, cfg *corev3.HttpService) {
-	uri := cfg.GetHttpUri().GetUri()
-	if !strings.Contains(uri, "://") {
-		uri = "http://" + uri // Envoy takes host/path too.
-	}
-	var err error
-	if c.url, err = url.Parse(uri); err != nil || c.url.Host == "" {
-		s.Field("http_uri").Field("uri").Fail("this is not a URL", "write one such as http://collector:4318/v1/logs")
-		return
-	}
-	format.CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
-	c.headers.Add(s.Field("request_headers_to_add"), cfg.GetRequestHeadersToAdd(),
-		headeredit.Advice{Reserved: "put the host and the path in http_uri.uri", Framing: "remove it"})
-	c.service = dialer.HTTP(s.Field("http_uri").Field("cluster"), cfg.GetHttpUri().GetCluster())
-}
-
 // String says where the collector is.
-func (c *Client) String() string { return c.service.String() }
+func (c *Client) String() string {
+	if c.http != nil {
+		return c.http.String()
+	}
+	return c.grpc.String()
+}
 
 // Export sends a LogsData, MetricsData or TracesData, each of which has the wire form of its
 // signal's request, and returns how many items the collector rejected. It gives up at the
 // service's timeout. An error holds none of the collector's words, which may repeat a credential.
 func (c *Client) Export(ctx context.Context, data proto.Message) (rejected int64, err error) {
-	ctx, cancel := context.WithTimeout(ctx, c.timeout)
-	defer cancel()
-	if c.url != nil {
+	if c.http != nil {
 		return c.post(ctx, data)
 	}
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
+	defer cancel()
 	var reply emptypb.Empty
-	if err := c.service.Conn().Invoke(ctx, string(c.signal), data, &reply); err != nil {
+	if err := c.grpc.Conn().Invoke(ctx, string(c.signal), data, &reply); err != nil {
 		return 0, fmt.Errorf("the call ended with gRPC status %s", status.Code(err))
 	}
 	return rejectedIn(reply.ProtoReflect().GetUnknown()), nil
@@ -107,20 +87,8 @@ func (c *Client) post(ctx context.Context, data proto.Message) (rejected int64, 
 	if err != nil {
 		return 0, err
 	}
-	req := message.NewRequest(ctx, "POST", c.url.Host, c.url.RequestURI())
-	req.Scheme, req.Body, req.ContentLength = c.url.Scheme, message.BytesBody(body), int64(len(body))
-	req.Header.Add("content-type", "application/x-protobuf")
-	c.headers.Apply(&req.Header, format.Input{Info: req.Info})
-	resp, err := c.service.Handler().RoundTrip(req)
-	if err != nil {
-		return 0, err
-	}
-	defer resp.Close()
-	reply, _ := message.ReadAll(resp.Body, maxReply) // The status alone says whether the data arrived.
-	if resp.Status/100 != 2 {
-		return 0, fmt.Errorf("the collector answered with status %d", resp.Status)
-	}
-	return rejectedIn(reply), nil
+	reply, err := c.http.Post(ctx, "application/x-protobuf", body)
+	return rejectedIn(reply), err
 }
 
 // rejectedIn reads the count in partial_success. Both are field 1 in the reply of every signal.
