@@ -6,6 +6,7 @@ import (
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 
 	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/codec/protocol"
 	"github.com/sendling/sendling/internal/controlplane"
@@ -13,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -29,7 +31,7 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
 		listener.Tables(), cluster.Tables(), route.Tables(),
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
-		protocol.Tables(), matcher.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
+		protocol.Tables(), matcher.Tables(), unified.Tables(), cel.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 	)
 }
 

@@ -14,7 +14,7 @@ type Metadata func(metadata map[string]*structpb.Struct) bool
 
 // CompileMetadata compiles a MetadataMatcher.
 func CompileMetadata(s compile.Scope, cfg *matcherv3.MetadataMatcher) Metadata {
-	matches := compileValueMatcher(s.Field("value"), cfg.GetValue())
+	matches := CompileValue(s.Field("value"), cfg.GetValue())
 	return func(metadata map[string]*structpb.Struct) bool {
 		var value *structpb.Value
 		within := metadata[cfg.GetFilter()]
@@ -26,10 +26,11 @@ func CompileMetadata(s compile.Scope, cfg *matcherv3.MetadataMatcher) Metadata {
 	}
 }
 
-// valueMatcher is given nil for a value that is missing.
-type valueMatcher func(value *structpb.Value) bool
+// Value reports whether a value of metadata matches. It is given nil for one that is missing.
+type Value func(value *structpb.Value) bool
 
-func compileValueMatcher(s compile.Scope, cfg *matcherv3.ValueMatcher) valueMatcher {
+// CompileValue compiles a ValueMatcher.
+func CompileValue(s compile.Scope, cfg *matcherv3.ValueMatcher) Value {
 	switch m := cfg.GetMatchPattern().(type) {
 	case *matcherv3.ValueMatcher_PresentMatch:
 		return func(v *structpb.Value) bool { return m.PresentMatch && v.GetKind() != nil }
@@ -43,19 +44,19 @@ func compileValueMatcher(s compile.Scope, cfg *matcherv3.ValueMatcher) valueMatc
 		matches := CompileString(s.Field("string_match"), m.StringMatch)
 		return ofKind(func(v *structpb.Value_StringValue) bool { return matches(v.StringValue) })
 	case *matcherv3.ValueMatcher_ListMatch:
-		matches := compileValueMatcher(s.Field("list_match").Field("one_of"), m.ListMatch.GetOneOf())
+		matches := CompileValue(s.Field("list_match").Field("one_of"), m.ListMatch.GetOneOf())
 		return func(v *structpb.Value) bool { return slices.ContainsFunc(v.GetListValue().GetValues(), matches) }
 	}
-	var alternatives []valueMatcher
+	var alternatives []Value
 	for i, alternative := range cfg.GetOrMatch().GetValueMatchers() {
-		alternatives = append(alternatives, compileValueMatcher(s.Field("or_match").Field("value_matchers").Index(i), alternative))
+		alternatives = append(alternatives, CompileValue(s.Field("or_match").Field("value_matchers").Index(i), alternative))
 	}
 	return func(v *structpb.Value) bool {
-		return slices.ContainsFunc(alternatives, func(matches valueMatcher) bool { return matches(v) })
+		return slices.ContainsFunc(alternatives, func(matches Value) bool { return matches(v) })
 	}
 }
 
-func ofKind[Kind any](matches func(Kind) bool) valueMatcher {
+func ofKind[Kind any](matches func(Kind) bool) Value {
 	return func(v *structpb.Value) bool {
 		kind, ok := v.GetKind().(Kind)
 		return ok && matches(kind)
