@@ -101,7 +101,7 @@ func TestWeightsAndLogFiltersFollowTheRuntime(t *testing.T) {
 	c.get("/second").want(t, 200, "green")
 	p.waitLog("logged /second")
 
-	p.modifyRuntime("split.green=0&overload.global_downstream_max_connections=1")
+	p.modifyRuntime("split.green=0&overload.premature_reset_total_stream_count=1")
 	c.get("/").want(t, 404, "")
-	p.waitLog("overload.global_downstream_max_connections", "no effect")
+	p.waitLog("overload.premature_reset_total_stream_count", "no effect")
 }

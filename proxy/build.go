@@ -148,6 +148,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		ctx.Discovery.UseADS(ads.Scope(), dynamic.GetAdsConfig())
 	}
 	p.configureRuntime(ctx.Field("layered_runtime"), cfg.GetLayeredRuntime())
+	ctx.Overload.Configure(ctx.Scope.Field("overload_manager"), ctx.RootStats, cfg.GetOverloadManager())
 
 	for i, s := range static.GetSecrets() {
 		resource, ctx := ctx.Open(staticPath("secrets", i), s)

@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/matcher/unified"
+	"github.com/sendling/sendling/internal/overload"
 	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -29,7 +30,7 @@ import (
 func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
-		listener.Tables(), cluster.Tables(), route.Tables(),
+		listener.Tables(), overload.Tables(), cluster.Tables(), route.Tables(),
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), unified.Tables(), cel.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 	)
@@ -38,21 +39,20 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 func bootstrapTables() []support.Table {
 	return []support.Table{
 		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions",
-			"dynamic_resources", "layered_runtime", "cluster_manager").
+			"dynamic_resources", "layered_runtime", "overload_manager", "cluster_manager").
 			Harmless("statistics are all kept, under Envoy's default tags, and served on the admin port only",
 				"stats_sinks", "stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval",
 				"deferred_stat_options", "stats_server_version_override", "enable_dispatcher_stats").
 			Harmless("no traces are exported; trace headers pass through", "tracing", "perf_tracing_file_path").
 			Harmless("the log has one format", "application_log_config").
 			Harmless("it tunes Envoy's threads or memory",
-				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config").
-			Refused("remove it, and limit connections with the clusters' circuit_breakers", "overload_manager"),
+				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config"),
 		support.Honour(&bootstrapv3.Bootstrap_DynamicResources{}, "lds_config", "cds_config", "ads_config"),
 		support.Honour(&bootstrapv3.Bootstrap_StaticResources{}, "listeners", "clusters", "secrets"),
 		support.Honour(&bootstrapv3.Admin{}, "address").
 			Harmless("admin requests are not logged", "access_log", "access_log_path").
 			Harmless("there is no profiler to write it", "profile_path").
-			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit"),
+			Harmless("the admin port is always exempt", "ignore_global_conn_limit"),
 		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
 		support.Honour(&sendlingv1.StatusPorts{}, "readiness", "metrics"),
 

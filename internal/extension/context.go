@@ -7,6 +7,7 @@ import (
 	"github.com/sendling/sendling/internal/controlplane"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/overload"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
@@ -36,6 +37,7 @@ type Services struct {
 	Activity *activity.Log
 	// Internal is where an endpoint with an envoy_internal_address leads.
 	Internal InternalListeners
+	Overload overload.Manager
 	// RootStats has no prefix.
 	RootStats stats.Scope
 	Notes     Notes

@@ -278,26 +278,34 @@ func (b *boundSocket) awaitTarget() *listener {
 }
 
 func (b *boundSocket) dispatch(conn *message.Conn) {
-	for {
-		l := b.awaitTarget()
-		if l == nil {
-			_ = conn.Close()
-			return
-		}
+	l := b.awaitCapacity()
+	if l == nil || !l.settings.limits.enter() {
+		_ = conn.Close()
+		return
+	}
+	limits := l.settings.limits
+	for ; l != nil; l = b.awaitTarget() {
 		running := &b.manager.tierOf(l.settings).running
 		if l.settings.inspection != nil {
-			running.Go(func() { b.inspectAndServe(conn) })
+			running.Go(func() {
+				defer limits.leave()
+				b.inspectAndServe(conn)
+			})
 			return
 		}
 		c := l.chainFor(&message.Arrival{Conn: conn, Transport: message.TransportRaw})
 		if c == nil {
-			_ = conn.Close()
-			return
+			break
 		}
 		// A chain retires only after the target has changed.
 		if c.enter() {
-			running.Go(func() { c.serve(conn) })
+			running.Go(func() {
+				defer limits.leave()
+				c.serve(conn)
+			})
 			return
 		}
 	}
+	limits.leave()
+	_ = conn.Close()
 }

@@ -94,7 +94,7 @@ func (c *chain) serve(conn *message.Conn) {
 	c.active.Add(1)
 	c.manager.connections.Add(1)
 	conn.ID, conn.BufferLimit = c.manager.lastID.Add(1), c.bufferLimit
-	conn.ChainName = c.config.GetName()
+	conn.ChainName, conn.BypassesOverload = c.config.GetName(), c.settings.config.GetBypassOverloadManager()
 	conn.ShouldDrain, conn.Draining, conn.Closing = c.shouldDrain, c.draining, c.closing
 	stopWatching := context.AfterFunc(c.closing, func() { _ = raw.Close() })
 	defer func() {

@@ -71,7 +71,7 @@ func (b *boundSocket) datagramLoop(s *datagramSocket) {
 			}
 			continue
 		}
-		l := b.awaitTarget()
+		l := b.awaitCapacity()
 		if l == nil {
 			return
 		}

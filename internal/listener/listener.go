@@ -40,6 +40,7 @@ type settings struct {
 	internal    bool
 	// inspection is nil if there are no listener filters.
 	inspection *inspection
+	limits     *limits
 	// A UDP listener has one of these two.
 	quic      *quicSettings
 	datagrams *datagramSettings
@@ -59,6 +60,7 @@ func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Li
 	}
 	ctx.Stats = ctx.HoldStats(ctx.RootStats.Sub("listener").Labelled("envoy_listener_address", cmp.Or(cfg.GetStatPrefix(), label)))
 	l := &listener{name: name, addresses: addresses, settings: compileSettings(ctx, name, cfg)}
+	l.settings.limits = m.compileLimits(ctx, name, cfg)
 
 	// As in Envoy, connections stay only if nothing but filter chains has changed.
 	var reusable []*chain

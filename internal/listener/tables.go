@@ -15,12 +15,12 @@ func Tables() []support.Table {
 			"name", "address", "additional_addresses", "stat_prefix", "filter_chains", "default_filter_chain",
 			"per_connection_buffer_limit_bytes", "drain_type", "traffic_direction", "internal_listener",
 			"listener_filters", "listener_filters_timeout", "continue_on_listener_filters_timeout",
-			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options", "udp_listener_config").
+			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options", "udp_listener_config",
+			"ignore_global_conn_limit", "bypass_overload_manager").
 			Refused("give each chain a filter_chain_match instead", "filter_chain_matcher").
 			Harmless("one socket feeds every core, with the system's largest backlog",
 				"reuse_port", "enable_reuse_port", "connection_balance_config", "tcp_backlog_size",
 				"max_connections_to_accept_per_socket_event", "tcp_fast_open_queue_length").
-			Harmless("there is no overload manager to be exempt from", "ignore_global_conn_limit", "bypass_overload_manager").
 			Harmless("nothing reads it", "metadata").
 			Harmless("only a connection manager's or a TCP proxy's access log is written", "access_log").
 			Harmless("every statistic is kept", "stats_matcher"),

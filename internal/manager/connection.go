@@ -68,6 +68,9 @@ var _ codec.Service = (*connection)(nil)
 // drainIfAsked comes just before a response is written. HTTP/1 then says "connection:
 // close" in it, so that the close cannot cross with the client's next request.
 func (c *connection) drainIfAsked() {
+	if c.shedding != nil {
+		c.dropKeepalive()
+	}
 	if c.conn.ShouldDrain != nil && c.conn.ShouldDrain() && c.drained.CompareAndSwap(false, true) {
 		c.stats.drainCloses.Inc()
 		c.server.Drain()

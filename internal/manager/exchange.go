@@ -73,6 +73,11 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		}
 	}()
 
+	if c.shedding != nil {
+		if refusal := c.shedding.refuse(req); refusal != nil {
+			return c.witnessed(req, refusal), nil
+		}
+	}
 	if refusal := c.target.normalise(req, c.peer.localPort); refusal != nil {
 		return c.witnessed(req, refusal), nil
 	}

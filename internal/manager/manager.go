@@ -36,6 +36,7 @@ type Manager struct {
 	chain    message.Handler
 	upgrades map[string]upgrade
 	witness  extension.Witness
+	shedding *shedding
 
 	accessLogs accesslog.Loggers
 	activity   *activity.Log
@@ -67,6 +68,7 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	listenerStats := ctx.HoldStats(statsScope(ctx.Stats, cfg.GetStatPrefix()))
 	ctx.Stats = ctx.HoldStats(statsScope(ctx.RootStats, cfg.GetStatPrefix()))
 	m.stats = newManagerStats(ctx.Stats, listenerStats)
+	m.shedding = compileShedding(ctx, cfg)
 	m.activity = ctx.Activity
 	ctx.OnRelease(m.activity.Follow(m.stats.requests.total, m.stats.statuses))
 

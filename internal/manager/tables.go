@@ -11,7 +11,7 @@ import (
 func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&hcmv3.HttpConnectionManager{},
-			"stat_prefix", "route_config", "rds", "scoped_routes", "http_filters", "upgrade_configs", "access_log",
+			"stat_prefix", "append_local_overload", "route_config", "rds", "scoped_routes", "http_filters", "upgrade_configs", "access_log",
 			"common_http_protocol_options", "http_protocol_options", "http2_protocol_options", "max_request_headers_kb",
 			"stream_idle_timeout", "request_timeout", "request_headers_timeout", "drain_timeout", "delayed_close_timeout",
 			"use_remote_address", "xff_num_trusted_hops", "skip_xff_append", "internal_address_config",

@@ -45,6 +45,8 @@ type Conn struct {
 	Hops int
 	// ChainName is the name of the connection's filter chain.
 	ChainName string
+	// BypassesOverload is the listener's bypass_overload_manager.
+	BypassesOverload bool
 	// JA3 and JA4 are the fingerprints of the ClientHello, if the TLS inspector was asked for them.
 	JA3, JA4 string
 	// ProxyTLVs are those of the client's PROXY header that may be passed upstream.

@@ -34,11 +34,14 @@ func tuningReason(key string) string {
 	return ""
 }
 
-// replacement returns what to do in the key's place, or "" if the key is not one of Envoy's.
+// replacement returns what to do in the key's place, or "" if the key acts here too or is not one of Envoy's.
 func replacement(key string) string {
 	switch {
+	case key == "overload.global_downstream_max_connections",
+		strings.HasPrefix(key, "envoy.resource_limits.listener.") && strings.HasSuffix(key, ".connection_limit"):
+		return ""
 	case hasAnyPrefix(key, "overload.", "envoy.resource_limits."):
-		return "limit connections and requests with the clusters' circuit_breakers"
+		return "docs/overload.md describes the limits that apply"
 	case hasAnyPrefix(key, "circuit_breakers.", "outlier_detection.", "health_check.", "upstream."):
 		return "set the matching field of the cluster or route"
 	case hasAnyPrefix(key, "envoy.", "re2.", "router.", "http.", "http2.", "http_connection_manager.", "listener.", "ssl.",

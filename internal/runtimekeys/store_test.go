@@ -152,13 +152,13 @@ func TestProblems(t *testing.T) {
 }
 
 func TestKeysThatOnlyEnvoyActsOnAreNoted(t *testing.T) {
-	f := configure(t, `[{name: a, static_layer: {mine: 1, overload: {global_downstream_max_connections: 5}, re2.max_program_size.error_level: 9}},
+	f := configure(t, `[{name: a, static_layer: {mine: 1, overload: {global_downstream_max_connections: 5, premature_reset_total_stream_count: 5}, re2.max_program_size.error_level: 9}},
 		{name: op, admin_layer: {}}]`)
 	var got []string
 	for _, note := range f.bootstrap.Notes() {
 		got = append(got, fmt.Sprint(strings.TrimPrefix(string(note.Path), "layers[0].static_layer"), " ", note.Harmless))
 	}
-	if want := []string{`["overload.global_downstream_max_connections"] false`, `["re2.max_program_size.error_level"] true`}; !slices.Equal(got, want) {
+	if want := []string{`["overload.premature_reset_total_stream_count"] false`, `["re2.max_program_size.error_level"] true`}; !slices.Equal(got, want) {
 		t.Errorf("notes = %q, want %q", got, want)
 	}
 
