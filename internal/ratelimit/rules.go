@@ -151,12 +151,17 @@ type OfRoute struct {
 	IncludeVirtualHost bool
 }
 
-// For returns the rules of a route. It reports false unless that forwards to a cluster.
-func For(route message.Route) (OfRoute, bool) {
-	if limited, ok := route.(interface{ RateLimits() (OfRoute, bool) }); ok {
-		return limited.RateLimits()
+// For returns the rules of req's route. It reports false unless that forwards to a cluster.
+func For(req *message.Request) (OfRoute, bool) {
+	if route, ok := req.Info.Route.(limitedRoute); ok {
+		return route.RateLimits(req)
 	}
 	return OfRoute{}, false
+}
+
+// limitedRoute is a route.Entry, whose package builds on this one.
+type limitedRoute interface {
+	RateLimits(req *message.Request) (OfRoute, bool)
 }
 
 // Describe applies a filter's own rules or, if it has none, the route's and its virtual host's.

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/sendling/sendling/internal/bodyedit"
+	"github.com/sendling/sendling/internal/coding"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -20,7 +22,7 @@ func limitCodings(h *message.Header) {
 	}
 	var kept []string
 	for offer := range h.Tokens("accept-encoding") {
-		if name, _, _ := strings.Cut(offer, ";"); decoderFor(strings.TrimSpace(name)) != nil {
+		if name, _, _ := strings.Cut(offer, ";"); coding.DecoderFor(strings.TrimSpace(name)) != nil {
 			kept = append(kept, offer)
 		}
 	}
@@ -40,7 +42,11 @@ func decode(req *message.Request, resp *message.Response, observer Observer) err
 	case open == nil:
 		return nil
 	case !bodiless:
-		resp.Body = &decodedBody{Body: resp.Body, open: open, observer: observer}
+		decoded := coding.Decode(resp.Body, open, func() error {
+			observer.Unreadable(coding.ErrUndecodable)
+			return cutShort(coding.ErrUndecodable)
+		})
+		resp.Body = bodyedit.EditTrailer(decoded, func(trailer *message.Header) { trailer.DelFunc(describesCodedBytes) })
 	}
 	// The headers of HEAD and 304 describe what a GET would be given.
 	if resp.ContentLength != 0 {
@@ -52,7 +58,7 @@ func decode(req *message.Request, resp *message.Response, observer Observer) err
 }
 
 // codingOf returns nil if the body has no coding, or with an error.
-func codingOf(resp *message.Response) (open decoder, err error) {
+func codingOf(resp *message.Response) (open coding.Decoder, err error) {
 	for name := range resp.Header.Tokens("content-encoding") {
 		switch {
 		case changesNothing(name):
@@ -61,7 +67,7 @@ func codingOf(resp *message.Response) (open decoder, err error) {
 		case resp.Status == 206:
 			return nil, errCodedRange
 		default:
-			if open = decoderFor(name); open == nil {
+			if open = coding.DecoderFor(name); open == nil {
 				return nil, errUnknownCoding
 			}
 		}
@@ -70,8 +76,8 @@ func codingOf(resp *message.Response) (open decoder, err error) {
 }
 
 // changesNothing also knows the labels that careless servers put on plain bodies, and clients ignore.
-func changesNothing(coding string) bool {
-	switch strings.ToLower(coding) {
+func changesNothing(name string) bool {
+	switch strings.ToLower(name) {
 	case "identity", "none", "utf-8":
 		return true
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 	"pgregory.net/rapid"
 
+	"github.com/sendling/sendling/internal/coding"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -176,10 +177,10 @@ func TestWhatCannotBeReadFailsClosed(t *testing.T) {
 		"no coding":        {get, coded(200, "UTF-8", bodyOf(io.EOF, token)), blanks(token), nil},
 		"stacked":          {get, coded(200, "gzip, br", bodyOf(io.EOF, token)), "", errStackedCoding},
 		"range":            {get, coded(206, "gzip", bodyOf(io.EOF, token)), "", errCodedRange},
-		"mislabelled":      {get, coded(200, "gzip", bodyOf(io.EOF, token)), "", errUndecodable},
-		"more after":       {get, coded(200, "deflate", bodyOf(io.EOF, zipped.String(), token)), "text ", errUndecodable},
-		"truncated":        {get, coded(200, "deflate", bodyOf(io.EOF, zipped.String()[:zipped.Len()-2])), "text ", errUndecodable},
-		"huge window":      {get, coded(200, "zstd", bodyOf(io.EOF, hugeWindow)), "", errUndecodable},
+		"mislabelled":      {get, coded(200, "gzip", bodyOf(io.EOF, token)), "", coding.ErrUndecodable},
+		"more after":       {get, coded(200, "deflate", bodyOf(io.EOF, zipped.String(), token)), "text ", coding.ErrUndecodable},
+		"truncated":        {get, coded(200, "deflate", bodyOf(io.EOF, zipped.String()[:zipped.Len()-2])), "text ", coding.ErrUndecodable},
+		"huge window":      {get, coded(200, "zstd", bodyOf(io.EOF, hugeWindow)), "", coding.ErrUndecodable},
 		"small window":     {get, coded(200, "zstd", bodyOf(io.EOF, strings.Replace(hugeWindow, "\x88", "\x08", 1))), "a", nil},
 		"coded and lost":   {get, coded(200, "br", bodyOf(lost)), "", lost},
 		"empty":            {get, coded(200, "gzip", bodyOf(io.EOF)), "", nil},

@@ -1,4 +1,5 @@
-package scrub
+// Package coding takes content codings off bodies, as they stream.
+package coding
 
 import (
 	"bufio"
@@ -12,6 +13,7 @@ import (
 	"github.com/andybalholm/brotli"
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/buffer"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -22,14 +24,14 @@ const (
 	maxZstdWindow = 8 << 20
 )
 
-// errUndecodable stands in for the decoders' errors, which may quote their input.
-var errUndecodable = errors.New("its compressed body is damaged, or needs too large a window")
+// ErrUndecodable stands in for the decoders' errors, which may quote their input.
+var ErrUndecodable = errors.New("its compressed body is damaged, or needs too large a window")
 
-// decoder starts to decode one content coding. None starts a goroutine.
-type decoder func(coded *bufio.Reader) (io.ReadCloser, error)
+// Decoder starts to decode one content coding. None starts a goroutine.
+type Decoder func(coded *bufio.Reader) (io.ReadCloser, error)
 
-// decoderFor returns nil for a coding that cannot be read.
-func decoderFor(coding string) decoder {
+// DecoderFor returns nil for a coding that cannot be read.
+func DecoderFor(coding string) Decoder {
 	switch strings.ToLower(coding) {
 	case "gzip", "x-gzip":
 		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(&gzipMembers{coded: coded}), nil }
@@ -38,7 +40,7 @@ func decoderFor(coding string) decoder {
 	case "br":
 		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(brotli.NewReader(coded)), nil }
 	case "zstd":
-		return openZstd
+		return Zstd()
 	}
 	return nil
 }
@@ -59,7 +61,7 @@ func (g *gzipMembers) Read(p []byte) (n int, err error) {
 			g.member.Multistream(false)
 		}
 		n, err = g.member.Read(p)
-		if g.inside = !isEnd(err); !g.inside {
+		if g.inside = !bodyedit.IsEnd(err); !g.inside {
 			err = nil
 		}
 	}
@@ -75,20 +77,28 @@ func openDeflate(coded *bufio.Reader) (io.ReadCloser, error) {
 	return flate.NewReader(coded), nil
 }
 
-func openZstd(coded *bufio.Reader) (io.ReadCloser, error) {
-	d, err := zstd.NewReader(coded, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true),
-		zstd.WithDecoderMaxWindow(maxZstdWindow), zstd.WithDecoderMaxMemory(maxZstdWindow))
-	if err != nil {
-		return nil, err
+// Zstd returns a decoder that knows these dictionaries.
+func Zstd(dictionaries ...[]byte) Decoder {
+	return func(coded *bufio.Reader) (io.ReadCloser, error) {
+		d, err := zstd.NewReader(coded, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true),
+			zstd.WithDecoderMaxWindow(maxZstdWindow), zstd.WithDecoderMaxMemory(maxZstdWindow), zstd.WithDecoderDicts(dictionaries...))
+		if err != nil {
+			return nil, err
+		}
+		return d.IOReadCloser(), nil
 	}
-	return d.IOReadCloser(), nil
+}
+
+// Decode returns body without its coding. If that is damaged, it ends with the error that damaged returns.
+func Decode(body message.Body, open Decoder, damaged func() error) message.Body {
+	return &decodedBody{Body: body, open: open, damaged: damaged}
 }
 
 // decodedBody reads nothing until it is asked to, so that the headers do not wait for the body.
 type decodedBody struct {
 	message.Body
-	open     decoder
-	observer Observer
+	open    Decoder
+	damaged func() error
 
 	source  source
 	coded   *bufio.Reader
@@ -114,13 +124,12 @@ func (b *decodedBody) Next() ([]byte, error) {
 	}
 	chunk, err := b.read()
 	switch {
-	case err == nil, isEnd(err):
+	case err == nil, bodyedit.IsEnd(err):
 		b.err = err
-	case b.source.err != nil && !isEnd(b.source.err):
+	case b.source.err != nil && !bodyedit.IsEnd(b.source.err):
 		b.err = b.source.err
 	default:
-		b.observer.Unreadable(errUndecodable)
-		b.err = cutShort(errUndecodable)
+		b.err = b.damaged()
 	}
 	return chunk, b.err
 }
@@ -134,35 +143,27 @@ func (b *decodedBody) read() ([]byte, error) {
 		}
 		decoded, err := b.open(b.coded)
 		if err != nil {
-			return nil, errUndecodable
+			return nil, ErrUndecodable
 		}
 		b.decoded, b.chunk = decoded, buffer.Get(decodedChunk)
 	}
 	chunk := b.chunk.B[:decodedChunk]
 	n, err := b.decoded.Read(chunk)
 	switch {
-	case !isEnd(err):
+	case !bodyedit.IsEnd(err):
 		return chunk[:n], err
 	case n > 0:
 		return chunk[:n], nil // It need not wait for the source's end.
 	}
 	// The trailers come only at the source's own end.
 	if _, err = b.coded.Peek(1); err == nil {
-		err = errUndecodable
+		err = ErrUndecodable
 	}
 	return nil, err
 }
 
 // Ready cannot tell whether a decoder has enough input to give any output.
 func (b *decodedBody) Ready() bool { return b.err != nil }
-
-func (b *decodedBody) Trailer() *message.Header {
-	trailer := b.Body.Trailer()
-	if trailer != nil {
-		trailer.DelFunc(describesCodedBytes)
-	}
-	return trailer
-}
 
 func (b *decodedBody) Close() {
 	if b.decoded != nil {
