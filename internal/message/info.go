@@ -1,6 +1,7 @@
 package message
 
 import (
+	"crypto/tls"
 	"net"
 	"net/netip"
 	"sync/atomic"
@@ -88,6 +89,8 @@ type UpstreamInfo struct {
 	Host, Hostname string
 	LocalAddr      net.Addr
 	Protocol       Protocol
+	// TLS is nil unless the connection to the endpoint is secured.
+	TLS SecuredConn
 	// TransportFailure says why no connection could be made.
 	TransportFailure string
 	Attempts         int
@@ -97,6 +100,11 @@ type UpstreamInfo struct {
 	Unreachable *DestinationError
 	// The endpoint's and the cluster's filter_metadata are only read.
 	HostMetadata, ClusterMetadata map[string]*structpb.Struct
+}
+
+// SecuredConn is a connection whose TLS handshake is over, such as a *tls.Conn.
+type SecuredConn interface {
+	ConnectionState() tls.ConnectionState
 }
 
 // RouteTable picks a request's route.
