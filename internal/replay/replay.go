@@ -1,4 +1,5 @@
-// Package replay lets a request's body be sent more than once.
+// Package replay lets a request's body be sent more than once: in turn for retries, or side
+// by side for mirrors.
 package replay
 
 import (

@@ -9,8 +9,10 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/cors"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/ratelimit"
 )
 
 const defaultMaxDirectResponseBody = 4096
@@ -30,6 +32,7 @@ func Compile(ctx extension.Context, cfg *routev3.RouteConfiguration, opts Option
 		mostSpecificWins: cfg.GetMostSpecificHeaderMutationsWins(),
 		maxBody:          compile.Uint32(cfg.GetMaxDirectResponseBodySizeBytes(), defaultMaxDirectResponseBody),
 		matchOptions:     matchOptions{ignorePathParameters: cfg.GetIgnorePathParametersInPathMatching(), dice: newDice()},
+		mirrorDice:       newDice(),
 	}}
 	if cfg.GetVhds() != nil && !opts.CallerFollowsVHDS {
 		ctx.Field("vhds").Fail("only a route configuration that comes from RDS can discover virtual hosts",
@@ -38,8 +41,12 @@ func Compile(ctx extension.Context, cfg *routev3.RouteConfiguration, opts Option
 	for i, name := range cfg.GetInternalOnlyHeaders() {
 		t.internalOnly = append(t.internalOnly, compile.HeaderName(ctx.Scope.Field("internal_only_headers").Index(i), name))
 	}
+	if name := matcher.LowerASCII(cfg.GetVhostHeader()); name != "" && name != "host" && name != ":authority" {
+		t.hostHeader = compile.HeaderName(ctx.Scope.Field("vhost_header"), name)
+	}
 	c := newCompiler(t.settings)
 	t.top = c.descend(ctx, cfg, inherited{retry: compileRetryPolicy(ctx.Scope, nil)})
+	t.top.mirrors = c.mirrors(ctx, cfg.GetRequestMirrorPolicies(), nil)
 	for i, hostConfig := range cfg.GetVirtualHosts() {
 		at := ctx.Field("virtual_hosts").Index(i)
 		host := c.virtualHost(at, hostConfig, t.top)
@@ -58,6 +65,8 @@ type settings struct {
 	mostSpecificWins bool
 	maxBody          uint32
 	matchOptions     matchOptions
+	// mirrorDice are apart from those that pick the route, so that a share is one of that route's requests.
+	mirrorDice dice
 }
 
 type compiler struct {
@@ -78,6 +87,8 @@ type inherited struct {
 	bufferLimit                 optional[uint64]
 	host                        *routev3.VirtualHost
 	facts                       *hostFacts
+	mirrors                     []*Mirror
+	cors                        *cors.Policy
 }
 
 // level is a route configuration, a virtual host, a route or a weighted cluster.
@@ -116,7 +127,13 @@ func (c *compiler) order(outer, inner headerEdits) headerEdits {
 func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) *virtualHost {
 	in = c.descend(ctx, cfg, in)
 	in.host, in.bufferLimit = cfg, bufferLimit(cfg, in.bufferLimit)
-	in.facts = &hostFacts{name: cfg.GetName(), metadata: cfg.GetMetadata().GetFilterMetadata()}
+	in.facts = &hostFacts{
+		name:            cfg.GetName(),
+		metadata:        cfg.GetMetadata().GetFilterMetadata(),
+		rateLimits:      ratelimit.CompileRules(ctx.Scope.Field("rate_limits"), cfg.GetRateLimits()),
+		virtualClusters: compileVirtualClusters(ctx, cfg),
+	}
+	in.mirrors, in.cors = c.mirrors(ctx, cfg.GetRequestMirrorPolicies(), in.mirrors), compileCORS(ctx.Scope, cfg.GetCors(), nil)
 	if cfg.GetRetryPolicy() != nil {
 		in.retry = compileRetryPolicy(ctx.Scope.Field("retry_policy"), cfg.GetRetryPolicy())
 	}
@@ -151,6 +168,10 @@ func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited)
 		entry.reply = compileDirectResponse(ctx.Scope.Field("direct_response"), action.DirectResponse, c.maxBody)
 	case *routev3.Route_Route:
 		at := ctx.Field("route")
+		if prefix := cfg.GetStatPrefix(); prefix != "" {
+			entry.meter = newMeter(ctx, in.facts.name, "route", "envoy_route", prefix)
+		}
+		in.mirrors = c.mirrors(at, action.Route.GetRequestMirrorPolicies(), in.mirrors)
 		entry.forwarding = compileForwarding(at.Scope, cfg, r.match, in)
 		if weighted := action.Route.GetWeightedClusters(); weighted != nil {
 			r.entry, r.weighted = nil, c.weighted(at.Field("weighted_clusters"), weighted, entry)
@@ -167,6 +188,18 @@ func (c *compiler) setCluster(ctx extension.Context, f *Forwarding, name, header
 	if name != "" && c.validateClusters {
 		ctx.Clusters.Require(ctx.Scope, name)
 	}
+}
+
+// compileCORS compiles the older cors field of the level at s, over the policy of the level above.
+func compileCORS(s compile.Scope, cfg *routev3.CorsPolicy, outer *cors.Policy) *cors.Policy {
+	if cfg == nil {
+		return outer
+	}
+	policy := cors.Compile(s.Field("cors"), cfg)
+	if outer != nil {
+		policy.Inherit(outer)
+	}
+	return policy
 }
 
 // bufferLimiter is a virtual host or a route.

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
@@ -19,12 +20,16 @@ type Entry struct {
 	responseEdits headerEdits
 	forwarding    *Forwarding
 	reply         *Reply
+	// meter is nil unless the route has a stat_prefix.
+	meter *meter
 }
 
 // hostFacts are what the routes of a virtual host share.
 type hostFacts struct {
-	name     string
-	metadata map[string]*structpb.Struct
+	name            string
+	metadata        map[string]*structpb.Struct
+	rateLimits      ratelimit.Rules
+	virtualClusters []virtualCluster
 }
 
 // Name returns the route's name, which may be empty.
@@ -46,6 +51,15 @@ func (e *Entry) ClusterName(req *message.Request) string {
 
 // Metadata returns the route's filter_metadata.
 func (e *Entry) Metadata() map[string]*structpb.Struct { return e.metadata }
+
+// RateLimits returns the rules of the route and its virtual host, or false if the proxy answers the route itself.
+func (e *Entry) RateLimits() (ratelimit.OfRoute, bool) {
+	f := e.forwarding
+	if f == nil {
+		return ratelimit.OfRoute{}, false
+	}
+	return ratelimit.OfRoute{Cluster: f.cluster, Route: f.rateLimits, VirtualHost: e.host.rateLimits, IncludeVirtualHost: f.includeHostLimits}, true
+}
 
 // Forwarding returns nil if the proxy answers the route itself.
 func (e *Entry) Forwarding() *Forwarding { return e.forwarding }

@@ -7,11 +7,15 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	"golang.org/x/net/http/httpguts"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/cors"
+	"github.com/sendling/sendling/internal/hashpolicy"
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
@@ -25,6 +29,9 @@ type Forwarding struct {
 	Retry *RetryPolicy
 	// These ask for x-envoy-attempt-count and x-envoy-is-timeout-retry.
 	AttemptCountInRequest, AttemptCountInResponse, TimeoutRetryHeader bool
+	Mirrors                                                           []*Mirror
+	// CORS is the older cors field of the route and its virtual host, or nil.
+	CORS *cors.Policy
 
 	cluster, clusterHeader string
 	requestEdits           headerEdits
@@ -36,6 +43,10 @@ type Forwarding struct {
 	termination              termination
 	limits                   timeLimits
 	bufferLimit              optional[uint64]
+	hashPolicies             hashpolicy.Policies
+	subset                   *structpb.Struct
+	rateLimits               ratelimit.Rules
+	includeHostLimits        bool
 }
 
 // Cluster returns the name of the request's cluster.
@@ -46,7 +57,7 @@ func (f *Forwarding) Cluster(req *message.Request) string {
 	return f.cluster
 }
 
-// BufferLimit returns how much of the request's body may be kept for a retry.
+// BufferLimit returns how much of the request's body may be kept for a retry, a mirror or a redirect.
 func (f *Forwarding) BufferLimit(req *message.Request) int {
 	if limit, ok := f.bufferLimit.get(); ok {
 		return int(min(limit, math.MaxInt))
@@ -146,6 +157,12 @@ func compileForwarding(s compile.Scope, cfg *routev3.Route, match *Match, in inh
 		termination:            compileTermination(s.Field("upgrade_configs"), action.GetUpgradeConfigs()),
 		limits:                 compileTimeLimits(action, in.retry),
 		bufferLimit:            in.bufferLimit,
+		Mirrors:                in.mirrors,
+		CORS:                   compileCORS(s, action.GetCors(), in.cors),
+		hashPolicies:           hashpolicy.Compile(s.Field("hash_policy"), action.GetHashPolicy()),
+		subset:                 Subset(nil, action.GetMetadataMatch()),
+		rateLimits:             ratelimit.CompileRules(s.Field("rate_limits"), action.GetRateLimits()),
+		includeHostLimits:      action.GetIncludeVhRateLimits().GetValue(), //nolint:staticcheck // deprecated, and still sent
 	}
 }
 

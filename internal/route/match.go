@@ -7,6 +7,7 @@ import (
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -92,6 +93,11 @@ func compileMatch(s compile.Scope, cfg *routev3.RouteMatch, opts matchOptions) *
 	if presented := cfg.GetTlsContext().GetPresented(); presented != nil {
 		add(func(req *message.Request) bool { return hasClientCertificate(req) == presented.GetValue() })
 	}
+	if validated := cfg.GetTlsContext().GetValidated(); validated != nil {
+		add(func(req *message.Request) bool {
+			return (req.Info.Conn != nil && req.Info.Conn.PeerVerified) == validated.GetValue()
+		})
+	}
 	for i, metadata := range cfg.GetDynamicMetadata() {
 		matches := matcher.CompileMetadata(s.Field("dynamic_metadata").Index(i), metadata)
 		add(func(req *message.Request) bool { return matches(req.Info.Metadata) })
@@ -149,43 +155,18 @@ func queryCondition(s compile.Scope, cfg *routev3.QueryParameterMatcher) conditi
 		wantPresent = m.PresentMatch
 	}
 	return func(req *message.Request) bool {
-		value, found := queryParameter(req, name)
+		value, found := lookup.Query(req.Path, name)
 		return found == wantPresent && (matches == nil || matches(value))
 	}
-}
-
-// queryParameter returns the first value, still percent-encoded, as Envoy matches it.
-func queryParameter(req *message.Request, name string) (string, bool) {
-	_, query := req.SplitPath()
-	for pair := range strings.SplitSeq(query, "&") {
-		if key, value, _ := strings.Cut(pair, "="); key == name {
-			return value, true
-		}
-	}
-	return "", false
 }
 
 func cookieCondition(s compile.Scope, cfg *routev3.CookieMatcher) condition {
 	name, invert := cfg.GetName(), cfg.GetInvertMatch()
 	matches := matcher.CompileString(s.Field("string_match"), cfg.GetStringMatch())
 	return func(req *message.Request) bool {
-		value, found := cookie(req, name)
+		value, found := lookup.Cookie(&req.Header, name)
 		return (found && matches(value)) != invert
 	}
-}
-
-func cookie(req *message.Request, name string) (string, bool) {
-	for line := range req.Header.Values("cookie") {
-		for pair := range strings.SplitSeq(line, ";") {
-			if key, value, ok := strings.Cut(strings.TrimLeft(pair, " "), "="); ok && key == name {
-				if len(value) >= 2 && value[0] == '"' && value[len(value)-1] == '"' {
-					value = value[1 : len(value)-1]
-				}
-				return value, true
-			}
-		}
-	}
-	return "", false
 }
 
 func hasClientCertificate(req *message.Request) bool {

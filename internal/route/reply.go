@@ -11,14 +11,17 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
 // Reply is a direct response or a redirect.
 type Reply struct {
-	status   int
-	body     string
-	redirect bool
-	location location
+	status int
+	body   string
+	// bodyFormat, if not nil, makes the body that is sent out of the one above.
+	bodyFormat *format.Body
+	redirect   bool
+	location   location
 }
 
 // IsRedirect tells a redirect from a direct response.
@@ -34,7 +37,15 @@ func (r *Reply) Respond(req *message.Request) (*message.Response, bool) {
 			return nil, false
 		}
 	}
-	resp := message.LocalReply(req, r.status, r.body, "direct_response")
+	body := r.body
+	if r.bodyFormat != nil {
+		head := message.Response{Status: r.status}
+		body = string(r.bodyFormat.Append(nil, format.Input{Request: req, Response: &head, Info: req.Info, LocalReplyBody: body}))
+	}
+	resp := message.LocalReply(req, r.status, body, "direct_response")
+	if r.bodyFormat != nil && body != "" && !req.IsGRPC() {
+		resp.Header.Set("content-type", r.bodyFormat.ContentType())
+	}
 	if url != "" {
 		resp.Header.Add("location", url)
 	}
@@ -159,6 +170,9 @@ func compileDirectResponse(s compile.Scope, cfg *routev3.DirectResponseAction, m
 				"the body has %d bytes, and the limit is %d", len(body), maxBody)
 		}
 		reply.body = string(body)
+	}
+	if cfg.GetBodyFormat() != nil {
+		reply.bodyFormat = format.CompileBody(s.Field("body_format"), cfg.GetBodyFormat())
 	}
 	return reply
 }

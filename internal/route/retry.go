@@ -10,6 +10,7 @@ import (
 
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 )
 
@@ -27,6 +28,9 @@ type RetryPolicy struct {
 	// ResetHeaders say when a rate-limited request may be sent again, up to MaxResetWait from now.
 	ResetHeaders []ResetHeader
 	MaxResetWait time.Duration
+
+	// avoidance is nil if a retry may go to any endpoint.
+	avoidance *extension.Avoidance
 }
 
 // ResetHeader is a response header such as retry-after.
@@ -112,6 +116,7 @@ func compileRetryPolicy(s compile.Scope, cfg *routev3.RetryPolicy) *RetryPolicy 
 		RequestHeaders:    matcher.CompileHeaders(s.Field("retriable_request_headers"), cfg.GetRetriableRequestHeaders()),
 		BackOff:           compileBackOff(s.Field("retry_back_off"), cfg.GetRetryBackOff()),
 		MaxResetWait:      compile.Duration(rateLimited.GetMaxInterval(), 5*time.Minute),
+		avoidance:         compileAvoidance(s, cfg),
 	}
 	for _, header := range rateLimited.GetResetHeaders() {
 		policy.ResetHeaders = append(policy.ResetHeaders, ResetHeader{

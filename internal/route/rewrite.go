@@ -11,6 +11,7 @@ import (
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/substitute"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
@@ -78,38 +79,10 @@ func prefixRewrite(replacement string, match *routev3.RouteMatch) rewrite {
 
 // regexRewrite replaces every match in the path.
 func regexRewrite(s compile.Scope, cfg *matcherv3.RegexMatchAndSubstitute) rewrite {
-	re := matcher.CompileSearch(s.Field("pattern"), cfg.GetPattern())
-	var template string
-	if re != nil {
-		template = compileSubstitution(s.Field("substitution"), cfg.GetSubstitution(), re.NumSubexp())
-	}
+	replace := substitute.Compile(s, cfg)
 	return func(req *message.Request) (string, bool) {
 		path, _ := req.SplitPath()
-		return re.ReplaceAllString(path, template), true
-	}
-}
-
-// compileSubstitution translates RE2's \1 into the ${1} of package regexp.
-func compileSubstitution(s compile.Scope, text string, groups int) string {
-	var template strings.Builder
-	for {
-		literal, rest, escaped := strings.Cut(text, `\`)
-		template.WriteString(strings.ReplaceAll(literal, "$", "$$"))
-		switch {
-		case !escaped:
-			return template.String()
-		case strings.HasPrefix(rest, `\`):
-			template.WriteByte('\\')
-		case rest == "" || rest[0] < '0' || rest[0] > '9':
-			s.Fail("a backslash is followed by neither a digit nor a backslash", `write \1 for the first group, and \\ for a backslash`)
-			return ""
-		case int(rest[0]-'0') > groups:
-			s.Failf("put the part to keep in parentheses", `the pattern has no group \%c`, rest[0])
-			return ""
-		default:
-			template.WriteString("${" + rest[:1] + "}")
-		}
-		text = rest[1:]
+		return replace(path), true
 	}
 }
 

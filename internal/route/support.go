@@ -8,6 +8,8 @@ import (
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/cors"
+	"github.com/sendling/sendling/internal/hashpolicy"
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/uritemplate"
@@ -15,7 +17,8 @@ import (
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables(), headeredit.Tables(), uritemplate.Tables())
+	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables(), selectionTables(),
+		hashpolicy.Tables(), headeredit.Tables(), uritemplate.Tables())
 }
 
 const unreadMetadata = "no supported filter or format string reads it"
@@ -28,19 +31,25 @@ func levelTables() []support.Table {
 	return []support.Table{
 		honourLevel(&routev3.RouteConfiguration{},
 			"name", "virtual_hosts", "vhds", "internal_only_headers", "most_specific_header_mutations_wins", "validate_clusters",
-			"max_direct_response_body_size_bytes", "ignore_port_in_host_matching", "ignore_path_parameters_in_path_matching").
+			"max_direct_response_body_size_bytes", "ignore_port_in_host_matching", "ignore_path_parameters_in_path_matching",
+			"request_mirror_policies", "vhost_header").
 			Harmless(unreadMetadata, "metadata"),
 		honourLevel(&routev3.VirtualHost{},
 			"name", "domains", "routes", "require_tls", "retry_policy", "include_request_attempt_count",
 			"include_attempt_count_in_response", "include_is_timeout_retry_header",
-			"per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata").
-			Harmless("virtual clusters only add statistics", "virtual_clusters").
+			"per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata",
+			"virtual_clusters", "rate_limits", "cors", "request_mirror_policies").
 			Refused("list the routes under routes", "matcher"),
 		honourLevel(&routev3.Route{},
-			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata").
-			Harmless("requests are not traced", "decorator", "tracing").
-			Harmless("statistics are kept by cluster, not by route", "stat_prefix"),
-		honourLevel(&routev3.WeightedCluster_ClusterWeight{}, "name", "cluster_header", "weight", "host_rewrite_literal"),
+			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata",
+			"stat_prefix").
+			Harmless("requests are not traced", "decorator", "tracing"),
+		support.Honour(&routev3.VirtualCluster{}, "name", "headers"),
+		support.Honour(&routev3.CorsPolicy{}, cors.Fields()...),
+		support.Honour(&routev3.RouteAction_RequestMirrorPolicy{}, "cluster", "cluster_header", "runtime_fraction",
+			"disable_shadow_host_suffix_append", "request_headers_mutations", "host_rewrite_literal").
+			Harmless("a mirrored request has no span of its own", "trace_sampled"),
+		honourLevel(&routev3.WeightedCluster_ClusterWeight{}, "name", "cluster_header", "weight", "host_rewrite_literal", "metadata_match"),
 		support.Honour(&routev3.Vhds{}, "config_source"),
 		support.Honour(&routev3.FilterConfig{}, "config", "is_optional", "disabled"),
 		support.Honour(&corev3.HeaderValueOption{}, "header", "append", "append_action", "keep_empty_value"),
@@ -54,8 +63,7 @@ func matchTables() []support.Table {
 			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata", "filter_state", "path_match_policy"),
 		support.Honour(&routev3.RouteMatch_ConnectMatcher{}),
 		support.Honour(&routev3.RouteMatch_GrpcRouteMatchOptions{}),
-		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented").
-			Refused("match on presented, and let the listener refuse certificates that it does not trust", "validated"),
+		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented", "validated"),
 		support.Honour(&routev3.QueryParameterMatcher{}, "name", "string_match", "present_match"),
 		support.Honour(&routev3.CookieMatcher{}, "name", "string_match", "invert_match"),
 	}
@@ -68,9 +76,11 @@ func actionTables() []support.Table {
 			"prefix_rewrite", "regex_rewrite", "path_rewrite", "path_rewrite_policy", "host_rewrite_literal", "auto_host_rewrite",
 			"host_rewrite_header", "host_rewrite_path_regex", "host_rewrite", "append_x_forwarded_host",
 			"timeout", "idle_timeout", "max_stream_duration", "max_grpc_timeout", "grpc_timeout_offset",
-			"priority", "retry_policy", "upgrade_configs").
+			"priority", "retry_policy", "upgrade_configs", "rate_limits", "include_vh_rate_limits", "cors",
+			"hash_policy", "metadata_match", "request_mirror_policies").
+			Harmless("nothing is ever sent as TLS early data", "early_data_policy").
 			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout"),
-		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name", "runtime_key_prefix").
+		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name", "runtime_key_prefix", "use_hash_policy").
 			Harmless("as in Envoy, the total is the sum of the weights", "total_weight"),
 		support.Honour(&routev3.RouteAction_MaxStreamDuration{}, "max_stream_duration", "grpc_timeout_header_max", "grpc_timeout_header_offset"),
 		support.Honour(&routev3.RouteAction_UpgradeConfig{}, "upgrade_type", "enabled", "connect_config"),
@@ -80,7 +90,7 @@ func actionTables() []support.Table {
 		support.Honour(&routev3.RedirectAction{},
 			"https_redirect", "scheme_redirect", "host_redirect", "port_redirect", "path_redirect",
 			"prefix_rewrite", "regex_rewrite", "path_rewrite", "response_code", "strip_query"),
-		support.Honour(&routev3.DirectResponseAction{}, "status", "body"),
+		support.Honour(&routev3.DirectResponseAction{}, "status", "body", "body_format"),
 	}
 }
 
@@ -88,8 +98,8 @@ func retryTables() []support.Table {
 	return []support.Table{
 		support.Honour(&routev3.RetryPolicy{},
 			"retry_on", "num_retries", "per_try_timeout", "per_try_idle_timeout", "retriable_status_codes",
-			"retriable_headers", "retriable_request_headers", "retry_back_off", "rate_limited_retry_back_off").
-			Harmless("without a retry_host_predicate, no endpoint is ever picked again", "host_selection_retry_max_attempts"),
+			"retriable_headers", "retriable_request_headers", "retry_back_off", "rate_limited_retry_back_off",
+			"retry_host_predicate", "retry_priority", "host_selection_retry_max_attempts"),
 		support.Honour(&routev3.RetryPolicy_RetryBackOff{}, "base_interval", "max_interval"),
 		support.Honour(&routev3.RetryPolicy_RateLimitedRetryBackOff{}, "reset_headers", "max_interval"),
 		support.Honour(&routev3.RetryPolicy_ResetHeader{}, "name", "format"),

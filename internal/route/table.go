@@ -11,8 +11,10 @@ import (
 
 // Table is a compiled RouteConfiguration. It is safe for concurrent use.
 type Table struct {
-	hosts        hostIndex
-	ignorePort   bool
+	hosts      hostIndex
+	ignorePort bool
+	// hostHeader, if not empty, picks the virtual host in the authority's place.
+	hostHeader   string
 	internalOnly []string
 	// top is what a virtual host that is discovered later is compiled under.
 	settings settings
@@ -25,6 +27,12 @@ func (t *Table) For(*message.Request) extension.RouteTable { return t }
 // Match returns the request's *[Entry], or nil.
 func (t *Table) Match(req *message.Request) message.Route {
 	authority := req.Authority
+	if t.hostHeader != "" {
+		var found bool
+		if authority, found = req.Header.Lookup(t.hostHeader); !found {
+			return nil
+		}
+	}
 	if t.ignorePort {
 		authority, _ = splitPort(authority)
 	}

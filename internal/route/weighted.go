@@ -8,6 +8,7 @@ import (
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/hashpolicy"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -22,6 +23,8 @@ type weightedEntries struct {
 	nowhere *Entry
 	// header, if not empty, may carry the number to pick by, so that several proxies agree.
 	header string
+	// hashPolicies give that number instead, under use_hash_policy.
+	hashPolicies hashpolicy.Policies
 }
 
 func (w *weightedEntries) pick(req *message.Request) *Entry {
@@ -52,12 +55,18 @@ func (w *weightedEntries) number(req *message.Request) uint64 {
 			}
 		}
 	}
+	if hash, ok, _ := w.hashPolicies.Hash(req); ok {
+		return hash
+	}
 	return w.dice.roll(req)
 }
 
 // weighted makes an entry for each cluster out of the route's.
 func (c *compiler) weighted(ctx extension.Context, cfg *routev3.WeightedCluster, route *Entry) *weightedEntries {
 	w := &weightedEntries{dice: c.matchOptions.dice, header: matcher.LowerASCII(cfg.GetHeaderName())}
+	if cfg.GetUseHashPolicy().GetValue() {
+		w.hashPolicies = route.forwarding.hashPolicies
+	}
 	var keys []string
 	var weights []uint64
 	for i, cluster := range cfg.GetClusters() {
@@ -89,6 +98,7 @@ func (c *compiler) weightedEntry(ctx extension.Context, cfg *routev3.WeightedClu
 	forwarding := *entry.forwarding
 	c.setCluster(ctx.Field("name"), &forwarding, cfg.GetName(), cfg.GetClusterHeader())
 	forwarding.weightedHost = cfg.GetHostRewriteLiteral()
+	forwarding.subset = Subset(forwarding.subset, cfg.GetMetadataMatch())
 
 	// Envoy applies these edits first, whatever most_specific_header_mutations_wins says.
 	request, response := compileLevelEdits(ctx.Scope, cfg)

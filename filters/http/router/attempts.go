@@ -9,6 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/replay"
+	"github.com/sendling/sendling/internal/route"
 )
 
 // attempts sends a request until its plan is content. Each attempt is a fork, so that
@@ -143,6 +144,7 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 	case err == nil && (a.terminates || !a.plan.retriesResponse(resp)):
 		if a.sent > 1 {
 			a.cluster.Count(extension.RetrySucceeded)
+			a.meters.Count(route.RetrySucceeded)
 		}
 		return false
 	case a.recording != nil && !a.recording.Replayable():
@@ -150,11 +152,13 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 	case a.sent > a.plan.policy.Retries:
 		a.req.Info.Flags |= message.UpstreamRetryLimitExceeded
 		a.cluster.Count(extension.RetryLimitExceeded)
+		a.meters.Count(route.RetryLimitExceeded)
 		return false
 	}
 	release, ok := a.cluster.ReserveRetry(a.forwarding.HighPriority)
 	if !ok {
 		a.req.Info.Flags |= message.UpstreamOverflow
+		a.meters.Count(route.RetryOverflowed)
 		return false
 	}
 	a.releaseRetry = release
@@ -179,6 +183,7 @@ func (a *attempts) discard(attempt *message.Request, resp *message.Response) {
 
 func (a *attempts) prepareRetry(wait time.Duration) error {
 	a.cluster.Count(extension.RetryStarted)
+	a.meters.Count(route.Retried)
 	if err := backoff.Sleep(a.req.Context(), wait); err != nil {
 		return err
 	}

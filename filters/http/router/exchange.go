@@ -19,10 +19,21 @@ type exchange struct {
 	forwarding *route.Forwarding
 	cluster    extension.Cluster
 	plan       plan
+	selection  extension.Selection
+	// cookies are set in the response, to keep the client on its endpoint.
+	cookies []string
+	meters  route.Meters
 	// terminates is true if the cluster gets the request's body alone, over raw TCP.
 	terminates bool
 	// sent counts the attempts so far.
 	sent int
+}
+
+func (x *exchange) run() (*message.Response, error) {
+	if x.plan.needsForks() {
+		return newAttempts(*x).run()
+	}
+	return x.sendOnce()
 }
 
 // sendOnce sends the request itself. It allocates only if the client is still sending its body.
@@ -55,6 +66,7 @@ func hasEnded(req *message.Request) bool {
 // send makes one attempt, with the request or a fork of it. Elapsed counts from the end of the request.
 func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*message.Response, error) {
 	x.sent++
+	x.meters.Count(route.Attempted)
 	if x.terminates {
 		return x.terminate()
 	}
@@ -65,6 +77,7 @@ func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*messa
 		attempt.Header.Set("x-envoy-attempt-count", strconv.Itoa(x.sent))
 	}
 	return x.cluster.Send(attempt, extension.SendOptions{
+		Selection:       x.selection,
 		HighPriority:    x.forwarding.HighPriority,
 		AutoHostRewrite: x.forwarding.AutoHostRewrite,
 		Filters:         x.router.upstreamFilters,
@@ -77,15 +90,21 @@ func (x *exchange) finish(resp *message.Response, err error, ended time.Time) (*
 	case err != nil:
 		if errors.Is(err, message.RouteTimeout) {
 			x.cluster.Count(extension.RouteTimedOut)
+			x.meters.Count(route.TimedOut)
 		}
 		if resp = x.replyToFailure(err); resp == nil {
 			return nil, err
 		}
 		x.cluster.CountFailure(resp.Status)
+		x.meters.CountAnswer(resp.Status, time.Time{})
 	case !resp.Local:
 		x.req.Info.Details = "via_upstream"
 		if x.router.envoyHeaders && !ended.IsZero() {
 			resp.Header.Set("x-envoy-upstream-service-time", strconv.FormatInt(time.Since(ended).Milliseconds(), 10))
+		}
+		x.meters.CountAnswer(resp.Status, ended)
+		for _, cookie := range x.cookies {
+			resp.Header.Add("set-cookie", cookie)
 		}
 		x.entry.EditResponse(x.req, resp)
 	}

@@ -4,6 +4,8 @@
 package router
 
 import (
+	"context"
+
 	routerv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
 
 	"github.com/sendling/sendling/internal/extension"
@@ -34,12 +36,17 @@ type router struct {
 	envoyHeaders           bool
 	respectExpectedTimeout bool
 	strictHeaders          []string
+	// serving ends when the router is released, and takes with it the mirrored requests still under way.
+	serving context.Context
 
 	total, noRoute, noCluster, redirects, directResponses *stats.Counter
 }
 
 func newRouter(ctx extension.Context, cfg *routerv3.Router) message.Filter {
+	serving, stop := context.WithCancel(context.Background())
+	ctx.OnRelease(stop)
 	return &router{
+		serving:                serving,
 		clusters:               ctx.Clusters,
 		upstreamFilters:        ctx.Registry.CompileUpstreamChain(ctx.Field("upstream_http_filters"), cfg.GetUpstreamHttpFilters()),
 		envoyHeaders:           !cfg.GetSuppressEnvoyHeaders(),
@@ -92,18 +99,20 @@ func (r *router) forward(req *message.Request, entry *route.Entry) (*message.Res
 	if refusal := checkStrictly(req, r.strictHeaders); refusal != nil {
 		return refusal, nil
 	}
+	meters := entry.Meters(req)
 	if !forwarding.EditRequest(req, r.envoyHeaders) {
 		return invalidRewrite(req), nil
 	}
 	req.Scheme = route.Scheme(req)
 
 	// The plan comes after the edits, so that a route can set control headers too.
-	x := exchange{router: r, req: req, entry: entry, forwarding: forwarding, cluster: cluster, plan: r.makePlan(req, forwarding)}
+	x := exchange{router: r, req: req, entry: entry, forwarding: forwarding, cluster: cluster, plan: r.makePlan(req, forwarding), meters: meters}
+	x.selection, x.cookies = forwarding.Selection(req)
 	if x.terminates = forwarding.Terminates(req); x.terminates {
 		x.plan.timeouts = timeouts{} // The cluster's connect timeout covers all that there is to wait for.
 	}
-	if x.plan.needsForks() {
-		return newAttempts(x).run()
+	if len(forwarding.Mirrors) > 0 && !req.IsTunnel() && !x.terminates {
+		return x.runMirrored()
 	}
-	return x.sendOnce()
+	return x.run()
 }

@@ -14,7 +14,7 @@ const tunnelOpened extension.RouterEvent = "upstream_rq_total"
 // terminate makes one attempt at a tunnel that ends here. No upstream filter runs, since
 // no header is sent, and so the attempt needs no fork of the request.
 func (x *exchange) terminate() (*message.Response, error) {
-	upstream, err := x.cluster.DialFor(x.req, extension.Selection{})
+	upstream, err := x.cluster.DialFor(x.req, x.selection)
 	if err != nil {
 		return nil, err
 	}

@@ -6,10 +6,13 @@ import (
 	"time"
 
 	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/hashpolicy"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -22,12 +25,13 @@ func Extension() extension.Extension {
 		NetworkFilter: extension.NewFactory(build),
 		Tables: []support.Table{
 			support.Honour(&tcpproxyv3.TcpProxy{}, "stat_prefix", "cluster", "weighted_clusters", "idle_timeout",
-				"max_downstream_connection_duration", "max_connect_attempts", "access_log", "tunneling_config").
+				"max_downstream_connection_duration", "max_connect_attempts", "access_log", "tunneling_config",
+				"hash_policy", "metadata_match").
 				Harmless("a connection is logged once, when it ends",
 					"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
 			support.Honour(&tcpproxyv3.TcpProxy_TunnelingConfig{}, "hostname", "use_post", "post_path", "headers_to_add"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster{}, "clusters"),
-			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight"),
+			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight", "metadata_match"),
 		},
 	}
 }
@@ -41,6 +45,7 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 		maxAttempts: compile.Uint32(cfg.GetMaxConnectAttempts(), 1),
 		loggers:     ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
 		tunneling:   compileTunneling(ctx.Scope.Field("tunneling_config"), cfg.GetTunnelingConfig()),
+		hash:        hashpolicy.CompileTCP(cfg.GetHashPolicy()),
 		stats: filterStats{
 			connections: scope.Counter("downstream_cx_total"),
 			noRoute:     scope.Counter("downstream_cx_no_route"),
@@ -54,16 +59,18 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 		ctx.Field("idle_timeout").Fail("the timeout is negative", "write 0s to turn it off")
 	}
 
-	addChoice := func(s compile.Scope, cluster string, weight uint32) {
+	subset := route.Subset(nil, cfg.GetMetadataMatch())
+	addChoice := func(s compile.Scope, cluster string, weight uint32, subset *structpb.Struct) {
 		ctx.Clusters.Expect(s, cluster)
-		f.choices = append(f.choices, choice{cluster, uint64(weight)})
+		f.choices = append(f.choices, choice{cluster, uint64(weight), subset})
 		f.totalWeight += uint64(weight)
 	}
 	if cfg.GetWeightedClusters() == nil {
-		addChoice(ctx.Scope.Field("cluster"), cfg.GetCluster(), 1)
+		addChoice(ctx.Scope.Field("cluster"), cfg.GetCluster(), 1, subset)
 	}
 	for i, weighted := range cfg.GetWeightedClusters().GetClusters() {
-		addChoice(ctx.Scope.Field("weighted_clusters").Field("clusters").Index(i).Field("name"), weighted.GetName(), weighted.GetWeight())
+		addChoice(ctx.Scope.Field("weighted_clusters").Field("clusters").Index(i).Field("name"), weighted.GetName(), weighted.GetWeight(),
+			route.Subset(subset, weighted.GetMetadataMatch()))
 	}
 	return f
 }

@@ -7,6 +7,8 @@ import (
 	"net"
 	"time"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/relay"
@@ -21,6 +23,8 @@ type filter struct {
 	clusters    extension.Clusters
 	choices     []choice
 	totalWeight uint64
+	// hash is nil without a hash_policy.
+	hash func(*message.Info) (uint64, bool)
 
 	// A zero duration means no limit.
 	idleTimeout, maxDuration time.Duration
@@ -36,6 +40,7 @@ type filter struct {
 type choice struct {
 	cluster string
 	weight  uint64
+	subset  *structpb.Struct
 }
 
 type filterStats struct {
@@ -97,8 +102,8 @@ func (f *filter) meters(info *message.Info) relay.Meters {
 
 func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 	var upstream net.Conn
-	dial := func(cluster extension.Cluster) (err error) {
-		upstream, err = cluster.Dial(life.Context(), info, extension.Selection{})
+	dial := func(cluster extension.Cluster, sel extension.Selection) (err error) {
+		upstream, err = cluster.Dial(life.Context(), info, sel)
 		return err
 	}
 	if f.connect(info, dial) {
@@ -110,15 +115,20 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 
 // connect makes attempts until one succeeds. It records in info why none did, unless
 // that was because the connection's life ended.
-func (f *filter) connect(info *message.Info, attempt func(extension.Cluster) error) bool {
-	cluster, ok := f.clusters.Get(f.pickCluster())
+func (f *filter) connect(info *message.Info, attempt func(extension.Cluster, extension.Selection) error) bool {
+	chosen := f.pickCluster()
+	cluster, ok := f.clusters.Get(chosen.cluster)
 	if !ok {
 		f.stats.noRoute.Inc()
 		info.Flags |= message.NoClusterFound
 		return false
 	}
+	sel := extension.Selection{Subset: chosen.subset}
+	if f.hash != nil {
+		sel.Hash, sel.Hashed = f.hash(info)
+	}
 	for range f.maxAttempts {
-		err := attempt(cluster)
+		err := attempt(cluster, sel)
 		if err == nil {
 			return true
 		}
@@ -139,10 +149,10 @@ func (f *filter) connect(info *message.Info, attempt func(extension.Cluster) err
 	return false
 }
 
-func (f *filter) pickCluster() string {
+func (f *filter) pickCluster() choice {
 	point, i := rand.N(f.totalWeight), 0
 	for ; point >= f.choices[i].weight; i++ {
 		point -= f.choices[i].weight
 	}
-	return f.choices[i].cluster
+	return f.choices[i]
 }

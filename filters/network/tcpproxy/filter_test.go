@@ -319,9 +319,9 @@ type pipeCluster struct {
 	conn net.Conn
 }
 
-func (c *pipeCluster) Get(string) (extension.Cluster, bool)                  { return c, true }
-func (c *pipeCluster) Expect(compile.Scope, string)                          {}
-func (c *pipeCluster) Require(compile.Scope, string)                         {}
+func (c *pipeCluster) Get(string) (extension.Cluster, bool) { return c, true }
+func (c *pipeCluster) Expect(compile.Scope, string)         {}
+func (c *pipeCluster) Require(compile.Scope, string)        {}
 func (c *pipeCluster) Dial(context.Context, *message.Info, extension.Selection) (net.Conn, error) {
 	return c.conn, nil
 }

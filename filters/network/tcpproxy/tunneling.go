@@ -70,8 +70,8 @@ func (f *filter) relayInTunnel(life *message.Lifetime, info *message.Info) {
 		return
 	}
 	var tunnel *relay.Tunnel
-	open := func(cluster extension.Cluster) (err error) {
-		tunnel, err = f.tunneling.open(life, cluster, authority.Text, info)
+	open := func(cluster extension.Cluster, sel extension.Selection) (err error) {
+		tunnel, err = f.tunneling.open(life, cluster, sel, authority.Text, info)
 		return err
 	}
 	stopWatching := watchForReset(life, info.Conn)
@@ -85,12 +85,12 @@ func (f *filter) relayInTunnel(life *message.Lifetime, info *message.Info) {
 }
 
 // open makes a new request each time, so that no attempt sees what upstream filters added to another.
-func (t *tunneling) open(life *message.Lifetime, cluster extension.Cluster, authority string, info *message.Info) (*relay.Tunnel, error) {
+func (t *tunneling) open(life *message.Lifetime, cluster extension.Cluster, sel extension.Selection, authority string, info *message.Info) (*relay.Tunnel, error) {
 	info.Details = ""
 	req := &message.Request{Method: t.method, Authority: authority, Path: t.path, Info: info}
 	t.headers.Apply(&req.Header, format.Input{Info: info})
 	send := func(req *message.Request) (*message.Response, error) {
-		return cluster.Send(req, extension.SendOptions{})
+		return cluster.Send(req, extension.SendOptions{Selection: sel})
 	}
 	tunnel, err := relay.Open(life, message.HandlerFunc(send), req)
 	if refusal, ok := errors.AsType[*relay.Refusal](err); ok {
