@@ -100,18 +100,19 @@ func (o *httpOptions) compile(ctx extension.Context, cfg *clusterv3.Cluster, has
 
 func (o *httpOptions) compileTyped(ctx extension.Context, cfg *httpv3.HttpProtocolOptions, hasTLS bool) {
 	var versions versionOptions = cfg.GetExplicitHttpConfig()
+	field := "explicit_http_config"
 	switch {
 	case cfg.GetUseDownstreamProtocolConfig() != nil:
-		versions, o.followClient = cfg.GetUseDownstreamProtocolConfig(), true
+		versions, field, o.followClient = cfg.GetUseDownstreamProtocolConfig(), "use_downstream_protocol_config", true
 	case cfg.GetAutoConfig() != nil:
-		versions, o.protocol = cfg.GetAutoConfig(), pool.Negotiated
+		versions, field, o.protocol = cfg.GetAutoConfig(), "auto_config", pool.Negotiated
 		if !hasTLS {
 			ctx.Field("auto_config").Fail("the protocol is chosen by ALPN, which needs TLS", "add a TLS transport_socket, or use explicit_http_config")
 		}
 	case versions.GetHttp2ProtocolOptions() != nil:
 		o.protocol = pool.HTTP2
 	}
-	o.compileShared(ctx.Scope, cfg, versions, hasTLS)
+	o.compileShared(ctx.Scope, ctx.Scope.Field(field), cfg, versions, hasTLS)
 	o.filters = ctx.Registry.CompileUpstreamChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
 }
 
@@ -126,12 +127,16 @@ func (o *httpOptions) compileDeprecated(s compile.Scope, cfg *clusterv3.Cluster,
 				"remove one, or set protocol_selection: USE_DOWNSTREAM_PROTOCOL")
 		}
 	}
-	o.compileShared(s, cfg, cfg, hasTLS)
+	o.compileShared(s, s, cfg, cfg, hasTLS)
 }
 
-func (o *httpOptions) compileShared(s compile.Scope, cfg sharedOptions, versions versionOptions, hasTLS bool) {
+func (o *httpOptions) compileShared(s, versionsAt compile.Scope, cfg sharedOptions, versions versionOptions, hasTLS bool) {
 	common := cfg.GetCommonHttpProtocolOptions()
-	o.codec = protocol.Compile(common, versions.GetHttpProtocolOptions(), versions.GetHttp2ProtocolOptions())
+	o.codec = protocol.Compile(versionsAt, common, versions.GetHttpProtocolOptions(), versions.GetHttp2ProtocolOptions())
+	if o.codec.HTTP1.IgnoresUpgrade != nil {
+		versionsAt.Field("http_protocol_options").Field("ignore_http_11_upgrade").Fail(
+			"it applies only to clients' requests", "move it to the connection manager's http_protocol_options")
+	}
 	o.maxStreamDuration = compile.Duration(common.GetMaxStreamDuration(), 0)
 	if common.GetHeadersWithUnderscoresAction() != corev3.HttpProtocolOptions_ALLOW {
 		s.Field("common_http_protocol_options").Field("headers_with_underscores_action").Fail(

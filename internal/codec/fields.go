@@ -9,3 +9,12 @@ func IsFramingField(name string) bool {
 	}
 	return false
 }
+
+// IsIdempotent reports whether a request may be sent again when it is unknown if it arrived.
+func IsIdempotent(method string) bool {
+	switch method {
+	case "GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE":
+		return true
+	}
+	return false
+}

@@ -41,6 +41,17 @@ type HTTP1Options struct {
 	ProperCase bool
 	// SendAbsoluteURL writes requests as to a forward proxy.
 	SendAbsoluteURL bool
+	// PreserveCase, if not nil, has what we receive keep its spelling on its way to another HTTP/1 peer.
+	PreserveCase *PreserveCase
+	// IgnoresUpgrade, if not nil, picks the protocols that a client's offer to upgrade is stripped of.
+	IgnoresUpgrade func(protocol string) bool
+}
+
+// PreserveCase is Envoy's PreserveCaseFormatterConfig.
+type PreserveCase struct {
+	ForwardReason bool
+	// ProperCase is for the names that the peer did not send.
+	ProperCase bool
 }
 
 // HTTP2Options are those of Envoy's Http2ProtocolOptions.
@@ -52,6 +63,8 @@ type HTTP2Options struct {
 	ConnectionWindow uint32
 	// AllowConnect accepts extended CONNECT, which carries upgrades.
 	AllowConnect bool
+	// ASCIIValues refuses a field whose value has a byte above 0x7f.
+	ASCIIValues bool
 
 	MaxOutboundFrames            uint32
 	MaxOutboundControlFrames     uint32

@@ -97,7 +97,7 @@ func compileOptions(s compile.Scope, cfg *hcmv3.HttpConnectionManager) codec.Opt
 		s.Field("common_http_protocol_options").Field("max_response_headers_kb").Fail(
 			"it applies only to upstreams' responses", "move it to the cluster's common_http_protocol_options")
 	}
-	opts := protocol.Compile(common, cfg.GetHttpProtocolOptions(), cfg.GetHttp2ProtocolOptions())
+	opts := protocol.Compile(s, common, cfg.GetHttpProtocolOptions(), cfg.GetHttp2ProtocolOptions())
 	if kb := cfg.GetMaxRequestHeadersKb(); kb != nil {
 		opts.MaxRequestHeaderBytes = int(kb.GetValue()) << 10
 	}

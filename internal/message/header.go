@@ -38,6 +38,19 @@ type Field struct {
 // once its message is finished.
 type Header struct {
 	fields []Field
+	// Spelling is nil unless the message came through an HTTP/1 codec that preserves case.
+	Spelling *Spelling
+}
+
+// Spelling is how a peer wrote a message's head in HTTP/1. It never changes.
+type Spelling struct {
+	// Names maps a name in lower case to the way that it was first written.
+	Names map[string]string
+	// ProperCase writes other names as "Content-Type".
+	ProperCase bool
+	// Reason, if not empty, is the phrase that goes with Status.
+	Status int
+	Reason string
 }
 
 // Fields returns the fields in order. The slice is valid until the next change.
@@ -166,11 +179,11 @@ func (h *Header) DropCredentials() {
 // Clone returns an independent copy.
 func (h *Header) Clone() Header {
 	const roomForEdits = 4
-	return Header{fields: append(make([]Field, 0, len(h.fields)+roomForEdits), h.fields...)}
+	return Header{fields: append(make([]Field, 0, len(h.fields)+roomForEdits), h.fields...), Spelling: h.Spelling}
 }
 
 // Reset empties the header and keeps its storage.
 func (h *Header) Reset() {
 	clear(h.fields)
-	h.fields = h.fields[:0]
+	h.fields, h.Spelling = h.fields[:0], nil
 }

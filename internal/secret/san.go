@@ -21,12 +21,15 @@ const (
 	sanURI   = tlsv3.SubjectAltNameMatcher_URI
 	sanEmail = tlsv3.SubjectAltNameMatcher_EMAIL
 	sanIP    = tlsv3.SubjectAltNameMatcher_IP_ADDRESS
+	sanOther = tlsv3.SubjectAltNameMatcher_OTHER_NAME
 )
 
 // SANMatcher tests a certificate's subject alternative names of one type.
 type SANMatcher struct {
 	kind    sanType
 	matches matcher.String
+	// oid is the type of an otherName.
+	oid x509.OID
 	// untyped marks a matcher from the deprecated match_subject_alt_names.
 	untyped bool
 }
@@ -42,15 +45,28 @@ func (m SANMatcher) Match(cert *x509.Certificate) bool {
 		return slices.ContainsFunc(cert.URIs, func(uri *url.URL) bool { return m.matches(uri.String()) })
 	case sanIP:
 		return slices.ContainsFunc(cert.IPAddresses, func(ip net.IP) bool { return m.matches(ip.String()) })
+	case sanOther:
+		return slices.ContainsFunc(otherNames(cert, m.oid), m.matches)
 	}
 	return false
+}
+
+// CompileSAN compiles the matcher at s.
+func CompileSAN(s compile.Scope, cfg *tlsv3.SubjectAltNameMatcher) SANMatcher {
+	san := newSANMatcher(cfg.GetSanType(), cfg.GetMatcher(), matcher.CompileString(s.Field("matcher"), cfg.GetMatcher()))
+	var err error
+	if san.oid, err = x509.ParseOID(cfg.GetOid()); err != nil && san.kind == sanOther {
+		s.Field("oid").Failf("write the name's type in dotted numbers, such as 1.3.6.1.4.1.311.20.2.3", "%q is not an object identifier", cfg.GetOid())
+	} else if cfg.GetOid() != "" && san.kind != sanOther {
+		s.Field("oid").Warn("it has no effect unless san_type is OTHER_NAME")
+	}
+	return san
 }
 
 func compileSANs(s compile.Scope, cfg *tlsv3.CertificateValidationContext) []SANMatcher {
 	var sans []SANMatcher
 	for i, typed := range cfg.GetMatchTypedSubjectAltNames() {
-		matches := matcher.CompileString(s.Field("match_typed_subject_alt_names").Index(i).Field("matcher"), typed.GetMatcher())
-		sans = append(sans, newSANMatcher(typed.GetSanType(), typed.GetMatcher(), matches))
+		sans = append(sans, CompileSAN(s.Field("match_typed_subject_alt_names").Index(i), typed))
 	}
 	if len(sans) > 0 && len(cfg.GetMatchSubjectAltNames()) > 0 {
 		s.Field("match_subject_alt_names").Warn("match_typed_subject_alt_names takes its place, as in Envoy")

@@ -157,7 +157,7 @@ func TestPushedValidationContexts(t *testing.T) {
 
 		for want, pushed := range map[string]*tlsv3.Secret{
 			"require_signed_certificate_timestamp": trustSecret(t, "ALL", "require_signed_certificate_timestamp {value: true}"),
-			"OTHER_NAME":                           trustSecret(t, "ALL", san("OTHER_NAME", `exact: "x"`)),
+			"is not an object identifier":          trustSecret(t, "ALL", san("OTHER_NAME", `exact: "x"`)),
 			"trusted_ca: it is empty":              trustSecret(t, "ALL", trustedCA()),
 			"used as a validation context":         tokenSecret("ALL", inline("x")),
 			"validation_context: it is not set":    {Name: "ALL"},

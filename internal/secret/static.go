@@ -28,6 +28,8 @@ func (st *Store) Define(s compile.Scope, secret *tlsv3.Secret) {
 		define[Certificate](st, s, certificateKind{}, secret)
 	case *tlsv3.Secret_ValidationContext:
 		define[Trust](st, s, trustKind{}, secret)
+	case *tlsv3.Secret_SessionTicketKeys:
+		define[TicketKeys](st, s, ticketKeysKind{}, secret)
 	case nil:
 		s.Fail("the secret has no content", "set generic_secret, tls_certificate or validation_context")
 	}

@@ -11,8 +11,8 @@ import (
 func Tables() []support.Table {
 	return append(xds.Tables(),
 		support.Honour(&tlsv3.SdsSecretConfig{}, "name", "sds_config"),
-		support.Honour(&tlsv3.Secret{}, "name", "generic_secret", "tls_certificate", "validation_context").
-			Refused("remove it; the proxy makes and rotates its own ticket keys", "session_ticket_keys"),
+		support.Honour(&tlsv3.Secret{}, "name", "generic_secret", "tls_certificate", "validation_context", "session_ticket_keys"),
+		support.Honour(&tlsv3.TlsSessionTicketKeys{}, "keys"),
 		support.Honour(&tlsv3.GenericSecret{}, "secret").
 			Refused("give each value a secret of its own, in generic_secret.secret", "secrets"),
 		support.Honour(&tlsv3.TlsCertificate{}, "certificate_chain", "private_key", "watched_directory").
@@ -22,10 +22,10 @@ func Tables() []support.Table {
 		support.Honour(&tlsv3.CertificateValidationContext{},
 			"trusted_ca", "system_root_certs", "watched_directory", "verify_certificate_spki", "verify_certificate_hash",
 			"match_typed_subject_alt_names", "match_subject_alt_names", "crl", "only_verify_leaf_cert_crl",
-			"allow_expired_certificate", "trust_chain_verification", "max_verify_depth", "custom_validator_config").
+			"allow_expired_certificate", "trust_chain_verification", "max_verify_depth", "custom_validator_config", "suppress_client_ca_list").
 			Refused("set trusted_ca, or get the validation context over SDS", "ca_certificate_provider_instance"),
 		support.Honour(&tlsv3.CertificateValidationContext_SystemRootCerts{}),
-		support.Honour(&tlsv3.SubjectAltNameMatcher{}, "matcher").Only("san_type", "DNS", "URI", "EMAIL", "IP_ADDRESS"),
+		support.Honour(&tlsv3.SubjectAltNameMatcher{}, "matcher", "oid").Only("san_type", "DNS", "URI", "EMAIL", "IP_ADDRESS", "OTHER_NAME"),
 		support.Honour(&tlsv3.SPIFFECertValidatorConfig{}, "trust_domains", "trust_bundles"),
 		support.Honour(&tlsv3.SPIFFECertValidatorConfig_TrustDomain{}, "name", "trust_bundle"),
 	)

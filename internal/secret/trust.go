@@ -23,6 +23,8 @@ type Trust struct {
 	CertHashes, SPKIHashes                     [][32]byte
 	AllowExpired, AcceptUntrusted, OnlyLeafCRL bool
 	MaxDepth                                   *uint32
+	// HidesRoots keeps the CAs' names out of a request for a client's certificate.
+	HidesRoots bool
 
 	// bundledCRLs is how many of the first CRLs came in trusted_ca, and so are replaced with it.
 	bundledCRLs int
@@ -61,6 +63,7 @@ func (t *Trust) Merge(over *Trust) *Trust {
 		AllowExpired:    t.AllowExpired || over.AllowExpired,
 		AcceptUntrusted: t.AcceptUntrusted || over.AcceptUntrusted,
 		OnlyLeafCRL:     t.OnlyLeafCRL || over.OnlyLeafCRL,
+		HidesRoots:      t.HidesRoots || over.HidesRoots,
 		MaxDepth:        cmp.Or(over.MaxDepth, t.MaxDepth),
 	}
 }

@@ -28,6 +28,7 @@ func (trustKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Trust
 		SPKIHashes:      pins(s.Field("verify_certificate_spki"), cfg.GetVerifyCertificateSpki(), "base64", base64.StdEncoding.DecodeString),
 		AllowExpired:    cfg.GetAllowExpiredCertificate(),
 		AcceptUntrusted: cfg.GetTrustChainVerification() == tlsv3.CertificateValidationContext_ACCEPT_UNTRUSTED,
+		HidesRoots:      cfg.GetSuppressClientCaList(),
 		OnlyLeafCRL:     cfg.GetOnlyVerifyLeafCertCrl(),
 	}}
 	if depth := cfg.GetMaxVerifyDepth(); depth != nil {

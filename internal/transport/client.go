@@ -152,7 +152,7 @@ func (c *Client) Handshake(ctx context.Context, raw net.Conn, target Target) (*t
 		raw.Close()
 		return nil, c.fail(f, slog.String("upstream", addressOf(raw)), nameAttr("sni", c.ServerName(target)))
 	}
-	c.reporter.succeeded(conn)
+	c.reporter.succeeded(conn.ConnectionState())
 	return conn, nil
 }
 

@@ -52,8 +52,7 @@ func newReporter(deps Deps, secretsNotReady, cipherLabel string) *reporter {
 	}
 }
 
-func (r *reporter) succeeded(conn *tls.Conn) {
-	state := conn.ConnectionState()
+func (r *reporter) succeeded(state tls.ConnectionState) {
 	r.ssl.LabelledCounter("versions", "envoy_ssl_version", tlstext.VersionName(state.Version)).Inc()
 	r.ssl.LabelledCounter("ciphers", r.cipherLabel, tlstext.CipherName(state.CipherSuite)).Inc()
 	r.handshakes.Inc()

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -26,10 +27,10 @@ type Server struct {
 	requireSNI         bool
 	fullScan           bool
 	// minter, if set, takes the place of certificates.
-	minter    *minter
-	noTickets bool
-	reporter  *reporter
-	state     atomic.Pointer[serverState]
+	minter   *minter
+	tickets  tickets
+	reporter *reporter
+	state    atomic.Pointer[serverState]
 }
 
 // serverState is all that follows from one set of secrets' values.
@@ -37,8 +38,9 @@ type serverState struct {
 	certificates []*secret.Certificate
 	trust        trustPair
 	verifier     *verifier
-	// ticketKeys is used for its keys alone, which it rotates. No other filter chain, and
-	// no later state of this one, can read their tickets.
+	sharedKeys   *secret.TicketKeys
+	// ticketKeys is used for its keys alone. Without sharedKeys it makes and rotates them, and no
+	// other filter chain, or later state of this one, can read their tickets.
 	ticketKeys tls.Config
 }
 
@@ -48,7 +50,10 @@ func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 	if !unpackTLS(s, socket, &cfg) {
 		return nil
 	}
-	at := s.Field("typed_config")
+	return compileServer(s.Field("typed_config"), deps, &cfg)
+}
+
+func compileServer(at compile.Scope, deps Deps, cfg *tlsv3.DownstreamTlsContext) *Server {
 	common, commonAt := cfg.GetCommonTlsContext(), at.Field("common_tls_context")
 	srv := &Server{
 		params:             compileParams(commonAt, common),
@@ -57,7 +62,7 @@ func CompileServer(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 		requireCertificate: cfg.GetRequireClientCertificate().GetValue(),
 		requireSNI:         cfg.GetRequireSni().GetValue(),
 		fullScan:           cfg.GetFullScanCertsOnSniMismatch().GetValue(),
-		noTickets:          cfg.GetDisableStatelessSessionResumption(),
+		tickets:            compileTickets(at, deps.Secrets, cfg),
 		reporter:           newReporter(deps, "server_ssl_socket_factory.downstream_context_secrets_not_ready", "envoy_ssl_cipher"),
 	}
 	srv.bundle.check(false)
@@ -87,13 +92,10 @@ func (srv *Server) HandshakeIn(ctx context.Context, raw net.Conn, state message.
 	conn, f := h.run(ctx, raw)
 	if f != nil {
 		raw.Close()
-		// Port scans and TCP health checks are not worth a warning.
-		routine := f.kind == abandoned || f.kind == hungUp || f.kind == timedOut && !h.greeted
-		srv.reporter.failed(f, routine, slog.String("client", addressOf(raw)), nameAttr("sni", clip(h.sni)),
-			h.chosen.attr("server_certificate"), srv.bundle.attr())
+		h.report(f, addressOf(raw))
 		return nil, nil, f
 	}
-	srv.reporter.succeeded(conn)
+	srv.reporter.succeeded(conn.ConnectionState())
 	return conn, h.presented, nil
 }
 
@@ -108,9 +110,18 @@ func (srv *Server) currentState() (*serverState, *failure) {
 			return nil, missingSecret(handle.Name())
 		}
 	}
+	var keys *secret.TicketKeys
+	if handle := srv.tickets.keys; handle != nil {
+		if keys, ok = handle.Load(); !ok {
+			return nil, missingSecret(handle.Name())
+		}
+	}
 	state := srv.state.Load()
-	if state == nil || state.trust != trust || !slices.Equal(state.certificates, loaded) {
-		state = &serverState{certificates: loaded, trust: trust, verifier: newVerifier(trust.merged(), client, false)}
+	if state == nil || state.trust != trust || state.sharedKeys != keys || !slices.Equal(state.certificates, loaded) {
+		state = &serverState{certificates: loaded, trust: trust, sharedKeys: keys, verifier: newVerifier(trust.merged(), client, false)}
+		if keys != nil {
+			state.ticketKeys.SetSessionTicketKeys(deriveTicketKeys(keys, loaded))
+		}
 		srv.state.Store(state)
 	}
 	if state.verifier.defect != "" {
@@ -137,6 +148,15 @@ type serverHandshake struct {
 	// chosen narrows to the handle of presented.
 	chosen    certificates
 	presented *tls.Certificate
+	// sessionStart is when the session that the client offers began.
+	sessionStart time.Time
+}
+
+func (h *serverHandshake) report(f *failure, peer string) {
+	// Port scans and TCP health checks are not worth a warning.
+	routine := f.kind == abandoned || f.kind == hungUp || f.kind == timedOut && !h.greeted
+	h.server.reporter.failed(f, routine, slog.String("client", peer), nameAttr("sni", clip(h.sni)),
+		h.chosen.attr("server_certificate"), h.server.bundle.attr())
 }
 
 func (h *serverHandshake) run(ctx context.Context, raw net.Conn) (conn *tls.Conn, f *failure) {
@@ -166,7 +186,7 @@ func (h *serverHandshake) configure(hello *tls.ClientHelloInfo) (*tls.Config, er
 		cfg.NextProtos = srv.params.alpn
 	}
 	// A session without a server name could otherwise be resumed for another destination.
-	cfg.SessionTicketsDisabled = srv.noTickets || srv.minter != nil && h.sni == ""
+	cfg.SessionTicketsDisabled = srv.tickets.disabled || srv.minter != nil && h.sni == ""
 	cfg.WrapSession, cfg.UnwrapSession = h.sealTicket, h.openTicket
 	if srv.bundle.configured() {
 		h.askForCertificate(cfg)
@@ -194,7 +214,7 @@ func (h *serverHandshake) askForCertificate(cfg *tls.Config) {
 	if h.server.requireCertificate || v.demandsCertificate() {
 		cfg.ClientAuth = tls.RequireAnyClientCert
 	}
-	if t := v.trust; len(t.RootCerts) > 0 && t.TrustDomains == nil && !t.AcceptUntrusted {
+	if t := v.trust; len(t.RootCerts) > 0 && t.TrustDomains == nil && !t.AcceptUntrusted && !t.HidesRoots {
 		cfg.ClientCAs = t.Roots // Only so that the client is told their names.
 	}
 	cfg.VerifyConnection = func(peer tls.ConnectionState) error {
@@ -203,19 +223,4 @@ func (h *serverHandshake) askForCertificate(cfg *tls.Config) {
 		}
 		return v.verify(peer.PeerCertificates, expectedName{})
 	}
-}
-
-// sealTicket binds a session to its server name, since that chose the certificate.
-func (h *serverHandshake) sealTicket(conn tls.ConnectionState, session *tls.SessionState) ([]byte, error) {
-	session.Extra = [][]byte{[]byte(h.sni)}
-	return h.state.ticketKeys.EncryptTicket(conn, session)
-}
-
-// openTicket returns no session, and so asks for a full handshake, unless the ticket is ours.
-func (h *serverHandshake) openTicket(ticket []byte, conn tls.ConnectionState) (*tls.SessionState, error) {
-	session, err := h.state.ticketKeys.DecryptTicket(ticket, conn)
-	if session == nil || len(session.Extra) != 1 || string(session.Extra[0]) != h.sni {
-		return nil, err
-	}
-	return session, nil
 }

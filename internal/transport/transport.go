@@ -39,10 +39,9 @@ func Tables() []support.Table {
 		// No session is ever kept on the server, so disable_stateful_session_resumption always holds.
 		support.Honour(&tlsv3.DownstreamTlsContext{},
 			"common_tls_context", "require_client_certificate", "require_sni", "full_scan_certs_on_sni_mismatch",
-			"disable_stateless_session_resumption", "disable_stateful_session_resumption").
-			Harmless("the order of the allowed cipher suites is chosen to suit both sides' hardware", "prefer_client_ciphers").
-			Refused("remove it: each filter chain makes and rotates its own ticket keys",
-				"session_ticket_keys", "session_ticket_keys_sds_secret_config"),
+			"disable_stateless_session_resumption", "disable_stateful_session_resumption",
+			"session_ticket_keys", "session_ticket_keys_sds_secret_config", "session_timeout").
+			Harmless("the order of the allowed cipher suites is chosen to suit both sides' hardware", "prefer_client_ciphers"),
 		support.Honour(&tlsv3.CommonTlsContext{},
 			"tls_params", "tls_certificates", "tls_certificate_sds_secret_configs", "alpn_protocols",
 			"validation_context", "validation_context_sds_secret_config", "combined_validation_context", "custom_tls_certificate_selector").

@@ -40,6 +40,7 @@ var exchanges = sync.Pool{New: func() any { return new(exchange) }}
 func (c *client) RoundTrip(req *message.Request) (*message.Response, error) {
 	x := exchanges.Get().(*exchange)
 	x.client, x.req, x.in.src = c, req, c.conn
+	x.in.keepsCase = c.opts.HTTP1.PreserveCase != nil
 	x.out = writer{dst: c.conn, properCase: c.opts.HTTP1.ProperCase}
 	resp, err := x.roundTrip()
 	if err != nil || resp.Body == nil {

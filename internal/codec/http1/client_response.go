@@ -23,6 +23,9 @@ func (x *exchange) readResponse() (*message.Response, error) {
 		}
 		var h head
 		resp := message.NewResponse(0)
+		if x.in.keepsCase {
+			block, resp.Header.Spelling = respellResponse(block, x.req, x.client.opts)
+		}
 		err = h.parseResponse(block, x.req, resp, x.client.opts.MaxHeaderCount)
 		if err == nil && resp.Status < 200 && resp.Status != 101 {
 			if x.req.Interim != nil {
@@ -154,7 +157,7 @@ func (x *exchange) fail(err error) error {
 		failure.Reason, failure.Err = message.ProtocolError, errors.New(breach.Details)
 	} else if !x.bodyTouched && !x.answered {
 		closedByPeer := !errors.Is(err, net.ErrClosed) && !errors.Is(err, io.ErrClosedPipe)
-		failure.Replayable = !x.sent || (closedByPeer && x.reused && isIdempotent(x.req.Method))
+		failure.Replayable = !x.sent || (closedByPeer && x.reused && codec.IsIdempotent(x.req.Method))
 	}
 	x.abandon(failure.Err)
 	return failure

@@ -1,6 +1,7 @@
 package http1
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 
@@ -161,7 +162,26 @@ func (h *head) parseRequest(block string, req *message.Request, opts *codec.Opti
 	if h.http10 && req.Authority == "" {
 		req.Authority = opts.HTTP1.DefaultHostFor10
 	}
+	if h.upgrade != "" && opts.HTTP1.IgnoresUpgrade != nil {
+		h.dropUpgrades(&req.Header, opts.HTTP1.IgnoresUpgrade)
+	}
 	return h.frameRequest(req)
+}
+
+// dropUpgrades takes the ignored protocols out of an offer, and with the last one the offer itself.
+func (h *head) dropUpgrades(header *message.Header, ignored func(protocol string) bool) {
+	if h.upgrade = dropTokens(header, "upgrade", ignored); h.upgrade == "" {
+		dropTokens(header, "connection", func(option string) bool { return equalFold(option, "upgrade") })
+	}
+}
+
+// dropTokens returns what is left of the list under name.
+func dropTokens(header *message.Header, name string, drop func(string) bool) string {
+	rest := strings.Join(slices.DeleteFunc(slices.Collect(header.Tokens(name)), drop), ",")
+	if header.Del(name); rest != "" {
+		header.Add(name, rest)
+	}
+	return rest
 }
 
 func (h *head) frameRequest(req *message.Request) error {

@@ -21,6 +21,8 @@ type reader struct {
 	lastRead int
 	// takeBlock has checked data up to searched, and is in the line that begins at lineStart.
 	lineStart, searched int
+	// keepsCase leaves the names in a head as they are, for [respell].
+	keepsCase bool
 }
 
 // fill reads once. It invalidates the slices taken before.
@@ -117,7 +119,7 @@ func (r *reader) takeBlock(kind blockKind, limit int) (string, error) {
 				return string(block), nil
 			}
 			return crlf, nil // the usual trailer, without allocating
-		case kind == trailerBlock || r.lineStart > 0:
+		case kind == trailerBlock || r.lineStart > 0 && !r.keepsCase:
 			lowerName(line)
 		}
 		r.lineStart, r.searched = end, end

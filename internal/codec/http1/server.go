@@ -35,7 +35,7 @@ type server struct {
 func NewServer(conn net.Conn, preread []byte, opts *codec.Options, svc codec.Service) codec.ServerConn {
 	s := &server{conn: conn, opts: opts, svc: svc, req: new(message.Request)}
 	s.src.conn, s.src.ahead, s.src.free.L = conn, bytes.Clone(preread), &s.src.mu
-	s.in.src = &s.src
+	s.in.src, s.in.keepsCase = &s.src, opts.HTTP1.PreserveCase != nil
 	s.out = writer{dst: conn, properCase: opts.HTTP1.ProperCase}
 	s.monitor.init(&s.src, opts)
 	s.guard.conn = conn
@@ -130,6 +130,9 @@ func (s *server) readRequest(req *message.Request, h *head) error {
 	}
 	if err != nil {
 		return err
+	}
+	if s.in.keepsCase {
+		block, req.Header.Spelling = respell(block, s.opts)
 	}
 	if err := h.parseRequest(block, req, s.opts); err != nil {
 		return err

@@ -93,14 +93,6 @@ func isKnownMethod(method string) bool {
 	return false
 }
 
-func isIdempotent(method string) bool {
-	switch method {
-	case "GET", "HEAD", "PUT", "DELETE", "OPTIONS", "TRACE":
-		return true
-	}
-	return false
-}
-
 // The breaches that a peer can commit, with Envoy's replies to a client that does.
 var (
 	errSyntax            = malformed("http1.codec_error")

@@ -24,7 +24,9 @@ var (
 type writer struct {
 	dst        io.Writer
 	properCase bool
-	buf        *buffer.Buffer
+	// spelling is that of the message at hand, and overrules properCase.
+	spelling *message.Spelling
+	buf      *buffer.Buffer
 	// wrote is true once dst has taken anything, and err is its first failure.
 	wrote bool
 	err   error
@@ -94,7 +96,9 @@ func (w *writer) field(name, value string) {
 	start := len(w.buf.B)
 	line := w.buf.B
 	line = append(line, name...)
-	if w.properCase {
+	if w.spelling != nil {
+		spell(line[start:], w.spelling)
+	} else if w.properCase {
 		capitalise(line[start:])
 	}
 	line = append(line, ": "...)
@@ -139,6 +143,10 @@ func (w *writer) fields(header *message.Header) error {
 }
 
 func (w *writer) contentLength(length int64) {
+	if w.spelling != nil {
+		w.field("content-length", strconv.FormatInt(length, 10))
+		return
+	}
 	if w.properCase {
 		w.text("Content-Length: ")
 	} else {
@@ -172,6 +180,7 @@ func (w *writer) requestHead(req *message.Request, absolute bool) (framing, erro
 	if err := w.requestLine(req, absolute); err != nil {
 		return noBody, err
 	}
+	w.spelling = req.Header.Spelling
 	w.field("host", req.Authority)
 	err := w.fields(&req.Header)
 	framing := noBody
@@ -230,7 +239,12 @@ func (w *writer) responseStart(status int, header *message.Header, http10 bool) 
 	}
 	w.number(int64(status), 10)
 	reason := http.StatusText(status)
-	if reason == "" {
+	if w.spelling = nil; header != nil {
+		w.spelling = header.Spelling
+	}
+	if w.spelling != nil && w.spelling.Status == status && w.spelling.Reason != "" {
+		reason = w.spelling.Reason
+	} else if reason == "" {
 		reason = "Unknown"
 	}
 	w.text(" ", reason, crlf)

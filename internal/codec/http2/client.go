@@ -62,7 +62,7 @@ func newClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) *clien
 		c.requestsLeft = min(opts.MaxRequests, clientStreamIDs)
 	}
 	c.init(sock, sock, opts, c, cmp.Or(opts.MaxResponseHeaderBytes, defaultResponseHeaderBytes))
-	c.block.trimValues = true
+	c.block.TrimValues = true
 	c.capacity = c.streamLimit()
 	_, _ = c.out.Write([]byte(Preface))
 	c.queueSettings(http2.Setting{ID: http2.SettingEnablePush, Val: 0})

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -111,7 +112,7 @@ func (k *call) awaitStart() error {
 		case k.cancelled != nil:
 			return k.cancelled
 		case k.req.Body == nil && k.req.ContentLength > 0 && !k.tunnel:
-			return &message.UpstreamError{Reason: message.LocalStreamReset, Err: errBodyLength}
+			return &message.UpstreamError{Reason: message.LocalStreamReset, Err: section.ErrBodyLength}
 		case c.peerLeft != nil:
 			return &message.UpstreamError{Reason: message.RefusedStream, Replayable: true, Err: errGoingAway}
 		case c.err != nil:
@@ -168,10 +169,7 @@ func (k *call) startBody(body message.Body) {
 }
 
 func (k *call) startTunnel(resp *message.Response) {
-	key, keyed := k.req.Header.Lookup(websocketKey)
-	if keyed && isWebSocket(k.upgrade) && !resp.Header.Has(websocketAccept) {
-		resp.Header.Add(websocketAccept, websocketAcceptFor(key))
-	}
+	section.AnswerWebSocketKey(k.req, resp)
 	if k.req.Body != nil {
 		go k.pump(k.req.Body, part{})
 	}
@@ -186,7 +184,7 @@ func (k *call) pump(body message.Body, first part) {
 	if err == nil {
 		return
 	}
-	if errors.Is(err, errBodyLength) {
+	if errors.Is(err, section.ErrBodyLength) {
 		err = &message.UpstreamError{Reason: message.LocalStreamReset, Sent: true, Err: err}
 	}
 	k.conn.mu.Lock()

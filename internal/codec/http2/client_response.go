@@ -3,10 +3,11 @@ package http2
 import (
 	"errors"
 	"slices"
-	"strconv"
 
 	"golang.org/x/net/http2"
 
+	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -16,12 +17,9 @@ const maxWaitingReplies = 32
 // receiveResponse takes an interim or final response from the reader.
 func (k *call) receiveResponse(b *headerBlock) {
 	k.heard, k.client.proven = true, true
-	status, _ := strconv.Atoi(b.status)
-	switch {
-	case b.violation != noViolation:
-		k.punish(b.violation)
-	case b.present != hasStatus, status == 101:
-		k.punish(badPseudoHeader)
+	switch status, fault := b.Status(); {
+	case fault != section.NoFault:
+		k.punish(violation(fault))
 	case status >= 200:
 		k.receiveFinal(status, b)
 	case b.endStream, len(k.replies) >= maxWaitingReplies:
@@ -32,11 +30,11 @@ func (k *call) receiveResponse(b *headerBlock) {
 }
 
 func (k *call) receiveFinal(status int, b *headerBlock) {
-	declared := b.contentLength
+	declared := b.ContentLength()
 	switch k.opensTunnel = k.tunnel && status/100 == 2; {
 	case k.opensTunnel:
 		declared = message.UnknownLength
-	case hasNoContent(k.method, status):
+	case section.HasNoContent(k.method, status):
 		k.toReceive = 0
 	case b.endStream && declared > 0:
 		k.punish(badContentLength)
@@ -48,7 +46,7 @@ func (k *call) receiveFinal(status int, b *headerBlock) {
 	resp.ContentLength = declared
 	if k.opensTunnel && k.upgrade != "" {
 		resp.Status = 101
-		addUpgradeFields(&resp.Header, k.upgrade)
+		section.AddUpgradeFields(&resp.Header, k.upgrade)
 	}
 	// A tunnel that is still open towards the upstream needs a body to be closed by.
 	if !b.endStream || k.opensTunnel && !k.sentEnd {
@@ -62,7 +60,7 @@ func (k *call) receiveFinal(status int, b *headerBlock) {
 
 func (k *call) addReply(status int, b *headerBlock) *message.Response {
 	resp := message.NewResponse(status)
-	b.copyFields(&resp.Header)
+	b.CopyFields(&resp.Header)
 	k.replies = append(k.replies, resp)
 	k.readable.Broadcast()
 	return resp
@@ -103,7 +101,7 @@ func (k *call) failed(cause error) error {
 	case wasLost:
 		err.Reason, err.Err = reasonForLoss(lost.cause), lost.cause
 		byPeer := err.Reason == message.ConnectionTerminated && !errors.Is(err, errClosed) && !errors.Is(err, errKeepalive)
-		err.Replayable = byPeer && unanswered && k.reusedConn && !k.tunnel && isIdempotent(k.method)
+		err.Replayable = byPeer && unanswered && k.reusedConn && !k.tunnel && codec.IsIdempotent(k.method)
 	}
 	if k.carriesTCP() && isOrderlyReset(cause) {
 		k.recvEnded = true
@@ -119,12 +117,4 @@ func reasonForLoss(cause error) message.ResetReason {
 		return message.ProtocolError
 	}
 	return message.ConnectionTerminated
-}
-
-func isIdempotent(method string) bool {
-	switch method {
-	case "GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE":
-		return true
-	}
-	return false
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -189,7 +190,7 @@ func TestClientGivesUp(t *testing.T) {
 	}{
 		"cancelled":  {func(req *message.Request, body *feed) { req.Cancel(cause); body.endWith(io.EOF) }, cause},
 		"body fails": {func(_ *message.Request, body *feed) { body.endWith(cause) }, cause},
-		"short body": {func(_ *message.Request, body *feed) { body.endWith(io.EOF) }, errBodyLength},
+		"short body": {func(_ *message.Request, body *feed) { body.endWith(io.EOF) }, section.ErrBodyLength},
 	} {
 		for stage, answered := range map[string]bool{"before the response": false, "within it": true} {
 			bubble(t, name+" "+stage, func(t *testing.T) {

@@ -3,11 +3,10 @@ package http2
 import (
 	"encoding/binary"
 	"strconv"
-	"strings"
 
 	"golang.org/x/net/http2/hpack"
 
-	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -80,7 +79,7 @@ func (e *blockEncoder) contentLength(length int64) {
 func (e *blockEncoder) header(h *message.Header) {
 	for _, f := range h.Fields() {
 		switch {
-		case !isWritten(f):
+		case !section.IsWritten(f):
 		case f.Secrecy != message.Plain:
 			_ = e.hpack.WriteField(hpack.HeaderField{Name: f.Name, Value: f.Value, Sensitive: true})
 		case rarelyRepeats(f.Name) && len(e.block) > 0:
@@ -90,10 +89,6 @@ func (e *blockEncoder) header(h *message.Header) {
 			e.indexed(f.Name, f.Value)
 		}
 	}
-}
-
-func isWritten(f message.Field) bool {
-	return !codec.IsFramingField(f.Name) && (f.Name != "te" || strings.EqualFold(f.Value, "trailers"))
 }
 
 // rarelyRepeats reports whether a field's values would only push useful ones out of the table.

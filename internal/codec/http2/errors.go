@@ -6,15 +6,15 @@ import (
 	"os"
 
 	"golang.org/x/net/http2"
+
+	"github.com/sendling/sendling/internal/codec/section"
 )
 
 var (
 	errDrained     = errors.New("http2: the connection was drained")
 	errClosed      = errors.New("http2: the connection was closed")
 	errKeepalive   = errors.New("http2: the peer did not answer a keepalive PING in time")
-	errBodyLength  = errors.New("http2: the body's length differs from its content-length")
 	errBodyClosed  = errors.New("http2: the body was closed")
-	errBadStatus   = errors.New("http2: the status is not that of a final response")
 	errNoUpgrades  = errors.New("http2: the upstream does not accept extended CONNECT; enable it there, or use HTTP/1.1 for upgrades")
 	errStreamLimit = errors.New("http2: the upstream lowered its limit on streams")
 	errGoingAway   = errors.New("http2: the upstream sent GOAWAY")
@@ -36,18 +36,21 @@ func floodError(of string) error { return &connError{http2.ErrCodeEnhanceYourCal
 type violation uint8
 
 const (
-	noViolation violation = iota
-	badField
-	badPseudoHeader
-	badHost
-	connectionField
-	badContentLength
-	badSequence
+	noViolation      = violation(section.NoFault)
+	badField         = violation(section.BadField)
+	badPseudoHeader  = violation(section.BadPseudoHeader)
+	badHost          = violation(section.BadHost)
+	connectionField  = violation(section.ConnectionField)
+	badContentLength = violation(section.BadContentLength)
+	headersTooLarge  = violation(section.TooLarge)
+	tooManyHeaders   = violation(section.TooMany)
+)
+
+const (
+	badSequence = violation(section.NumFaults) + iota
 	badFraming
 	afterEnd
 	flowViolation
-	headersTooLarge
-	tooManyHeaders
 )
 
 var violations = [...]struct {

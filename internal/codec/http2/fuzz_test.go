@@ -9,6 +9,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 	"golang.org/x/net/http2"
 
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -112,7 +113,7 @@ func FuzzClient(f *testing.F) {
 			s.sock.Close()
 			for _, done := range calls {
 				if r := <-done; r.err == nil {
-					if hasNoContent("", r.resp.Status) {
+					if section.HasNoContent("", r.resp.Status) {
 						r.resp.ContentLength = 0
 					}
 					checkMessage(t, &r.resp.Header, r.resp.ContentLength, r.resp.Body)

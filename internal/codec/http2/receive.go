@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/sendling/sendling/internal/buffer"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -60,22 +61,17 @@ func (s *stream) keep(data []byte) int {
 }
 
 func (s *stream) receiveTrailers(b *headerBlock) {
-	switch {
+	switch trailer, fault := b.Trailer(); {
 	case s.recvEnded:
 		s.punish(afterEnd)
 	case !b.endStream:
 		s.punish(badSequence)
-	case b.violation != noViolation:
-		s.punish(b.violation)
-	case b.present != 0:
-		s.punish(badPseudoHeader)
+	case fault != section.NoFault:
+		s.punish(violation(fault))
 	case s.toReceive > 0:
 		s.punish(badContentLength)
 	default:
-		if len(b.fields) > 0 {
-			s.trailer = new(message.Header)
-			b.copyFields(s.trailer)
-		}
+		s.trailer = trailer
 		s.endReceiving()
 		s.exchange.received(0)
 	}

@@ -4,6 +4,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -26,14 +27,14 @@ func (s *stream) pull(body message.Body) part {
 	last := err == io.EOF //nolint:errorlint // An error that only wraps io.EOF is a body cut short.
 	if s.toSend != message.UnknownLength {
 		if s.toSend -= int64(len(data)); s.toSend < 0 || last && s.toSend > 0 {
-			return part{err: errBodyLength}
+			return part{err: section.ErrBodyLength}
 		}
 	}
 	if !last {
 		return part{data: data, err: err}
 	}
 	trailer := body.Trailer()
-	if trailer != nil && !slices.ContainsFunc(trailer.Fields(), isWritten) {
+	if trailer != nil && !slices.ContainsFunc(trailer.Fields(), section.IsWritten) {
 		trailer = nil
 	}
 	return part{data: data, last: true, trailer: trailer}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -79,7 +80,7 @@ func (e *serverExchange) serve() (answered, reusable bool) {
 		e.Abort(cause)
 	}
 	// Filters may rewrite the request, but the reply must suit what the client asked.
-	asked := question{method: req.Method, upgrade: req.Upgrade != ""}
+	asked := section.Question{Method: req.Method, Upgrade: req.Upgrade != ""}
 	var (
 		resp *message.Response
 		err  error

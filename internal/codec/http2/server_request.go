@@ -1,7 +1,6 @@
 package http2
 
 import (
-	"strings"
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
@@ -17,13 +16,8 @@ func (e *serverExchange) parse(b *headerBlock) {
 	e.started = req.Info.Start
 	req.Info.Protocol = message.HTTP2
 	req.Info.RequestEnded.Store(b.endStream)
-	req.Method, req.Scheme, req.Authority, req.Path = b.method, strings.ToLower(b.scheme), b.authority, b.path
-	if req.Authority == "" {
-		req.Authority = b.host
-	}
-	b.copyFields(&req.Header)
 
-	switch v := checkRequest(b, e.conn.opts.HTTP2.AllowConnect); {
+	switch v := violation(b.FillRequest(req, b.endStream, e.conn.opts.HTTP2.AllowConnect)); {
 	case v.isOverLimit():
 		e.rejection = v.badRequest()
 	case v != noViolation:
@@ -41,42 +35,11 @@ func (e *serverExchange) accept(b *headerBlock) {
 	if !b.endStream {
 		req.Body, e.hasBody = e, true
 	}
-	if e.tunnel = b.method == "CONNECT"; !e.tunnel {
-		req.ContentLength, e.toReceive = b.contentLength, b.contentLength
+	if e.tunnel = req.Method == "CONNECT"; !e.tunnel {
+		req.ContentLength, e.toReceive = b.ContentLength(), b.ContentLength()
 	}
-	if b.protocol == "" {
-		e.carriesTCP = e.tunnel
-		return
-	}
-	req.Method, req.Upgrade = "GET", b.protocol
-	addUpgradeFields(&req.Header, b.protocol)
-	if e.addedKey = isWebSocket(b.protocol) && !req.Header.Has(websocketKey); e.addedKey {
-		req.Header.Add(websocketKey, newWebSocketKey())
-	}
-}
-
-func checkRequest(b *headerBlock, allowConnect bool) violation {
-	const ordinary = hasMethod | hasScheme | hasPath
-	var complete bool
-	switch {
-	case b.violation != noViolation:
-		return b.violation
-	case b.method != "CONNECT":
-		complete = b.present&^hasAuthority == ordinary
-	case b.protocol == "":
-		complete = b.present == hasMethod|hasAuthority
-	default:
-		complete = allowConnect && b.present == ordinary|hasAuthority|hasProtocol
-	}
-	switch {
-	case !complete, b.path == "*" && b.method != "OPTIONS":
-		return badPseudoHeader
-	case b.hasHost && b.authority != "" && !strings.EqualFold(b.host, b.authority):
-		return badHost
-	case b.endStream && b.contentLength > 0:
-		return badContentLength
-	}
-	return noViolation
+	e.addedKey = b.AdoptUpgrade(req)
+	e.carriesTCP = req.Method == "CONNECT"
 }
 
 func (v violation) badRequest() *codec.BadRequest {

@@ -4,76 +4,38 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
-// question is what a request's response depends on.
-type question struct {
-	method  string
-	upgrade bool
-}
-
-// answer is how a response goes on the wire.
-type answer struct {
-	status        int
-	contentLength int64
-	body          message.Body
-	opensTunnel   bool
-}
-
-func answerFor(asked question, resp *message.Response) (answer, error) {
-	success := resp.Status/100 == 2
-	switch {
-	case asked.upgrade && resp.Status == 101:
-		return answer{200, message.UnknownLength, resp.Body, true}, nil
-	case asked.method == "CONNECT" && success:
-		return answer{resp.Status, message.UnknownLength, resp.Body, true}, nil
-	case resp.Status < 200 || resp.Status > 999:
-		return answer{}, errBadStatus
-	case asked.upgrade && success:
-		// The upstream ignored the upgrade, but any 2xx would tell the client that it held.
-		resp.Status = 502
-	}
-	a := answer{status: resp.Status, contentLength: resp.ContentLength, body: resp.Body}
-	switch {
-	case a.status == 204:
-		a.body, a.contentLength = nil, message.UnknownLength
-	case hasNoContent(asked.method, a.status):
-		a.body = nil
-	case a.body == nil && a.contentLength > 0:
-		return answer{}, errBodyLength
-	}
-	return a, nil
-}
-
-func (e *serverExchange) respond(asked question, resp *message.Response) error {
-	a, err := answerFor(asked, resp)
+func (e *serverExchange) respond(asked section.Question, resp *message.Response) error {
+	a, err := section.AnswerFor(asked, resp)
 	if err != nil {
 		return err
 	}
 	if e.addedKey {
-		resp.Header.Del(websocketAccept)
+		resp.Header.Del(section.WebSocketAccept)
 	}
-	e.toSend = a.contentLength
+	e.toSend = a.ContentLength
 	var first part
-	if a.body != nil && a.body.Ready() {
-		first = e.pull(a.body)
+	if a.Body != nil && a.Body.Ready() {
+		first = e.pull(a.Body)
 	}
 	if err := e.sendHead(a, &resp.Header, &first); err != nil {
 		return err
 	}
 	if !e.sentEnd {
 		e.req.Touch()
-		err = e.sendBody(a.body, first)
+		err = e.sendBody(a.Body, first)
 	}
-	if err == nil && a.opensTunnel && e.hasBody {
+	if err == nil && a.OpensTunnel && e.hasBody {
 		err = e.awaitTunnelEnd()
 	}
 	return err
 }
 
 // sendHead queues the headers, and with them as much of first as needs no waiting.
-func (e *serverExchange) sendHead(a answer, header *message.Header, first *part) error {
+func (e *serverExchange) sendHead(a section.Answer, header *message.Header, first *part) error {
 	c := e.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -83,12 +45,12 @@ func (e *serverExchange) sendHead(a answer, header *message.Header, first *part)
 	if err := e.awaitHeaderRoom(); err != nil {
 		return err
 	}
-	c.encoder.status(a.status)
+	c.encoder.status(a.Status)
 	c.encoder.header(header)
-	c.encoder.contentLength(a.contentLength)
-	c.queueHeaders(e.id, a.body == nil)
+	c.encoder.contentLength(a.ContentLength)
+	c.queueHeaders(e.id, a.Body == nil)
 	e.replied = true
-	if a.body == nil {
+	if a.Body == nil {
 		e.endSending()
 	} else {
 		e.offer(first)

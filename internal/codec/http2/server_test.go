@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http2/hpack"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -177,10 +178,10 @@ func TestServerFramesResponses(t *testing.T) {
 		"HEAD":         {"HEAD", 200, 2, "ab", "2", "", true, nil},
 		"no content":   {"GET", 204, 0, "ab", "", "", true, nil},
 		"not modified": {"GET", 304, 9, "", "9", "", true, nil},
-		"too long":     {method: "GET", status: 200, length: 1, body: "ab", wantErr: errBodyLength},
-		"too short":    {method: "GET", status: 200, length: 3, body: "ab", wantErr: errBodyLength},
-		"missing":      {method: "GET", status: 200, length: 3, wantErr: errBodyLength},
-		"unasked 101":  {method: "GET", status: 101, wantErr: errBadStatus},
+		"too long":     {method: "GET", status: 200, length: 1, body: "ab", wantErr: section.ErrBodyLength},
+		"too short":    {method: "GET", status: 200, length: 3, body: "ab", wantErr: section.ErrBodyLength},
+		"missing":      {method: "GET", status: 200, length: 3, wantErr: section.ErrBodyLength},
+		"unasked 101":  {method: "GET", status: 101, wantErr: section.ErrBadStatus},
 	} {
 		bubble(t, name, func(t *testing.T) {
 			c := dial(t, func(*message.Request) (*message.Response, error) {

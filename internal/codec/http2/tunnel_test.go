@@ -10,6 +10,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -88,19 +89,19 @@ func TestServerTranslatesExtendedConnect(t *testing.T) {
 			c := dial(t, func(req *message.Request) (*message.Response, error) {
 				equal(t, "request", req.Method+" "+req.Upgrade, "GET websocket")
 				equal(t, "fields", req.Header.Get("connection")+" "+req.Header.Get("upgrade"), "upgrade websocket")
-				key, _ := req.Header.Joined(websocketKey)
+				key, _ := req.Header.Joined(section.WebSocketKey)
 				equal(t, "key's length", len(key), cmp.Or(len(tt.key), 24))
 				resp, _ := respond(tt.status, req.Body)
-				resp.Header.Add(websocketAccept, "accepted")
+				resp.Header.Add(section.WebSocketAccept, "accepted")
 				return resp, nil
 			}, allowConnect)
 			equal(t, "advertised", c.settings[http2.SettingEnableConnectProtocol], 1)
 			pairs := request("CONNECT", ":protocol", "websocket")
 			if tt.key != "" {
-				pairs = append(pairs, websocketKey, tt.key)
+				pairs = append(pairs, section.WebSocketKey, tt.key)
 			}
 			c.headers(1, false, pairs...)
-			equal(t, "accept", c.wantStatus(1, tt.wantStatus).field(websocketAccept), tt.wantAccept)
+			equal(t, "accept", c.wantStatus(1, tt.wantStatus).field(section.WebSocketAccept), tt.wantAccept)
 		})
 	}
 	bubble(t, "off", func(t *testing.T) {
@@ -113,8 +114,8 @@ func TestClientTranslatesUpgrade(t *testing.T) {
 		s := acceptSilently(t)
 		req := newRequest(t, "GET", text("frames"))
 		req.Upgrade = "websocket"
-		addUpgradeFields(&req.Header, "websocket")
-		req.Header.Add(websocketKey, "dGhlIHNhbXBsZSBub25jZQ==") // The example in RFC 6455.
+		section.AddUpgradeFields(&req.Header, "websocket")
+		req.Header.Add(section.WebSocketKey, "dGhlIHNhbXBsZSBub25jZQ==") // The example in RFC 6455.
 		done := s.send(req)
 		s.none(http2.FrameHeaders, 1)
 		return s, done
@@ -130,7 +131,7 @@ func TestClientTranslatesUpgrade(t *testing.T) {
 		resp := response(t, done)
 		defer resp.Close()
 		equal(t, "status", resp.Status, 101)
-		equal(t, "accept", resp.Header.Get(websocketAccept), "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=")
+		equal(t, "accept", resp.Header.Get(section.WebSocketAccept), "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=")
 		body, _ := s.body(1)
 		equal(t, "sent", body, "frames")
 	})

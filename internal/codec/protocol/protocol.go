@@ -5,6 +5,7 @@ import (
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	preservev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/header_formatters/preserve_case/v3"
 
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
@@ -20,41 +21,37 @@ func Tables() []support.Table {
 			"max_stream_duration", "headers_with_underscores_action", "max_requests_per_connection"),
 		support.Honour(&corev3.Http1ProtocolOptions{},
 			"allow_absolute_url", "accept_http_10", "default_host_for_http_10", "header_key_format",
-			"enable_trailers", "send_fully_qualified_url", "allow_custom_methods").
+			"enable_trailers", "send_fully_qualified_url", "allow_custom_methods", "ignore_http_11_upgrade").
 			Harmless(streamErrors, "override_stream_error_on_invalid_http_message").
 			Harmless("there is one HTTP/1 parser", "use_balsa_parser").
 			Refused("remove it: a message with both content-length and transfer-encoding is always refused", "allow_chunked_length"),
-		support.Honour(&corev3.Http1ProtocolOptions_HeaderKeyFormat{}, "proper_case_words"),
+		support.Honour(&corev3.Http1ProtocolOptions_HeaderKeyFormat{}, "proper_case_words", "stateful_formatter"),
+		support.Honour(&preservev3.PreserveCaseFormatterConfig{}, "forward_reason_phrase", "formatter_type_on_envoy_headers"),
 		support.Honour(&corev3.Http1ProtocolOptions_HeaderKeyFormat_ProperCaseWords{}),
 		support.Honour(&corev3.Http2ProtocolOptions{},
 			"hpack_table_size", "max_concurrent_streams", "initial_stream_window_size",
 			"initial_connection_window_size", "allow_connect", "max_outbound_frames", "max_outbound_control_frames",
 			"max_consecutive_inbound_frames_with_empty_payload", "max_inbound_priority_frames_per_stream",
-			"max_inbound_window_update_frames_per_data_frame_sent", "connection_keepalive").
+			"max_inbound_window_update_frames_per_data_frame_sent", "connection_keepalive", "disallow_obs_text").
 			Harmless(streamErrors, "stream_error_on_invalid_http_messaging", "override_stream_error_on_invalid_http_message").
-			Harmless("there is one HTTP/2 codec", "use_oghttp2_codec"),
+			Harmless("there is one HTTP/2 codec", "use_oghttp2_codec").
+			Harmless("a header is Huffman-coded where that pays", "enable_huffman_encoding").
+			Harmless("early resets have a budget that grows with max_concurrent_streams", "stream_reset_burst", "stream_reset_rate"),
 		support.Honour(&corev3.KeepaliveSettings{}, "interval", "timeout", "interval_jitter", "connection_idle_interval"),
 	}
 }
 
-// Compile returns the codec options that the three messages describe. Any may be nil.
+// Compile returns the codec options that the three messages describe. Any may be nil,
+// and s is the message that holds h1.
 // The caller acts on common's max_stream_duration and headers_with_underscores_action.
-func Compile(common *corev3.HttpProtocolOptions, h1 *corev3.Http1ProtocolOptions, h2 *corev3.Http2ProtocolOptions) codec.Options {
+func Compile(s compile.Scope, common *corev3.HttpProtocolOptions, h1 *corev3.Http1ProtocolOptions, h2 *corev3.Http2ProtocolOptions) codec.Options {
 	opts := codec.DefaultOptions()
 	opts.IdleTimeout = compile.Duration(common.GetIdleTimeout(), opts.IdleTimeout)
 	opts.MaxDuration = compile.Duration(common.GetMaxConnectionDuration(), 0)
 	opts.MaxRequests = int(common.GetMaxRequestsPerConnection().GetValue())
 	opts.MaxHeaderCount = int(compile.Uint32(common.GetMaxHeadersCount(), uint32(opts.MaxHeaderCount)))
 	opts.MaxResponseHeaderBytes = int(common.GetMaxResponseHeadersKb().GetValue()) << 10
-	opts.HTTP1 = codec.HTTP1Options{
-		AcceptHTTP10:       h1.GetAcceptHttp_10(),
-		DefaultHostFor10:   h1.GetDefaultHostForHttp_10(),
-		AllowAbsoluteURL:   compile.Bool(h1.GetAllowAbsoluteUrl(), opts.HTTP1.AllowAbsoluteURL),
-		AllowCustomMethods: h1.GetAllowCustomMethods(),
-		EnableTrailers:     h1.GetEnableTrailers(),
-		ProperCase:         h1.GetHeaderKeyFormat().GetProperCaseWords() != nil,
-		SendAbsoluteURL:    h1.GetSendFullyQualifiedUrl(),
-	}
+	opts.HTTP1 = compileHTTP1(s.Field("http_protocol_options"), h1, opts.HTTP1)
 	opts.HTTP2 = compileHTTP2(h2, opts.HTTP2)
 	return opts
 }
@@ -66,6 +63,7 @@ func compileHTTP2(cfg *corev3.Http2ProtocolOptions, defaults codec.HTTP2Options)
 		StreamWindow:                 compile.Uint32(cfg.GetInitialStreamWindowSize(), defaults.StreamWindow),
 		ConnectionWindow:             compile.Uint32(cfg.GetInitialConnectionWindowSize(), defaults.ConnectionWindow),
 		AllowConnect:                 cfg.GetAllowConnect(),
+		ASCIIValues:                  cfg.GetDisallowObsText().GetValue(),
 		MaxOutboundFrames:            compile.Uint32(cfg.GetMaxOutboundFrames(), defaults.MaxOutboundFrames),
 		MaxOutboundControlFrames:     compile.Uint32(cfg.GetMaxOutboundControlFrames(), defaults.MaxOutboundControlFrames),
 		MaxConsecutiveEmptyFrames:    compile.Uint32(cfg.GetMaxConsecutiveInboundFramesWithEmptyPayload(), defaults.MaxConsecutiveEmptyFrames),
