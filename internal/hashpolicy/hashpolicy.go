@@ -14,7 +14,6 @@ import (
 	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/substitute"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -115,7 +114,7 @@ func sourceHash(info *message.Info) (uint64, bool) {
 
 // headerHash does not depend on the order of a header's lines.
 func headerHash(s compile.Scope, cfg *routev3.RouteAction_HashPolicy_Header) func(*message.Request) (uint64, bool) {
-	name, rewrite := matcher.LowerASCII(cfg.GetHeaderName()), substitute.Compile(s.Field("regex_rewrite"), cfg.GetRegexRewrite())
+	name, rewrite := matcher.LowerASCII(cfg.GetHeaderName()), matcher.CompileSubstitution(s.Field("regex_rewrite"), cfg.GetRegexRewrite())
 	return func(req *message.Request) (hash uint64, found bool) {
 		values := make([]string, 0, 4)
 		for value := range req.Header.Values(name) {

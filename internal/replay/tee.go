@@ -89,6 +89,7 @@ func (t *Tee) Abort(cause error) {
 type Branch struct {
 	limit int
 	ended func(error)
+	told  atomic.Bool
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -106,19 +107,16 @@ func (b *Branch) hungry() bool {
 
 func (b *Branch) feed(chunk []byte, trailer *message.Header, err error) {
 	b.mu.Lock()
-	if b.err != nil {
-		b.mu.Unlock()
-		return
+	switch {
+	case b.err != nil:
+	case len(b.pending)+len(chunk) > b.limit:
+		b.pending, b.err, err = nil, ErrFellBehind, ErrFellBehind
+	default:
+		b.pending, b.trailer, b.err = append(b.pending, chunk...), cloneHeader(trailer), err
 	}
-	if len(b.pending)+len(chunk) > b.limit {
-		b.pending, err = nil, ErrFellBehind
-	} else {
-		b.pending, b.trailer = append(b.pending, chunk...), cloneHeader(trailer)
-	}
-	b.err = err
 	b.changed.Signal()
 	b.mu.Unlock()
-	if err != nil {
+	if err != nil && !b.told.Swap(true) {
 		b.ended(err)
 	}
 }

@@ -53,12 +53,12 @@ func (e *Entry) ClusterName(req *message.Request) string {
 func (e *Entry) Metadata() map[string]*structpb.Struct { return e.metadata }
 
 // RateLimits returns the rules of the route and its virtual host, or false if the proxy answers the route itself.
-func (e *Entry) RateLimits() (ratelimit.OfRoute, bool) {
+func (e *Entry) RateLimits(req *message.Request) (ratelimit.OfRoute, bool) {
 	f := e.forwarding
 	if f == nil {
 		return ratelimit.OfRoute{}, false
 	}
-	return ratelimit.OfRoute{Cluster: f.cluster, Route: f.rateLimits, VirtualHost: e.host.rateLimits, IncludeVirtualHost: f.includeHostLimits}, true
+	return ratelimit.OfRoute{Cluster: f.Cluster(req), Route: f.rateLimits, VirtualHost: e.host.rateLimits, IncludeVirtualHost: f.includeHostLimits}, true
 }
 
 // Forwarding returns nil if the proxy answers the route itself.

@@ -123,6 +123,12 @@ func Scheme(req *message.Request) string {
 
 var schemeSyntax = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+.-]*$`)
 
+// CompileLocation compiles a RedirectAction that stands outside a route table. The function
+// returns where it sends a request, or false if that would be no valid URL.
+func CompileLocation(s compile.Scope, cfg *routev3.RedirectAction) func(*message.Request) (url string, ok bool) {
+	return compileRedirect(s, cfg, nil).location.build
+}
+
 func compileRedirect(s compile.Scope, cfg *routev3.RedirectAction, match *routev3.RouteMatch) *Reply {
 	l := location{
 		scheme:      cfg.GetSchemeRedirect(),

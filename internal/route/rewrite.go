@@ -11,7 +11,6 @@ import (
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/substitute"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
@@ -79,7 +78,7 @@ func prefixRewrite(replacement string, match *routev3.RouteMatch) rewrite {
 
 // regexRewrite replaces every match in the path.
 func regexRewrite(s compile.Scope, cfg *matcherv3.RegexMatchAndSubstitute) rewrite {
-	replace := substitute.Compile(s, cfg)
+	replace := matcher.CompileSubstitution(s, cfg)
 	return func(req *message.Request) (string, bool) {
 		path, _ := req.SplitPath()
 		return replace(path), true

@@ -1,5 +1,4 @@
-// Package substitute compiles Envoy's RegexMatchAndSubstitute.
-package substitute
+package matcher
 
 import (
 	"strings"
@@ -7,22 +6,21 @@ import (
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/matcher"
 )
 
-// Compile returns a function that replaces every match in a text. A nil cfg changes nothing.
-func Compile(s compile.Scope, cfg *matcherv3.RegexMatchAndSubstitute) func(text string) string {
+// CompileSubstitution returns a function that replaces every match in a text. A nil cfg changes nothing.
+func CompileSubstitution(s compile.Scope, cfg *matcherv3.RegexMatchAndSubstitute) func(text string) string {
 	if cfg != nil {
-		if re := matcher.CompileSearch(s.Field("pattern"), cfg.GetPattern()); re != nil {
-			template := compileSubstitution(s.Field("substitution"), cfg.GetSubstitution(), re.NumSubexp())
+		if re := CompileSearch(s.Field("pattern"), cfg.GetPattern()); re != nil {
+			template := translateSubstitution(s.Field("substitution"), cfg.GetSubstitution(), re.NumSubexp())
 			return func(text string) string { return re.ReplaceAllString(text, template) }
 		}
 	}
 	return func(text string) string { return text }
 }
 
-// compileSubstitution translates RE2's \1 into the ${1} of package regexp.
-func compileSubstitution(s compile.Scope, text string, groups int) string {
+// translateSubstitution translates RE2's \1 into the ${1} of package regexp.
+func translateSubstitution(s compile.Scope, text string, groups int) string {
 	var template strings.Builder
 	for {
 		literal, rest, escaped := strings.Cut(text, `\`)
