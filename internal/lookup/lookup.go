@@ -71,11 +71,16 @@ func WithoutQuery(path, name string) string {
 	return before + "?" + strings.Join(kept, "&")
 }
 
+// decode goes escape by escape, so that a broken one hides no other from a rule.
 func decode(text string) string {
-	if decoded, err := url.PathUnescape(text); err == nil {
-		return decoded
+	pieces := strings.Split(text, "%")
+	for i, piece := range pieces[1:] {
+		pieces[i+1] = "%" + piece
+		if decoded, err := url.PathUnescape(pieces[i+1]); err == nil {
+			pieces[i+1] = decoded
+		}
 	}
-	return text
+	return strings.Join(pieces, "")
 }
 
 // Cookie returns the first value of a request's cookie, without its quotes.

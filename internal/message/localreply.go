@@ -23,7 +23,7 @@ func LocalReplyWithGRPCStatus(req *Request, status, grpcStatus int, body, detail
 		resp.Header.Add("content-type", "application/grpc")
 		resp.Header.Add("grpc-status", strconv.Itoa(grpcStatus))
 		if body != "" {
-			resp.Header.Add("grpc-message", encodeGRPCMessage(body))
+			resp.Header.Add("grpc-message", EncodeGRPCMessage(body))
 		}
 	case body != "":
 		resp.ContentLength = int64(len(body))
@@ -53,7 +53,8 @@ func GRPCStatusFor(status int) int {
 	return unknown
 }
 
-func encodeGRPCMessage(text string) string {
+// EncodeGRPCMessage returns text as the value of grpc-message.
+func EncodeGRPCMessage(text string) string {
 	var encoded strings.Builder
 	for _, c := range []byte(text) {
 		if c < ' ' || c > '~' || c == '%' {
