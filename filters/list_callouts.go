@@ -1,9 +1,10 @@
 package filters
 
 import (
+	"github.com/sendling/sendling/filters/extauthz"
 	"github.com/sendling/sendling/internal/extension"
 )
 
 func calloutsList() []extension.Extension {
-	return []extension.Extension{}
+	return []extension.Extension{extauthz.Extension()}
 }

@@ -110,6 +110,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	exchanger := sts.Exchanger{Pool: p.sources}
 	s.Calls = controlplane.NewDialer(controlplane.Options{Log: log, Stats: root, Clusters: p.clusters, Files: p.files, Exchanger: exchanger})
 	s.Callouts = controlplane.NewCalloutDialer(p.clusters, p.files, exchanger)
+	s.Callouts.CountCallsIn(root)
 	s.Discovery = xds.NewClient(xds.Options{
 		Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls,
 		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,

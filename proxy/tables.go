@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/matcher/unified"
+	"github.com/sendling/sendling/internal/mutation"
 	"github.com/sendling/sendling/internal/overload"
 	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/route"
@@ -29,6 +30,7 @@ import (
 // newChecker gathers the tables of every compiler.
 func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
+		mutation.Tables(),
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
 		listener.Tables(), overload.Tables(), cluster.Tables(), route.Tables(),
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),

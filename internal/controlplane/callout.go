@@ -1,7 +1,11 @@
 package controlplane
 
 import (
+	"context"
 	"log/slog"
+	"time"
+
+	"google.golang.org/grpc"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
@@ -17,10 +21,31 @@ type CalloutClusters interface {
 
 // NewCalloutDialer returns a dialer for the servers that filters and telemetry call. Their
 // clusters may come late, and their refusal is no lock-out of the proxy, so it reports to nobody.
+// Calls share connections, and follow their GrpcService's timeout and retry_policy.
 func NewCalloutDialer(clusters CalloutClusters, files *filewatch.Watcher, exchanger Exchanger) *Dialer {
-	return NewDialer(Options{
+	d := NewDialer(Options{
 		Log: slog.New(slog.DiscardHandler), Stats: new(stats.Store).Root(), Clusters: lateClusters{clusters}, Files: files, Exchanger: exchanger,
 	})
+	d.callouts = true
+	return d
+}
+
+// CountCallsIn puts the statistics of google_grpc below root. It comes before anything is compiled.
+func (d *Dialer) CountCallsIn(root stats.Scope) { d.opts.Stats = root }
+
+// boundedConn gives a GrpcService's timeout to the unary calls that have no deadline of their own.
+type boundedConn struct {
+	grpc.ClientConnInterface
+	timeout time.Duration
+}
+
+func (c boundedConn) Invoke(ctx context.Context, method string, args, reply any, opts ...grpc.CallOption) error {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, c.timeout)
+		defer cancel()
+	}
+	return c.ClientConnInterface.Invoke(ctx, method, args, reply, opts...)
 }
 
 type lateClusters struct{ CalloutClusters }

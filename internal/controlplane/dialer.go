@@ -41,6 +41,9 @@ type Dialer struct {
 	opts     Options
 	lockouts *lockouts
 	demands  demands
+	// callouts is true if the servers are not control planes, and only then are connections shared.
+	callouts    bool
+	connections connections
 
 	// mu keeps a task from starting once Close waits.
 	mu     sync.Mutex

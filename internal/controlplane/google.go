@@ -6,6 +6,7 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
 )
@@ -40,6 +41,11 @@ func (d *Dialer) compileGoogleGRPC(s compile.Scope, service *corev3.GrpcService)
 	}
 	c.tokens = d.compileCallCredentials(at, cfg, c.metadata)
 	c.compileSecurity(at, cfg)
+	if d.callouts {
+		// Marshalling fails only on invalid UTF-8, which decoding has refused.
+		key, _ := proto.MarshalOptions{Deterministic: true}.Marshal(cfg)
+		c.sharedAs = string(key)
+	}
 
 	compiled.conn, compiled.own = c, credentialsAmong(entries)
 	if len(compiled.own) > 0 && c.tls == nil && !target.isLocal() {

@@ -58,7 +58,7 @@ func (a *channelArgs) set(s compile.Scope, name string, value *channelArg) {
 	case "grpc.initial_reconnect_backoff_ms", "grpc.min_reconnect_backoff_ms", "grpc.max_reconnect_backoff_ms", "grpc.enable_retries",
 		"grpc.keepalive_permit_without_calls", "grpc.client_idle_timeout_ms", "grpc.use_local_subchannel_pool",
 		"grpc.dns_min_time_between_resolutions_ms":
-		s.Harmless("each stream makes a connection of its own, and closes it when it ends")
+		s.Harmless("the proxy itself decides when connections are made and closed")
 	case "grpc.http2.max_pings_without_data", "grpc.http2.min_time_between_pings_ms", "grpc.http2.min_ping_interval_without_data_ms",
 		"grpc.http2.max_ping_strikes", "grpc.http2.bdp_probe", "grpc.http2.lookahead_bytes", "grpc.http2.write_buffer_size",
 		"grpc.http2.max_frame_size", "grpc.enable_channelz":

@@ -3,6 +3,8 @@ package controlplane
 import (
 	"cmp"
 	"context"
+	"errors"
+	"maps"
 	"net"
 	"slices"
 	"strconv"
@@ -18,9 +20,11 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
-// channel makes google_grpc calls on grpc-go's transport. Each has a connection of its
-// own, so that it resolves the name and reads the files afresh, and so that grpc-go has
-// no failure to remember and back off from.
+var errStopping = status.Error(codes.Canceled, "the proxy is stopping")
+
+// channel makes google_grpc calls on grpc-go's transport. Each call to a control plane has a
+// connection of its own, so that it resolves the name and reads the files afresh, and so
+// that grpc-go has no failure to remember and back off from.
 type channel struct {
 	service  *Service
 	target   target
@@ -31,6 +35,8 @@ type channel struct {
 	tls       *channelTLS
 	localOnly bool
 	stats     stats.Scope
+	// sharedAs is the key of the connection that calls share, or empty if they share none.
+	sharedAs string
 }
 
 // call is the connection and the credentials of one call.
@@ -63,7 +69,7 @@ func (c *channel) Invoke(ctx context.Context, method string, args, reply any, op
 	return grpcconn.Redact(call.conn.Invoke(call.ctx, method, args, reply, call.opts...), call.secrets)
 }
 
-// prepare returns a call, which must then be made: its end is what closes its connection.
+// prepare returns a call, which must then be made: its end is what releases its connection.
 func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call, err error) {
 	c.stats.Counter("streams_total").Inc()
 	defer func() {
@@ -71,22 +77,19 @@ func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call,
 			c.countEnd(err)
 		}
 	}()
-	md, err := c.currentMetadata(ctx)
-	if err != nil && ctx.Err() != nil {
-		return nil, status.FromContextError(ctx.Err()).Err()
+	conn, release, err := c.acquire()
+	if errors.Is(err, errStopping) {
+		return nil, err
 	} else if err != nil {
-		return nil, status.Error(codes.Unauthenticated, "there is no token to send: "+err.Error())
-	}
-	conn, err := c.connect()
-	if err != nil {
 		return nil, status.Error(codes.Unavailable, err.Error())
 	}
-	dialer := c.service.dialer
-	lifetime, end := context.WithCancel(dialer.ctx)
-	if !dialer.spawn(func() { <-lifetime.Done(); _ = conn.Close() }) {
-		end()
-		_ = conn.Close()
-		return nil, status.Error(codes.Canceled, "the proxy is stopping")
+	md, err := c.currentMetadata(ctx)
+	if err != nil {
+		release()
+		if ctx.Err() != nil {
+			return nil, status.FromContextError(ctx.Err()).Err()
+		}
+		return nil, status.Error(codes.Unauthenticated, "there is no token to send: "+err.Error())
 	}
 	onFinish := grpc.OnFinish(func(err error) {
 		c.countEnd(err)
@@ -95,7 +98,7 @@ func (c *channel) prepare(ctx context.Context, opts []grpc.CallOption) (_ *call,
 				token.refused(strings.TrimPrefix(md[token.key][0], token.prefix))
 			}
 		}
-		end()
+		release()
 	})
 	prepared := &call{conn: conn, ctx: metadata.NewOutgoingContext(ctx, md), opts: append(slices.Clip(opts), onFinish)}
 	for _, values := range md {
@@ -115,6 +118,8 @@ func (c *channel) countEnd(err error) {
 
 func (c *channel) currentMetadata(ctx context.Context) (metadata.MD, error) {
 	md := c.metadata.Copy()
+	ofCall, _ := metadata.FromOutgoingContext(ctx)
+	maps.Copy(md, ofCall)
 	for _, token := range c.tokens {
 		value, err := token.read(ctx)
 		if err != nil {
@@ -133,6 +138,9 @@ func (c *channel) connect() (*grpc.ClientConn, error) {
 		var err error
 		if security, err = c.tls.load(cmp.Or(c.args.serverName, authority)); err != nil {
 			return nil, err
+		}
+		if c.sharedAs != "" {
+			security = reloading{security, c.tls, cmp.Or(c.args.serverName, authority)}
 		}
 		authority = cmp.Or(c.args.authority, c.args.serverName, authority)
 	}

@@ -124,3 +124,20 @@ func (v verifyingName) ClientHandshake(ctx context.Context, _ string, conn net.C
 }
 
 func (v verifyingName) Clone() credentials.TransportCredentials { return v }
+
+// reloading reads the files for each handshake, since grpc-go reconnects a shared client by itself.
+type reloading struct {
+	credentials.TransportCredentials
+	tls        *channelTLS
+	serverName string
+}
+
+func (r reloading) ClientHandshake(ctx context.Context, authority string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
+	current, err := r.tls.load(r.serverName)
+	if err != nil {
+		return nil, nil, err
+	}
+	return current.ClientHandshake(ctx, authority, conn)
+}
+
+func (r reloading) Clone() credentials.TransportCredentials { return r }

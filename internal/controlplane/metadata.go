@@ -1,7 +1,6 @@
 package controlplane
 
 import (
-	"encoding/base64"
 	"regexp"
 	"slices"
 	"strings"
@@ -21,15 +20,6 @@ const authorization = "authorization"
 type metadataEntry struct{ key, value string }
 
 func isBinary(key string) bool { return strings.HasSuffix(key, "-bin") }
-
-func (e metadataEntry) field() message.Field {
-	// Metadata is often a bearer token.
-	field := message.Field{Name: e.key, Value: e.value, Secrecy: message.NeverIndexed}
-	if isBinary(e.key) {
-		field.Value = base64.RawStdEncoding.EncodeToString([]byte(e.value))
-	}
-	return field
-}
 
 func compileMetadata(s compile.Scope, list []*corev3.HeaderValue) []metadataEntry {
 	entries := make([]metadataEntry, len(list))
@@ -53,8 +43,12 @@ func compileMetadataKey(s compile.Scope, key string) string {
 // requestless matches those parts of a format string that start with % and need no request.
 var requestless = regexp.MustCompile(`%%|%ENVIRONMENT(\([^)]*\))?(:[0-9]+)?%`)
 
+func refersToRequest(text string) bool {
+	return strings.Contains(requestless.ReplaceAllString(text, ""), "%")
+}
+
 func compileMetadataText(s compile.Scope, text string) string {
-	if strings.Contains(requestless.ReplaceAllString(text, ""), "%") {
+	if refersToRequest(text) {
 		s.Fail("it has a % that is stray or refers to a request, and this stream has none",
 			"write plain text, with %ENVIRONMENT(NAME)% for a variable and %% for a percent sign")
 		return ""

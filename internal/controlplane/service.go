@@ -14,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane/grpcconn"
+	"github.com/sendling/sendling/internal/controlplane/retry"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -35,14 +36,30 @@ type Service struct {
 
 // GRPC returns nil if cfg cannot be used, which it reports at s.
 func (d *Dialer) GRPC(s compile.Scope, cfg *corev3.GrpcService) *Service {
+	var service *Service
 	switch {
 	case cfg.GetEnvoyGrpc() != nil:
-		return d.compileEnvoyGRPC(s, cfg)
+		service = d.compileEnvoyGRPC(s, cfg)
 	case cfg.GetGoogleGrpc() != nil:
-		return d.compileGoogleGRPC(s, cfg)
+		service = d.compileGoogleGRPC(s, cfg)
 	}
-	// The walk has refused a missing target.
-	return nil
+	switch timeout := cfg.GetTimeout().AsDuration(); {
+	case service == nil:
+		// The walk has refused a missing target.
+		return nil
+	case !d.callouts && cfg.GetTimeout() != nil:
+		s.Field("timeout").Harmless("a stream has no deadline, as in Envoy")
+	case timeout > 0:
+		service.conn = boundedConn{service.conn, timeout}
+	}
+	switch at := s.Field("retry_policy"); {
+	case cfg.GetRetryPolicy() == nil:
+	case !d.callouts:
+		at.Harmless("a stream is always reopened, after the back-off in envoy_grpc.retry_policy")
+	case cfg.GetGoogleGrpc() != nil:
+		at.Harmless("only envoy_grpc retries calls, as in Envoy")
+	}
+	return service
 }
 
 // HTTP returns the service behind a cluster, whose name stands at s.
@@ -50,7 +67,9 @@ func (d *Dialer) HTTP(s compile.Scope, cluster string) *Service {
 	d.opts.Clusters.RequireStatic(s, cluster)
 	if cluster != "" {
 		s.Need(cluster)
-		d.demands.addCluster(cluster)
+		if !d.callouts {
+			d.demands.addCluster(cluster)
+		}
 	}
 	service := d.newService(fmt.Sprintf("cluster %q", cluster))
 	service.cluster = cluster
@@ -80,11 +99,15 @@ func (d *Dialer) compileEnvoyGRPC(s compile.Scope, cfg *corev3.GrpcService) *Ser
 	}
 	metadata := compileMetadata(s.Field("initial_metadata"), cfg.GetInitialMetadata())
 	for _, entry := range metadata {
-		opts.Header.SetField(entry.field())
+		opts.Header.SetField(grpcconn.MetadataField(entry.key, entry.value))
 	}
 	service.own = credentialsAmong(metadata)
 	service.backOff = compileBackOff(at.Field("retry_policy"), target.GetRetryPolicy(), service.backOff)
-	service.conn = grpcconn.New(message.HandlerFunc(service.send), opts)
+	var handler message.Handler = message.HandlerFunc(service.send)
+	if d.callouts {
+		handler = retry.Around(s.Field("retry_policy"), cfg.GetRetryPolicy(), "", handler)
+	}
+	service.conn = grpcconn.New(handler, opts)
 	return service
 }
 
@@ -92,22 +115,17 @@ func compileBackOff(s compile.Scope, cfg *corev3.RetryPolicy, fallback backoff.P
 	if cfg.GetNumRetries() != nil {
 		s.Field("num_retries").Harmless("a discovery stream is reopened without limit, as in Envoy")
 	}
-	strategy := cfg.GetRetryBackOff()
-	if strategy == nil {
-		return fallback
+	if cfg.GetRetryOn() != "" {
+		s.Field("retry_on").Harmless("a discovery stream is reopened whatever ended it")
 	}
-	base := strategy.GetBaseInterval().AsDuration()
-	policy := backoff.Policy{Base: base, Max: compile.Duration(strategy.GetMaxInterval(), 10*base)}
-	if policy.Max < policy.Base {
-		s.Field("retry_back_off").Field("max_interval").Fail("it is shorter than base_interval", "make it at least as long")
-	}
-	return policy
+	return retry.BackOff(s, cfg, fallback)
 }
 
 // String says where the server is, as in `cluster "xds"`.
 func (s *Service) String() string { return s.name }
 
 // Conn makes the calls of a gRPC service. Each call takes the credentials that are current.
+// Metadata in a call's context takes the place of initial_metadata of the same key.
 func (s *Service) Conn() grpc.ClientConnInterface { return s.conn }
 
 // Handler carries the requests of an HTTP service. It turns status 401 or 403 into an

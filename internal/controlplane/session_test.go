@@ -32,8 +32,8 @@ var (
 	errDenied = status.Error(codes.Unauthenticated, "no")
 )
 
-// retry returns how long the session waited.
-func retry(t *testing.T, s *Session, err error) time.Duration {
+// timeRetry returns how long the session waited.
+func timeRetry(t *testing.T, s *Session, err error) time.Duration {
 	t.Helper()
 	start := time.Now()
 	if err := s.Retry(t.Context(), err); err != nil {
@@ -45,7 +45,7 @@ func retry(t *testing.T, s *Session, err error) time.Duration {
 func fail(t *testing.T, s *Session, err error) time.Duration {
 	t.Helper()
 	s.Begin()
-	return retry(t, s, err)
+	return timeRetry(t, s, err)
 }
 
 func TestBackOffGrowsUntilAnAnswer(t *testing.T) {
@@ -65,7 +65,7 @@ func TestBackOffGrowsUntilAnAnswer(t *testing.T) {
 		}
 		s.Begin()
 		s.Answered()
-		if waited := retry(t, s, io.EOF); waited >= 500*time.Millisecond {
+		if waited := timeRetry(t, s, io.EOF); waited >= 500*time.Millisecond {
 			t.Errorf("waited %v after an answer", waited)
 		}
 	})
@@ -95,7 +95,7 @@ func TestANewCredentialEndsTheBackOff(t *testing.T) {
 		"during the attempt": func(t *testing.T, s *Session, rotate func()) {
 			s.Begin()
 			rotate()
-			if waited := retry(t, s, errDenied); waited != 0 {
+			if waited := timeRetry(t, s, errDenied); waited != 0 {
 				t.Errorf("waited %v", waited)
 			}
 		},
@@ -135,7 +135,7 @@ func TestAnOldRotationEarnsOnePromptAttempt(t *testing.T) {
 		s.Answered()
 		token.rotate()
 		time.Sleep(time.Hour)
-		if waited := retry(t, s, errDenied); waited != 0 {
+		if waited := timeRetry(t, s, errDenied); waited != 0 {
 			t.Errorf("waited %v", waited)
 		}
 		f.wantLockouts()
@@ -151,7 +151,7 @@ func TestAClusterThatComesDuringTheAttemptIsNotMisjudged(t *testing.T) {
 		s := f.session(f.service(patient))
 		s.Begin()
 		f.secrets = []compile.Credential{newSecret(compile.TokenCredential, "token")}
-		if waited := retry(t, s, errDenied); waited != 0 {
+		if waited := timeRetry(t, s, errDenied); waited != 0 {
 			t.Errorf("waited %v", waited)
 		}
 		f.wantLockouts()

@@ -11,9 +11,7 @@ import (
 func Tables() []support.Table {
 	const useFile = "use envoy_grpc with a credential_injector and a named source, or keep a token in a file for from_plugin's " + fileBasedMetadata
 	return []support.Table{
-		support.Honour(&corev3.GrpcService{}, "envoy_grpc", "google_grpc", "initial_metadata").
-			Harmless("a stream has no deadline, as in Envoy", "timeout").
-			Harmless("a stream is always reopened, after the back-off in envoy_grpc.retry_policy", "retry_policy"),
+		support.Honour(&corev3.GrpcService{}, "envoy_grpc", "google_grpc", "initial_metadata", "timeout", "retry_policy"),
 		support.Honour(&corev3.GrpcService_EnvoyGrpc{},
 			"cluster_name", "authority", "retry_policy", "max_receive_message_length", "skip_envoy_headers"),
 		support.Honour(&corev3.GrpcService_GoogleGrpc{},

@@ -35,6 +35,9 @@ func compileSchedule(s compile.Scope, cfg *jwtv3.RemoteJwks, stalenessLimit time
 		failedRefetch: compile.Duration(cfg.GetAsyncFetch().GetFailedRefetchDuration(), defaultFailedRefetch),
 	}
 	if policy := cfg.GetRetryPolicy(); policy != nil {
+		if policy.GetRetryOn() != "" {
+			s.Field("retry_policy").Field("retry_on").Harmless("every failed fetch is retried")
+		}
 		plan.retries = int(compile.Uint32(policy.GetNumRetries(), 1))
 		plan.retryBackOff = compileBackOff(s.Field("retry_policy").Field("retry_back_off"), policy.GetRetryBackOff())
 	}

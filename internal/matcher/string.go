@@ -20,6 +20,7 @@ import (
 func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&matcherv3.StringMatcher{}, "exact", "prefix", "suffix", "contains", "safe_regex", "ignore_case"),
+		support.Honour(&matcherv3.ListStringMatcher{}, "patterns"),
 		support.Honour(&matcherv3.RegexMatcher{}, "regex", "google_re2"),
 		support.Honour(&matcherv3.RegexMatcher_GoogleRE2{}).Harmless("matching takes linear time at any size", "max_program_size"),
 		support.Honour(&routev3.HeaderMatcher{},

@@ -325,6 +325,19 @@ func TestSecretsFromADiscoveryFile(t *testing.T) {
 	awaitToken(t, h, "two")
 }
 
+func TestADiscoveryFileMayBeFilledLater(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "sds.yaml")
+	replace(t, path, "resources: []")
+	f := newFixture(t, nil)
+	h := f.Token(f.s, fromFile(t, "token", path))
+	f.start()
+	if h.State().Held {
+		t.Error("there is a token before the file has one")
+	}
+	replace(t, path, discoveryFile("token", "one"))
+	awaitToken(t, h, "one")
+}
+
 func TestABadDiscoveryFileIsAProblem(t *testing.T) {
 	for content, want := range map[string]string{
 		"":                             "no such file",

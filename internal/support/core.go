@@ -29,8 +29,7 @@ func CoreTables() []Table {
 		Honour(&corev3.TypedExtensionConfig{}, "name", "typed_config"),
 		Honour(&corev3.HeaderValue{}, "key", "value"),
 		Honour(&corev3.HttpUri{}, "uri", "cluster", "timeout"),
-		Honour(&corev3.RetryPolicy{}, "retry_back_off", "num_retries").
-			Harmless("every failed fetch is retried", "retry_on"),
+		Honour(&corev3.RetryPolicy{}, "retry_back_off", "num_retries", "retry_on"),
 		Honour(&corev3.BackoffStrategy{}, "base_interval", "max_interval"),
 		Honour(&corev3.Locality{}, "region", "zone", "sub_zone"),
 		// Read these through package runtimekeys, so that their keys act.

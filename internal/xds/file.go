@@ -2,6 +2,7 @@ package xds
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -40,7 +41,10 @@ func (ft *fileTransport) prepare(s compile.Scope, t *topic) {
 			err = fmt.Errorf("%s: %w", ft.config.GetPath(), err)
 		}
 	}
-	if err != nil {
+	if errors.Is(err, errUnfilled) {
+		// Whatever fills the file may start after the proxy.
+		s.Field(ft.field).Warn(err.Error() + "; it is read again when it changes")
+	} else if err != nil {
 		s.Field(ft.field).Fail(err.Error(), "name a file that holds a usable DiscoveryResponse, in YAML or JSON")
 	}
 }
@@ -123,8 +127,13 @@ func decodeDocument(name string, data []byte, into *discoveryv3.DiscoveryRespons
 	return doc.Warnings(), doc.Err()
 }
 
+var errUnfilled = errors.New("the file holds no resources")
+
 // requireNames refuses a file that lacks a resource. Unlike a server, it will not send it later.
 func requireNames(resources []Resource, wanted []string) error {
+	if len(resources) == 0 && len(wanted) > 0 {
+		return fmt.Errorf("%w, so none is named %q", errUnfilled, wanted[0])
+	}
 	var present []string
 	for _, resource := range resources {
 		if resource.Message != nil {

@@ -5,11 +5,15 @@ package grpcconn
 import (
 	"cmp"
 	"context"
-	"errors"
+	"encoding/base64"
 	"io"
+	"strconv"
+	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/sendling/sendling/internal/message"
@@ -31,8 +35,8 @@ type Options struct {
 	OnSent func()
 }
 
-// Conn is a [grpc.ClientConnInterface] for protobuf messages. It takes no call options,
-// and no metadata from a context.
+// Conn is a [grpc.ClientConnInterface] for protobuf messages. It takes no call options.
+// A call's context may hold metadata and a deadline, which the server is told.
 type Conn struct {
 	handler message.Handler
 	opts    Options
@@ -47,44 +51,80 @@ func New(handler message.Handler, opts Options) *Conn {
 // NewStream starts a call and does not wait for the server, which may send no headers
 // before it has a message. The call's goroutine has ended once RecvMsg returns an error.
 func (c *Conn) NewStream(ctx context.Context, _ *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	// Generated clients always pass StaticMethod, which only labels grpc-go's own statistics.
-	for _, opt := range opts {
-		if _, ok := opt.(grpc.StaticMethodCallOption); !ok {
-			return nil, status.Errorf(codes.Internal, "call option %T is not supported", opt)
-		}
+	if err := checkOptions(opts); err != nil {
+		return nil, err
 	}
 	s := newStream(ctx, c)
-	req := message.NewRequest(s.ctx, "POST", c.opts.Authority, method)
-	req.Header = c.opts.Header.Clone()
-	req.Header.Add("content-type", "application/grpc")
-	req.Header.Add("te", "trailers")
-	req.Body = s.outbox
-	go s.run(req)
+	go s.run(c.newRequest(s.ctx, method, s.outbox))
 	return s, nil
 }
 
-// Invoke makes a unary call.
+// Invoke makes a unary call, on the caller's goroutine.
 func (c *Conn) Invoke(ctx context.Context, method string, args, reply any, opts ...grpc.CallOption) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	s, err := c.NewStream(ctx, nil, method, opts...)
+	if err := checkOptions(opts); err != nil {
+		return err
+	}
+	frame, err := encode(args)
 	if err != nil {
 		return err
 	}
-	// Whatever stops a message from being sent ends the stream, and RecvMsg says what.
-	_ = s.SendMsg(args)
-	_ = s.CloseSend()
-	if err := s.RecvMsg(reply); errors.Is(err, io.EOF) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	body, replies := message.BytesBody(frame), 0
+	if c.opts.OnSent != nil {
+		body = message.OnEnd(body, c.opts.OnSent)
+	}
+	unary := call{conn: c, ctx: ctx, deliver: func(payload []byte) error {
+		if replies++; replies > 1 {
+			return status.Error(codes.Internal, "the server sent more than one reply")
+		}
+		return decode(payload, reply)
+	}}
+	switch err := unary.make(c.newRequest(ctx, method, body)); {
+	case err != io.EOF: //nolint:errorlint // a lost connection's error may wrap io.EOF
+		return err
+	case replies == 0:
 		return status.Error(codes.Internal, "the server sent no reply")
-	} else if err != nil {
-		return err
 	}
-	switch err := s.RecvMsg(reply); {
-	case errors.Is(err, io.EOF):
-		return nil
-	case err == nil:
-		return s.(*stream).abort(status.Error(codes.Internal, "the server sent more than one reply"))
-	default:
-		return err
+	return nil
+}
+
+func checkOptions(opts []grpc.CallOption) error {
+	// Generated clients always pass StaticMethod, which only labels grpc-go's own statistics.
+	for _, opt := range opts {
+		if _, ok := opt.(grpc.StaticMethodCallOption); !ok {
+			return status.Errorf(codes.Internal, "call option %T is not supported", opt)
+		}
 	}
+	return nil
+}
+
+func (c *Conn) newRequest(ctx context.Context, method string, body message.Body) *message.Request {
+	req := message.NewRequest(ctx, "POST", c.opts.Authority, method)
+	req.Header, req.Body = c.opts.Header.Clone(), body
+	ofCall, _ := metadata.FromOutgoingContext(ctx)
+	for key, values := range ofCall {
+		req.Header.Del(key)
+		for _, value := range values {
+			req.Header.AddField(MetadataField(key, value))
+		}
+	}
+	req.Header.Set("content-type", "application/grpc")
+	req.Header.Set("te", "trailers")
+	if deadline, ok := ctx.Deadline(); ok {
+		const mostDigits = 99_999_999
+		// Rounded up, so that the server does not give up first.
+		left := (time.Until(deadline) + time.Millisecond).Milliseconds()
+		req.Header.Set("grpc-timeout", strconv.FormatInt(min(max(left, 1), mostDigits), 10)+"m")
+	}
+	return req
+}
+
+// MetadataField returns one entry of metadata as a header.
+func MetadataField(key, value string) message.Field {
+	if strings.HasSuffix(key, "-bin") {
+		value = base64.RawStdEncoding.EncodeToString([]byte(value))
+	}
+	// Metadata is often a bearer token.
+	return message.Field{Name: key, Value: value, Secrecy: message.NeverIndexed}
 }

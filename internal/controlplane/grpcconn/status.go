@@ -32,7 +32,7 @@ func statusIn(header *message.Header) error {
 // Redact returns a call's error without the given header values, since a server may quote
 // a token that it refuses: whole, cut short, or without a prefix that runs into it.
 func Redact(err error, values []string) error {
-	if err == nil || len(values) == 0 {
+	if err == nil || err == io.EOF || len(values) == 0 { //nolint:errorlint // only io.EOF itself is a good end
 		return err
 	}
 	// Anything shorter guards nothing, and would match ordinary words.

@@ -2,21 +2,13 @@ package grpcconn
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
 	"io"
 	"sync"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/message"
 )
-
-// prefixSize covers a message's compression flag and its length.
-const prefixSize = 5
 
 // stream is one call. Its goroutine owns the request and the response.
 type stream struct {
@@ -44,102 +36,22 @@ func newStream(ctx context.Context, conn *Conn) *stream {
 func (s *stream) run(req *message.Request) {
 	defer close(s.done)
 	defer s.cancel(message.ErrExchangeOver)
-	resp, err := s.conn.handler.RoundTrip(req)
-	if err == nil {
-		defer resp.Close()
+	c := &call{conn: s.conn, ctx: s.ctx}
+	c.onHeader = func(header *message.Header) {
+		s.header = toMetadata(header)
+		close(s.answered)
 	}
-	switch protocol := req.Info.Upstream.Protocol; {
-	case protocol == message.HTTP10 || protocol == message.HTTP11:
-		s.err = notHTTP2(s.conn.opts.Cluster)
-	case err != nil:
-		s.err = s.broken(err)
-	default:
-		s.err = Redact(s.receive(resp), secretsIn(&req.Header))
-	}
-}
-
-// receive passes on the response's messages, and returns the call's status: io.EOF for OK.
-func (s *stream) receive(resp *message.Response) error {
-	s.header = toMetadata(&resp.Header)
-	close(s.answered)
-	if resp.Header.Has("grpc-status") {
-		s.trailer = s.header
-		return statusIn(&resp.Header)
-	}
-	if err := checkIsGRPC(resp); err != nil {
-		return err
-	}
-	body := message.BodyReader(resp.Body)
-	for {
-		payload, err := s.readMessage(body)
-		if errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			return err
-		}
+	c.onTrailer = func(trailer *message.Header) { s.trailer = toMetadata(trailer) }
+	c.deliver = func(payload []byte) error {
 		select {
 		case s.inbox <- payload:
+			return nil
 		case <-s.ctx.Done():
-			return s.broken(s.ctx.Err())
+			return c.broken(s.ctx.Err())
 		}
 	}
-	if resp.Body == nil || resp.Body.Trailer() == nil {
-		return status.Error(codes.Internal, "the response ended without trailers")
-	}
-	s.trailer = toMetadata(resp.Body.Trailer())
-	return statusIn(resp.Body.Trailer())
+	s.err = c.make(req)
 }
-
-// readMessage returns io.EOF if the body ends between two messages, and otherwise fails with a status.
-func (s *stream) readMessage(body io.Reader) ([]byte, error) {
-	var prefix [prefixSize]byte
-	// Compared directly: a lost connection's error may wrap io.EOF.
-	if _, err := io.ReadFull(body, prefix[:]); err == io.EOF {
-		return nil, err
-	} else if err != nil {
-		return nil, s.broken(err)
-	}
-	size := int64(binary.BigEndian.Uint32(prefix[1:]))
-	switch limit := s.conn.opts.MaxMessageSize; {
-	case prefix[0] != 0:
-		return nil, status.Error(codes.Internal, "a message is compressed, which was not offered")
-	case size > limit:
-		return nil, status.Errorf(codes.ResourceExhausted,
-			"a message of %d bytes is over the limit of %d; raise envoy_grpc.max_receive_message_length", size, limit)
-	}
-	// Memory is taken as bytes arrive, not on the prefix's word.
-	payload, err := io.ReadAll(io.LimitReader(body, size))
-	if err == nil && int64(len(payload)) < size {
-		err = io.ErrUnexpectedEOF
-	}
-	if err != nil {
-		return nil, s.broken(err)
-	}
-	return payload, nil
-}
-
-// broken returns the status of a call that ended without one from the server.
-func (s *stream) broken(err error) error {
-	if s.ctx.Err() == nil {
-		return unavailable{err}
-	}
-	if cause, ok := errors.AsType[abortion](context.Cause(s.ctx)); ok {
-		return cause.error
-	}
-	return status.FromContextError(s.ctx.Err()).Err()
-}
-
-// unavailable is the status of a call that the handler failed, and keeps the cause for [errors.As].
-type unavailable struct{ cause error }
-
-func (u unavailable) GRPCStatus() *status.Status {
-	return status.New(codes.Unavailable, u.cause.Error())
-}
-func (u unavailable) Error() string      { return u.GRPCStatus().String() }
-func (u unavailable) As(target any) bool { return errors.As(u.cause, target) }
-
-// abortion is the status of a call that this side could not go on with.
-type abortion struct{ error }
 
 func (s *stream) abort(err error) error {
 	s.cancel(abortion{err})
@@ -148,15 +60,10 @@ func (s *stream) abort(err error) error {
 }
 
 func (s *stream) SendMsg(m any) error {
-	msg, ok := m.(proto.Message)
-	if !ok {
-		return s.abort(status.Errorf(codes.Internal, "%T is not a protobuf message", m))
-	}
-	frame, err := proto.MarshalOptions{}.MarshalAppend(make([]byte, prefixSize), msg)
+	frame, err := encode(m)
 	if err != nil {
-		return s.abort(status.Errorf(codes.Internal, "cannot encode the request: %v", err))
+		return s.abort(err)
 	}
-	binary.BigEndian.PutUint32(frame[1:], uint32(len(frame)-prefixSize))
 	select {
 	case s.outbox.frames <- frame:
 		return nil
@@ -166,14 +73,10 @@ func (s *stream) SendMsg(m any) error {
 }
 
 func (s *stream) RecvMsg(m any) error {
-	msg, ok := m.(proto.Message)
-	if !ok {
-		return s.abort(status.Errorf(codes.Internal, "%T is not a protobuf message", m))
-	}
 	select {
 	case payload := <-s.inbox:
-		if err := proto.Unmarshal(payload, msg); err != nil {
-			return s.abort(status.Errorf(codes.Internal, "cannot decode the response: %v", err))
+		if err := decode(payload, m); err != nil {
+			return s.abort(err)
 		}
 		return nil
 	case <-s.done:
