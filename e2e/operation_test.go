@@ -137,7 +137,7 @@ func TestCommandLineMistakes(t *testing.T) {
 func TestFlagsAndAdminPages(t *testing.T) {
 	t.Parallel()
 	u := startUpstream(t, nil)
-	p := startProxy(t, gateway(listener{manager: "tracing: {}"}), "--concurrency", "1",
+	p := startProxy(t, gateway(listener{manager: "record_route_resolution_stats: true"}), "--concurrency", "1",
 		"--config-yaml", "static_resources: {clusters: "+list(u.cluster(h1).String())+"}")
 	p.client(h1).get("/").want(t, 200, "ok")
 
@@ -145,7 +145,7 @@ func TestFlagsAndAdminPages(t *testing.T) {
 	wantEqual(t, "concurrency", p.stat("server.concurrency"), 1)
 	wantContains(t, "/stats/prometheus", p.admin("/stats/prometheus").body,
 		"# TYPE envoy_cluster_upstream_rq_total counter", `envoy_cluster_upstream_rq_total{envoy_cluster_name="up"} 1`)
-	wantContains(t, "/config_notes", p.admin("/config_notes").body, "tracing: left out")
+	wantContains(t, "/config_notes", p.admin("/config_notes").body, "record_route_resolution_stats: left out")
 
 	var dump struct {
 		Configs []struct {

@@ -1,9 +1,10 @@
 package filters
 
 import (
+	"github.com/sendling/sendling/filters/http/healthcheck"
 	"github.com/sendling/sendling/internal/extension"
 )
 
 func managerList() []extension.Extension {
-	return []extension.Extension{}
+	return []extension.Extension{healthcheck.Extension()}
 }

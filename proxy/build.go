@@ -33,6 +33,7 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 	"github.com/sendling/sendling/internal/version"
 	"github.com/sendling/sendling/internal/warmup"
 	"github.com/sendling/sendling/internal/xds"
@@ -121,6 +122,8 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
 	s.LogSinks.UseGRPC(s.Callouts, node)
+	s.Tracers = &tracing.Tracers{Dialer: s.Callouts, Node: node, Stats: root, Tokens: s.LogSinks.Tokens}
+	s.HealthCheckFailed = p.healthCheckFailed.Load
 	p.discovered = discovered.NewSet()
 	s.Discovered = p.discovered
 	p.clusterSet = newClusterSet(s, p.clusters)
@@ -162,6 +165,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
 		p.resources = append(p.resources, clusters[c.GetName()])
 	}
+	ctx.Tracers.Configure(ctx.Scope.Field("tracing"), cfg.GetTracing())
 	p.install(ctx.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))

@@ -168,6 +168,7 @@ func (p *Proxy) release() {
 	p.listeners.Set().Close()
 	// The last log entries may still need a cluster.
 	s.LogSinks.Close()
+	s.Tracers.Close()
 	p.sources.Close()
 	p.clusterSet.Close()
 	s.Discovery.Update(func() {

@@ -24,6 +24,7 @@ import (
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -35,17 +36,18 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 		listener.Tables(), overload.Tables(), cluster.Tables(), route.Tables(),
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), unified.Tables(), cel.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
+		tracing.Tables(),
 	)
 }
 
 func bootstrapTables() []support.Table {
 	return []support.Table{
 		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions",
-			"dynamic_resources", "layered_runtime", "overload_manager", "cluster_manager").
+			"dynamic_resources", "layered_runtime", "overload_manager", "tracing", "cluster_manager").
 			Harmless("statistics are all kept, under Envoy's default tags, and served on the admin port only",
 				"stats_sinks", "stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval",
 				"deferred_stat_options", "stats_server_version_override", "enable_dispatcher_stats").
-			Harmless("no traces are exported; trace headers pass through", "tracing", "perf_tracing_file_path").
+			Harmless("it is for profiling Envoy itself", "perf_tracing_file_path").
 			Harmless("the log has one format", "application_log_config").
 			Harmless("it tunes Envoy's threads or memory",
 				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config"),

@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 	"github.com/sendling/sendling/internal/xds"
 )
 
@@ -29,6 +30,9 @@ type Services struct {
 	Secrets         *secret.Store
 	KeySets         *jwks.Cache
 	LogSinks        *accesslog.Sinks
+	Tracers         *tracing.Tracers
+	// HealthCheckFailed reports whether the admin port has had the proxy fail its health checks.
+	HealthCheckFailed func() bool
 	// Discovered holds the routes and filters that come from Discovery.
 	Discovered Discovered
 	// LiveRoutes is nil unless the proxy serves a short file.
@@ -68,6 +72,8 @@ type Context struct {
 	FilterName string
 	// InInternalListener is true for what an internal listener holds.
 	InInternalListener bool
+	// Outbound is true for what a listener holds whose traffic_direction is OUTBOUND.
+	Outbound bool
 	// Witness is where an HTTP filter may leave one. It is nil outside a connection manager.
 	Witness *Witness
 }

@@ -7,7 +7,11 @@ import (
 	"strings"
 
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/tlstext"
 )
@@ -20,15 +24,40 @@ type clientCertRules struct {
 	details *hcmv3.HttpConnectionManager_SetCurrentClientCertDetails
 }
 
-func (r clientCertRules) apply(header *message.Header, p *peer) {
+// compileClientCertMatcher returns nil if every request has the same rules.
+func compileClientCertMatcher(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *unified.Matcher[clientCertRules] {
+	return unified.Compile(ctx.Scope.Field("forward_client_cert_matcher"), cfg.GetForwardClientCertMatcher(), unified.Place[clientCertRules]{
+		Inputs: unified.RequestInputs,
+		Stats:  ctx.RootStats,
+		Action: func(s compile.Scope, packed *anypb.Any) clientCertRules {
+			var action hcmv3.HttpConnectionManager_ForwardClientCertConfig
+			compile.Unpack(s, packed, &action)
+			return clientCertRules{action.GetForwardClientCertDetails(), action.GetSetCurrentClientCertDetails()}
+		},
+	})
+}
+
+func (r *requestRules) forwardClientCert(req *message.Request, p *peer) {
+	rules, element := r.clientCerts, p.clientCert
+	if r.clientCertMatcher != nil {
+		if chosen, matched := r.clientCertMatcher.Match(unified.Data{Request: req}); matched {
+			if rules = chosen; p.hasClientCert {
+				element = rules.describe(req.Info.Conn.LocalCertificate, req.Info.Conn.TLS.PeerCertificates)
+			}
+		}
+	}
+	rules.apply(&req.Header, p.hasClientCert, element)
+}
+
+func (r clientCertRules) apply(header *message.Header, hasCert bool, element string) {
 	switch {
 	case r.mode == hcmv3.HttpConnectionManager_ALWAYS_FORWARD_ONLY:
-	case r.mode == hcmv3.HttpConnectionManager_SANITIZE || !p.hasClientCert:
+	case r.mode == hcmv3.HttpConnectionManager_SANITIZE || !hasCert:
 		header.Del(clientCertHeader)
 	case r.mode == hcmv3.HttpConnectionManager_APPEND_FORWARD:
-		appendToList(header, clientCertHeader, ",", p.clientCert)
+		appendToList(header, clientCertHeader, ",", element)
 	case r.mode == hcmv3.HttpConnectionManager_SANITIZE_SET:
-		header.Set(clientCertHeader, p.clientCert)
+		header.Set(clientCertHeader, element)
 	}
 }
 
@@ -53,6 +82,9 @@ func (r clientCertRules) describe(own *tls.Certificate, chain []*x509.Certificat
 	}
 	if r.details.GetSubject().GetValue() {
 		pairs = append(pairs, `Subject="`+tlstext.Subject(leaf)+`"`)
+	}
+	if r.details.GetIssuer() {
+		pairs = append(pairs, `Issuer="`+tlstext.Issuer(leaf)+`"`)
 	}
 	if r.details.GetUri() {
 		if len(leaf.URIs) == 0 {

@@ -10,6 +10,7 @@ import (
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 )
 
 // RoundTrip takes one request from the codec to its response's headers.
@@ -28,7 +29,7 @@ func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) 
 			entry.EditResponse(req, resp)
 		}
 	}
-	c.outbound.apply(req, resp)
+	c.respond(req, resp)
 	c.drainIfAsked()
 	return resp, nil
 }
@@ -38,8 +39,25 @@ func (c *connection) Reject(req *message.Request, why *codec.BadRequest) *messag
 	c.begin(req)
 	resp := c.witnessed(req, c.replyToFailure(req, why))
 	c.activity.Answered(req, activity.Target{Authority: req.Authority, Path: req.Path}, resp)
-	c.outbound.apply(req, resp)
+	c.respond(req, resp)
 	return resp
+}
+
+// respond gives a response its last form.
+func (c *connection) respond(req *message.Request, resp *message.Response) {
+	if c.localReplies != nil && resp.Local {
+		c.localReplies.apply(req, resp)
+	}
+	c.outbound.apply(req, resp)
+	if c.proxyStatus != nil {
+		c.proxyStatus.apply(req, resp)
+	}
+	if span, traced := req.Info.Trace.(*tracing.Span); traced {
+		span.Respond(req, resp)
+	}
+	if c.progress != nil {
+		c.progress.respond(req, resp)
+	}
 }
 
 // Finish counts and logs an exchange.
@@ -48,13 +66,20 @@ func (c *connection) Finish(req *message.Request, resp *message.Response, err er
 	if err != nil {
 		c.recordFailure(req.Info, err)
 	}
-	c.stats.finishRequest(resp, end.Sub(req.Info.Start))
-	if len(c.accessLogs) == 0 {
+	c.stats.finishRequest(req.Info, resp, end)
+	span, traced := req.Info.Trace.(*tracing.Span)
+	if len(c.accessLogs) == 0 && !traced {
 		return
 	}
 	entry := format.Input{Request: req, Response: resp, Info: req.Info, End: end}
 	if err == nil && resp != nil && resp.Body != nil {
 		entry.Trailer = resp.Body.Trailer()
+	}
+	if traced {
+		span.Finish(entry)
+	}
+	if c.progress != nil {
+		c.progress.end(req)
 	}
 	c.accessLogs.Log(entry)
 }
@@ -81,12 +106,21 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 	if refusal := c.target.normalise(req, c.peer.localPort); refusal != nil {
 		return c.witnessed(req, refusal), nil
 	}
+	if refusal := c.inbound.screen(req, &c.peer); refusal != nil {
+		return c.witnessed(req, refusal), nil
+	}
 	routes := c.routes.For(req)
-	if refusal := c.inbound.apply(req, &c.peer, routes.InternalOnlyHeaders()); refusal != nil {
+	if refusal := c.inbound.complete(req, &c.peer, routes.InternalOnlyHeaders()); refusal != nil {
 		return c.witnessed(req, refusal), nil
 	}
 	req.Info.Routes, req.Info.Route = routes, routes.Match(req)
 	entry, _ := req.Info.Route.(*route.Entry)
+	if c.tracing != nil {
+		c.tracing.Start(req)
+	}
+	if c.progress != nil {
+		c.progress.begin(req)
+	}
 
 	chain := c.chain
 	if req.IsTunnel() {

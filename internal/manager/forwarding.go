@@ -1,15 +1,16 @@
 package manager
 
 import (
+	"math"
 	"net"
 	"net/netip"
-	"slices"
 	"strconv"
 	"strings"
 
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -20,6 +21,12 @@ type forwardingRules struct {
 	appendFor        bool
 	appendPort       bool
 	fixedScheme      string
+	// upstreamScheme leaves the scheme to the cluster.
+	upstreamScheme bool
+	// schemes are those of the ports that clients asked for before a proxy in front took their TLS off.
+	schemes map[uint16]string
+	// detectors, if any, find the client in place of useRemoteAddress and trustedHops.
+	detectors []detector
 	// ownAddress stands for a loopback client in x-forwarded-for.
 	ownAddress string
 
@@ -36,10 +43,31 @@ func compileForwardingRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager, l
 		internalRanges:      compile.Prefixes(s.Field("internal_address_config").Field("cidr_ranges"), cfg.GetInternalAddressConfig().GetCidrRanges()),
 		internalUnixSockets: cfg.GetInternalAddressConfig().GetUnixSockets(),
 	}
-	if r.appendFor = r.useRemoteAddress && !cfg.GetSkipXffAppend(); r.appendFor {
+	r.upstreamScheme = r.fixedScheme == "" && cfg.GetSchemeHeaderTransformation().GetMatchUpstream()
+	r.schemes = compileSchemes(s.Field("forward_proto_config"), cfg.GetForwardProtoConfig())
+	r.detectors = compileDetectors(s, cfg)
+	if r.appendFor = r.useRemoteAddress && !cfg.GetSkipXffAppend(); r.appendFor || r.detectors != nil {
 		r.ownAddress = interfaceAddress(localIPv6)
 	}
 	return r
+}
+
+func compileSchemes(s compile.Scope, cfg *hcmv3.ForwardProtoConfig) map[uint16]string {
+	if cfg == nil {
+		return nil
+	}
+	schemes := make(map[uint16]string)
+	add := func(scheme string, ports []uint32) {
+		for i, port := range ports {
+			if port == 0 || port > math.MaxUint16 {
+				s.Field(scheme+"_destination_ports").Index(i).Failf("use a port from 1 to 65535", "%d is not a port", port)
+			}
+			schemes[uint16(port)] = scheme
+		}
+	}
+	add("http", cfg.GetHttpDestinationPorts())
+	add("https", cfg.GetHttpsDestinationPorts())
+	return schemes
 }
 
 // interfaceAddress returns this host's first address of one family that is not loopback, if it has one.
@@ -62,7 +90,7 @@ func (r *forwardingRules) isFirstHop() bool { return r.useRemoteAddress && r.tru
 // entryFor returns what is appended to x-forwarded-for for a peer, if anything.
 func (r *forwardingRules) entryFor(ip netip.Addr) string {
 	switch {
-	case !r.appendFor || !ip.IsValid():
+	case r.ownAddress == "" || !ip.IsValid():
 		return ""
 	case ip.IsLoopback():
 		return r.ownAddress
@@ -70,47 +98,39 @@ func (r *forwardingRules) entryFor(ip netip.Addr) string {
 	return ip.String()
 }
 
-// identifyClient sets the request's ClientIP and Internal.
-func (r *forwardingRules) identifyClient(req *message.Request, p *peer) {
+// identifyClient sets the request's ClientIP and Internal. It returns the status that refuses the request, or 0.
+func (r *forwardingRules) identifyClient(req *message.Request, p *peer) int {
+	if r.detectors != nil {
+		return r.detectClient(req, p)
+	}
 	list, forwarded := req.Header.Joined("x-forwarded-for")
 	switch {
 	case !forwarded:
 		req.Info.Internal = r.useRemoteAddress && r.isInternal(p.ip)
 	case !r.useRemoteAddress:
-		if ip, ok := entryFromRight(list, r.trustedHops); ok {
+		if ip := lookup.ForwardedFor(list, r.trustedHops); ip.IsValid() {
 			req.Info.ClientIP = ip
 			req.Info.Internal = !strings.Contains(list, ",") && r.isInternal(ip)
 		}
 	case r.trustedHops > 0:
-		if ip, ok := entryFromRight(list, r.trustedHops-1); ok {
+		if ip := lookup.ForwardedFor(list, r.trustedHops-1); ip.IsValid() {
 			req.Info.ClientIP = ip
 		}
 	}
+	return 0
 }
 
 func (r *forwardingRules) isInternal(ip netip.Addr) bool {
 	if !ip.IsValid() {
 		return r.internalUnixSockets
 	}
-	return slices.ContainsFunc(r.internalRanges, func(p netip.Prefix) bool { return p.Contains(ip) })
-}
-
-func entryFromRight(list string, skip int) (netip.Addr, bool) {
-	for range skip {
-		comma := strings.LastIndexByte(list, ',')
-		if comma < 0 {
-			return netip.Addr{}, false
-		}
-		list = list[:comma]
-	}
-	ip, err := netip.ParseAddr(strings.TrimSpace(list[strings.LastIndexByte(list, ',')+1:]))
-	return ip.Unmap(), err == nil && ip.Zone() == ""
+	return inRanges(r.internalRanges, ip)
 }
 
 // describeClient sets the x-forwarded-* and x-envoy-* headers, and completes the scheme.
 func (r *forwardingRules) describeClient(req *message.Request, p *peer, edge bool) {
 	header := &req.Header
-	if p.forwardedFor != "" {
+	if r.appendFor && p.forwardedFor != "" {
 		appendToList(header, "x-forwarded-for", ",", p.forwardedFor)
 	}
 	firstHop := r.isFirstHop()
@@ -127,6 +147,7 @@ func (r *forwardingRules) describeClient(req *message.Request, p *peer, edge boo
 		proto = p.scheme
 		header.Set("x-forwarded-proto", proto)
 	}
+	req.Info.SchemeFollowsUpstream = r.upstreamScheme
 	if req.Scheme == "" {
 		if req.Scheme = strings.ToLower(proto); req.Scheme != "http" && req.Scheme != "https" {
 			req.Scheme = p.scheme

@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/activity"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 )
 
 // Manager is a compiled HttpConnectionManager, and a terminal network filter.
@@ -31,6 +32,12 @@ type Manager struct {
 	target   targetRules
 	inbound  requestRules
 	outbound responseRules
+
+	// Each of these is nil unless it is configured.
+	localReplies *localReplyRules
+	proxyStatus  *proxyStatus
+	progress     *progressLog
+	tracing      *tracing.Config
 
 	routes   extension.RouteSource
 	chain    message.Handler
@@ -60,7 +67,8 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 		maxStreamDuration: compile.Duration(common.GetMaxStreamDuration(), 0),
 		proxyContinue:     cfg.GetProxy_100Continue(),
 		target:            compileTargetRules(ctx.Scope, cfg),
-		inbound:           compileRequestRules(ctx, cfg),
+		localReplies:      compileLocalReplyRules(ctx.Field("local_reply_config"), cfg.GetLocalReplyConfig()),
+		proxyStatus:       compileProxyStatus(ctx.Scope, cfg, ctx.Node),
 		outbound:          compileResponseRules(cfg),
 		accessLogs:        ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
 		log:               ctx.Log().With("component", "http"),
@@ -69,6 +77,9 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	ctx.Stats = ctx.HoldStats(statsScope(ctx.RootStats, cfg.GetStatPrefix()))
 	m.stats = newManagerStats(ctx.Stats, listenerStats)
 	m.shedding = compileShedding(ctx, cfg)
+	m.inbound = compileRequestRules(ctx, cfg)
+	m.progress = compileProgressLog(ctx.Scope, cfg, m.accessLogs)
+	m.tracing = ctx.Tracers.Compile(ctx.Scope.Field("tracing"), cfg.GetTracing(), tracing.Site{Stats: ctx.Stats, Outbound: ctx.Outbound, ID: m.inbound.id.use})
 	m.activity = ctx.Activity
 	ctx.OnRelease(m.activity.Follow(m.stats.requests.total, m.stats.statuses))
 

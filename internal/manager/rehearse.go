@@ -10,6 +10,7 @@ import (
 // of any of the manager's own. It does no I/O on conn.
 func (m *Manager) Rehearse(conn *message.Conn, req *message.Request, chain message.Handler) (*message.Response, error) {
 	dry := *m
+	dry.progress, dry.tracing = nil, nil
 	dry.chain, dry.upgrades = chain, maps.Clone(m.upgrades)
 	for kind, cfg := range dry.upgrades {
 		dry.upgrades[kind] = upgrade{enabled: cfg.enabled, chain: chain}

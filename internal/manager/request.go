@@ -1,9 +1,6 @@
 package manager
 
 import (
-	"encoding/binary"
-	"encoding/hex"
-	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"slices"
@@ -11,34 +8,48 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
+	earlyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/early_header_mutation/header_mutation/v3"
 
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/headeredit"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // requestRules say how a client's headers are cleaned and completed before the filters run.
 type requestRules struct {
 	forwarding  forwardingRules
 	clientCerts clientCertRules
-	underscores underscoreRule
-	via         string
+	// clientCertMatcher, if not nil, may choose other rules for a request.
+	clientCertMatcher *unified.Matcher[clientCertRules]
+	underscores       underscoreRule
+	via               string
 	// node is set if requests are to name it, under add_user_agent.
 	node *corev3.Node
-
-	generateID, preserveExternalID bool
+	id   requestIDRules
+	// early runs before anything reads the headers.
+	early headeredit.Mutations
+	// undetected counts the requests that a detector refuses. It is nil without detectors.
+	undetected *stats.Counter
 }
 
 func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) requestRules {
 	r := requestRules{
-		forwarding:         compileForwardingRules(ctx.Scope, cfg, ctx.LocalIPv6),
-		clientCerts:        clientCertRules{cfg.GetForwardClientCertDetails(), cfg.GetSetCurrentClientCertDetails()},
-		underscores:        underscoreRule{cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction()},
-		via:                cfg.GetVia(),
-		generateID:         compile.Bool(cfg.GetGenerateRequestId(), true),
-		preserveExternalID: cfg.GetPreserveExternalRequestId(),
+		forwarding:        compileForwardingRules(ctx.Scope, cfg, ctx.LocalIPv6),
+		clientCerts:       clientCertRules{cfg.GetForwardClientCertDetails(), cfg.GetSetCurrentClientCertDetails()},
+		clientCertMatcher: compileClientCertMatcher(ctx, cfg),
+		underscores:       underscoreRule{cfg.GetCommonHttpProtocolOptions().GetHeadersWithUnderscoresAction()},
+		via:               cfg.GetVia(),
+		id:                compileRequestIDRules(ctx.Scope, cfg),
+		early:             compileEarlyMutations(ctx.Scope.Field("early_header_mutation_extensions"), cfg.GetEarlyHeaderMutationExtensions()),
+	}
+	if r.forwarding.detectors != nil {
+		r.undetected = ctx.Stats.Counter("downstream_rq_rejected_via_ip_detection")
 	}
 	if cfg.GetAddUserAgent().GetValue() {
 		if r.node = ctx.Node; r.node.GetCluster() == "" {
@@ -46,6 +57,16 @@ func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager
 		}
 	}
 	return r
+}
+
+func compileEarlyMutations(s compile.Scope, list []*corev3.TypedExtensionConfig) (all headeredit.Mutations) {
+	for i, extension := range list {
+		var cfg earlyv3.HeaderMutation
+		if at := s.Index(i).Field("typed_config"); compile.Unpack(at, extension.GetTypedConfig(), &cfg) {
+			all = append(all, headeredit.CompileMutations(at.Field("mutations"), cfg.GetMutations())...)
+		}
+	}
+	return all
 }
 
 func (r *requestRules) describePeer(conn *message.Conn) peer {
@@ -57,11 +78,14 @@ func (r *requestRules) describePeer(conn *message.Conn) peer {
 			p.clientCert = r.clientCerts.describe(conn.LocalCertificate, conn.TLS.PeerCertificates)
 		}
 	}
+	if scheme, listed := r.forwarding.schemes[p.localPort]; listed && conn.Local != nil {
+		p.scheme = scheme
+	}
 	return p
 }
 
-// apply returns the reply to a request that cannot go on, or nil.
-func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []string) *message.Response {
+// screen comes before a route table is chosen. It returns the reply to a request that cannot go on, or nil.
+func (r *requestRules) screen(req *message.Request, p *peer) *message.Response {
 	header := &req.Header
 	switch {
 	case r.forwarding.isFirstHop() && req.Scheme == "https" && p.scheme != "https" && req.Info.Protocol != message.HTTP2:
@@ -71,13 +95,24 @@ func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []strin
 	case !dropHopByHop(header, req.Upgrade != ""):
 		return refuse(req, breach(req, 400, "connection_header_rejected"))
 	}
-	dropInvalidReferer(header)
+	if r.early != nil {
+		r.early.Apply(header, format.Input{Request: req, Info: req.Info})
+	}
+	return nil
+}
 
-	r.forwarding.identifyClient(req, p)
+// complete follows screen, and returns as it does.
+func (r *requestRules) complete(req *message.Request, p *peer, internalOnly []string) *message.Response {
+	header := &req.Header
+	dropInvalidReferer(header)
+	if status := r.forwarding.identifyClient(req, p); status != 0 {
+		r.undetected.Inc()
+		return message.LocalReply(req, status, "", "rejecting_because_detection_failed")
+	}
 	edge := r.forwarding.useRemoteAddress && !req.Info.Internal
 	dropPrivileged(req, edge, internalOnly)
 	r.forwarding.describeClient(req, p, edge)
-	r.clientCerts.apply(header, p)
+	r.forwardClientCert(req, p)
 
 	if r.node != nil {
 		nameNode(header, r.node)
@@ -85,9 +120,7 @@ func (r *requestRules) apply(req *message.Request, p *peer, internalOnly []strin
 	if r.via != "" {
 		appendToList(header, "via", ", ", r.via)
 	}
-	if r.generateID && (edge && !r.preserveExternalID || header.Get("x-request-id") == "") {
-		header.Set("x-request-id", newRequestID())
-	}
+	r.id.apply(header, edge)
 	return nil
 }
 
@@ -167,20 +200,4 @@ func appendToList(header *message.Header, name, separator, member string) {
 		member = list + separator + member
 	}
 	header.Set(name, member)
-}
-
-// newRequestID returns a version 4 UUID. It has to be unique, not secret.
-func newRequestID() string {
-	var id [16]byte
-	binary.LittleEndian.PutUint64(id[:8], rand.Uint64())
-	binary.LittleEndian.PutUint64(id[8:], rand.Uint64())
-	id[6], id[8] = id[6]&0x0f|0x40, id[8]&0x3f|0x80
-
-	text := [36]byte{8: '-', 13: '-', 18: '-', 23: '-'}
-	hex.Encode(text[:8], id[:4])
-	hex.Encode(text[9:13], id[4:6])
-	hex.Encode(text[14:18], id[6:8])
-	hex.Encode(text[19:23], id[8:10])
-	hex.Encode(text[24:], id[10:])
-	return string(text[:])
 }

@@ -49,7 +49,10 @@ func applyRules(t *testing.T, config, headers string) (*message.Request, *messag
 	req := newRequest()
 	req.Info.ClientIP = p.ip
 	fill(&req.Header, headers)
-	return req, rules.apply(req, &p, []string{"x-private"})
+	if refusal := rules.screen(req, &p); refusal != nil {
+		return req, refusal
+	}
+	return req, rules.complete(req, &p, []string{"x-private"})
 }
 
 func TestRequestRules(t *testing.T) {

@@ -55,10 +55,10 @@ func (s *managerStats) beginRequest(protocol message.Protocol) {
 	}
 }
 
-func (s *managerStats) finishRequest(resp *message.Response, took time.Duration) {
+func (s *managerStats) finishRequest(info *message.Info, resp *message.Response, end time.Time) {
 	s.requests.close()
-	s.duration.Observe(took)
-	if resp != nil {
+	s.duration.Observe(end.Sub(info.Start))
+	if resp != nil && !info.HealthCheck {
 		s.completed.Inc()
 		s.statuses.Count(resp.Status)
 		s.listenerStatuses.Count(resp.Status)

@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/ratelimit"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 )
 
 const defaultMaxDirectResponseBody = 4096
@@ -157,6 +158,7 @@ func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited)
 		name:          cfg.GetName(),
 		host:          in.facts,
 		metadata:      cfg.GetMetadata().GetFilterMetadata(),
+		tracing:       tracing.CompileRoute(ctx.Scope, cfg.GetTracing(), cfg.GetDecorator()),
 		filters:       in.filters,
 		responseEdits: in.responseEdits,
 	}

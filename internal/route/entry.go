@@ -8,6 +8,7 @@ import (
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/telemetry/format"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 )
 
 // Entry is a matched route, or one cluster of a route with weighted clusters. It has
@@ -17,6 +18,7 @@ type Entry struct {
 	host          *hostFacts
 	metadata      map[string]*structpb.Struct
 	filters       filterSettings
+	tracing       *tracing.Route
 	responseEdits headerEdits
 	forwarding    *Forwarding
 	reply         *Reply
@@ -60,6 +62,9 @@ func (e *Entry) RateLimits(req *message.Request) (ratelimit.OfRoute, bool) {
 	}
 	return ratelimit.OfRoute{Cluster: f.Cluster(req), Route: f.rateLimits, VirtualHost: e.host.rateLimits, IncludeVirtualHost: f.includeHostLimits}, true
 }
+
+// Tracing returns nil if the route has neither tracing nor a decorator.
+func (e *Entry) Tracing() *tracing.Route { return e.tracing }
 
 // Forwarding returns nil if the proxy answers the route itself.
 func (e *Entry) Forwarding() *Forwarding { return e.forwarding }

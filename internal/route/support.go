@@ -42,8 +42,7 @@ func levelTables() []support.Table {
 			Refused("list the routes under routes", "matcher"),
 		honourLevel(&routev3.Route{},
 			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata",
-			"stat_prefix").
-			Harmless("requests are not traced", "decorator", "tracing"),
+			"stat_prefix", "decorator", "tracing"),
 		support.Honour(&routev3.VirtualCluster{}, "name", "headers"),
 		support.Honour(&routev3.CorsPolicy{}, cors.Fields()...),
 		support.Honour(&routev3.RouteAction_RequestMirrorPolicy{}, "cluster", "cluster_header", "runtime_fraction",

@@ -21,8 +21,8 @@ func tuningReason(key string) string {
 	switch {
 	case hasAnyPrefix(key, "re2.max_program_size."):
 		return "matching takes linear time at any size"
-	case hasAnyPrefix(key, "tracing."):
-		return "no traces are exported"
+	case hasAnyPrefix(key, "tracing.opentelemetry.min_flush_spans", "tracing.zipkin.min_flush_spans", "tracing.zipkin.request_timeout"):
+		return "spans are sent at each flush interval, within the collector's own timeout"
 	case hasAnyPrefix(key, "envoy.deprecated_features:", "envoy.features.enable_all_deprecated_features"):
 		return "a field that is supported is accepted even if it is deprecated"
 	case hasAnyPrefix(key, "health_check.min_interval", "health_check.max_interval", "upstream.base_retry_backoff_ms"):

@@ -9,6 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/route"
+	"github.com/sendling/sendling/internal/telemetry/tracing"
 )
 
 // exchange is one request on its way to a cluster.
@@ -76,12 +77,20 @@ func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*messa
 	if x.forwarding.AttemptCountInRequest {
 		attempt.Header.Set("x-envoy-attempt-count", strconv.Itoa(x.sent))
 	}
-	return x.cluster.Send(attempt, extension.SendOptions{
+	var span *tracing.Attempt
+	if attempt.Info.Trace != nil {
+		span = tracing.StartAttempt(attempt, x.cluster.Name(), x.sent-1, x.router.childSpans)
+	}
+	resp, err := x.cluster.Send(attempt, extension.SendOptions{
 		Selection:       x.selection,
 		HighPriority:    x.forwarding.HighPriority,
 		AutoHostRewrite: x.forwarding.AutoHostRewrite,
 		Filters:         x.router.upstreamFilters,
 	})
+	if span != nil {
+		span.Answered(attempt, resp, err)
+	}
+	return resp, err
 }
 
 // finish turns the last attempt's outcome into the router's. Ended is when the request did, or zero.

@@ -20,9 +20,8 @@ func Extension() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{
 			support.Honour(&routerv3.Router{},
-				"suppress_envoy_headers", "upstream_http_filters", "respect_expected_rq_timeout", "strict_check_headers").
+				"suppress_envoy_headers", "start_child_span", "upstream_http_filters", "respect_expected_rq_timeout", "strict_check_headers").
 				Harmless("clusters always count responses by status", "dynamic_stats", "suppress_grpc_request_failure_code_stats").
-				Harmless("requests are not traced", "start_child_span").
 				Refused("use the connection manager's access_log", "upstream_log", "upstream_log_options"),
 		},
 		Terminal:   true,
@@ -34,6 +33,7 @@ type router struct {
 	clusters               extension.Clusters
 	upstreamFilters        message.Handler
 	envoyHeaders           bool
+	childSpans             bool
 	respectExpectedTimeout bool
 	strictHeaders          []string
 	// serving ends when the router is released, and takes with it the mirrored requests still under way.
@@ -50,6 +50,7 @@ func newRouter(ctx extension.Context, cfg *routerv3.Router) message.Filter {
 		clusters:               ctx.Clusters,
 		upstreamFilters:        ctx.Registry.CompileUpstreamChain(ctx.Field("upstream_http_filters"), cfg.GetUpstreamHttpFilters()),
 		envoyHeaders:           !cfg.GetSuppressEnvoyHeaders(),
+		childSpans:             cfg.GetStartChildSpan(),
 		respectExpectedTimeout: cfg.GetRespectExpectedRqTimeout(),
 		strictHeaders:          cfg.GetStrictCheckHeaders(),
 		total:                  ctx.Stats.Counter("rq_total"),
