@@ -87,7 +87,7 @@ func TestOneRunShowsEveryError(t *testing.T) {
   - name: billing
     conect_timeout: 1s
     dns_refresh_rate: 250ms
-    lb_policy: maglev
+    lb_policy: cluster_provided
 `)
 	wantEqual(t, "exit code", code, 1)
 	want := [][]string{
@@ -95,7 +95,7 @@ func TestOneRunShowsEveryError(t *testing.T) {
 		{`envoy.yaml:20: listener "egress": filter_chains[0].filters[0].typed_config.http_filters[0].typed_config: `, "Lua", "is_optional"},
 		{`envoy.yaml:27: cluster "billing": conect_timeout: `, "connect_timeout"},
 		{`envoy.yaml:28: cluster "billing": dns_refresh_rate: `, "0.25s"},
-		{`envoy.yaml:29: cluster "billing": lb_policy: `, "MAGLEV", "ROUND_ROBIN"},
+		{`envoy.yaml:29: cluster "billing": lb_policy: `, "ORIGINAL_DST", "ROUND_ROBIN"},
 	}
 	lines := strings.Split(strings.TrimSpace(output), "\n")
 	if len(lines) != len(want) {

@@ -20,6 +20,8 @@ type assignment struct {
 	targets         []*target
 	localityWeights map[place]uint32
 	failover        balancer.Failover
+	// drops is nil unless load is to be shed.
+	drops *drops
 }
 
 // place is one locality of one priority level.
@@ -57,6 +59,7 @@ func emptyAssignment() *assignment { return &assignment{failover: balancer.Compi
 // compileAssignment takes host names only if usesDNS. cfg may be nil.
 func (c *Cluster) compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoadAssignment, usesDNS bool) *assignment {
 	a := &assignment{localityWeights: make(map[place]uint32), failover: balancer.CompileFailover(cfg.GetPolicy())}
+	a.drops = compileDrops(s.Field("policy").Field("drop_overloads"), cfg.GetPolicy().GetDropOverloads())
 	for i, group := range cfg.GetEndpoints() {
 		locality, entries := group.GetLocality(), s.Field("endpoints").Index(i).Field("lb_endpoints")
 		where := place{group.GetPriority(), compileLocality(locality)}

@@ -6,6 +6,8 @@ import (
 	"net"
 	"slices"
 
+	"google.golang.org/protobuf/types/known/structpb"
+
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/health"
 	"github.com/sendling/sendling/internal/cluster/outlier"
@@ -13,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/warmup"
 )
 
@@ -36,6 +39,8 @@ type Cluster struct {
 	// Each of these is nil in a cluster that has no use for it.
 	eds           *edsFeed
 	onDemand      onDemand
+	aggregate     *aggregate
+	weighing      *weighing
 	stopDiscovery func()
 	checker       *health.Checker
 	// checkSocket takes the place of each endpoint's own in health checks.
@@ -50,6 +55,12 @@ var _ extension.Cluster = (*Cluster)(nil)
 
 // Name returns the name by which routes refer to the cluster.
 func (c *Cluster) Name() string { return c.name }
+
+// Metadata implements [extension.Cluster].
+func (c *Cluster) Metadata() map[string]*structpb.Struct { return c.metadata }
+
+// Stats implements [extension.Cluster].
+func (c *Cluster) Stats() stats.Scope { return c.stats.scope }
 
 // MarkDiscovered records that CDS sent the cluster. Call it before [Manager.Add].
 func (c *Cluster) MarkDiscovered() { c.discovered = true }
@@ -94,14 +105,29 @@ func (c *Cluster) forEach(do func(*endpoint)) {
 
 // Send implements [extension.Cluster].
 func (c *Cluster) Send(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
-	e, err := c.pick(req, req.Info, req, opts.Selection)
+	if flag := c.shed(req.Info); flag != 0 {
+		return dropReply(req, flag, opts.Quiet), nil
+	}
+	ch := choice{info: req.Info, req: req, sel: opts.Selection}
+	e, err := c.pickFor(req, &ch)
 	if err != nil {
 		return nil, err
 	}
-	return c.sendTo(e, req, opts)
+	resp, err := e.forward(req, opts)
+	if err == nil && !resp.Local {
+		for _, cookie := range ch.cookies {
+			resp.Header.Add("set-cookie", cookie)
+		}
+	}
+	return resp, err
 }
 
-func (c *Cluster) sendTo(e *endpoint, req *message.Request, opts extension.SendOptions) (*message.Response, error) {
+// forward goes by the settings of e's own cluster, which need not be the one that picked it.
+func (e *endpoint) forward(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
+	c := e.cluster
+	if req.Info.SchemeFollowsUpstream {
+		req.Scheme = e.socket.scheme()
+	}
 	if opts.AutoHostRewrite && e.hostname != "" {
 		req.Authority = e.hostname
 	}
@@ -125,6 +151,9 @@ func (c *Cluster) Dial(ctx context.Context, info *message.Info, sel extension.Se
 
 // DialFor implements [extension.Cluster].
 func (c *Cluster) DialFor(req *message.Request, sel extension.Selection) (net.Conn, error) {
+	if c.shed(req.Info) != 0 {
+		return nil, &message.UpstreamError{Reason: message.Overflow}
+	}
 	return c.dial(req.Context(), req.Info, req, sel)
 }
 
@@ -145,7 +174,24 @@ func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Req
 	}
 	e.record.Observe(outlier.Connected)
 	info.Upstream.Host, info.Upstream.LocalAddr = conn.RemoteAddr().String(), conn.LocalAddr()
+	if e.socket.tls != nil {
+		info.Upstream.TLS = securedBelow(conn)
+	}
 	return conn, nil
+}
+
+// securedBelow returns the outermost TLS connection within conn, or nil.
+func securedBelow(conn net.Conn) message.SecuredConn {
+	for {
+		switch layer := conn.(type) {
+		case message.SecuredConn:
+			return layer
+		case interface{ NetConn() net.Conn }:
+			conn = layer.NetConn()
+		default:
+			return nil
+		}
+	}
 }
 
 // ReserveRetry implements [extension.Cluster].

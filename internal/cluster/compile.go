@@ -2,8 +2,11 @@ package cluster
 
 import (
 	"cmp"
+	"slices"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/breaker"
@@ -44,11 +47,13 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	c.joinZones(compileLocality(ctx.Node.GetLocality()))
 	checkOriginalDstFields(ctx.Scope, cfg)
 	switch {
+	case isAggregate(cfg):
+		c.compileAggregate(ctx.Scope, cfg)
 	case isDynamic(cfg):
 		c.compileDynamic(ctx.Scope, cfg)
 	case cfg.GetType() == clusterv3.Cluster_EDS:
 		c.compileEDS(ctx, cfg)
-	case cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST:
+	case isOriginalDst(cfg):
 		c.compileOriginalDst(ctx.Scope, cfg)
 	default:
 		c.compileInline(ctx.Scope, cfg)
@@ -81,15 +86,27 @@ func (c *Cluster) warnOfExposedCredential(s compile.Scope) {
 
 // compileMembership comes before the source of the endpoints, and so is released after it.
 func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
-	if isDynamic(cfg) {
-		cfg = compile.Without(cfg, "load_balancing_policy") // It is not one of the balancer's.
+	if isDynamic(cfg) || isOriginalDst(cfg) || isAggregate(cfg) {
+		checkProvidedBalancing(s, cfg)
+		cfg = compile.Without(cfg, "lb_policy", "load_balancing_policy", "lb_subset_config")
+	} else if cfg.GetLbPolicy() == clusterv3.Cluster_CLUSTER_PROVIDED && cfg.GetLoadBalancingPolicy() == nil {
+		s.Field("lb_policy").Fail("only an ORIGINAL_DST, aggregate or dynamic forward proxy cluster chooses its own endpoint", "write a policy such as ROUND_ROBIN")
 	}
 	c.members = &membership{
 		cluster:        c,
-		options:        balancer.Compile(s, cfg),
+		options:        balancer.Compile(s, cfg, c.stats.scope),
+		renews:         cfg.GetCommonLbConfig().GetCloseConnectionsOnHostSetChange(),
+		preferable:     []corev3.HealthStatus{corev3.HealthStatus_HEALTHY, corev3.HealthStatus_DEGRADED},
 		dropHealthy:    cfg.GetIgnoreHealthOnHostRemoval(),
 		excludePending: cfg.GetCommonLbConfig().GetIgnoreNewHostsUntilFirstHc(),
 	}
+	if statuses := cfg.GetCommonLbConfig().GetOverrideHostStatus(); statuses != nil {
+		c.members.preferable = statuses.GetStatuses()
+	}
+	if options := &c.members.options; options.HashPolicies == nil && options.Hashes() {
+		options.HashPolicies = c.http.hashPolicies
+	}
+	c.weighing = c.members.compileWeighing(s)
 	s.OnRelease(func() {
 		c.members.leaveService()
 		c.members.forEach(func(e *endpoint) { e.pool.Drain() })
@@ -106,6 +123,26 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		Log:       c.connector.log,
 		NewClient: c.http.newClient,
 	})
+}
+
+// checkProvidedBalancing is for the kinds of cluster that choose their own endpoints.
+func checkProvidedBalancing(s compile.Scope, cfg *clusterv3.Cluster) {
+	const cause = "a cluster of this type has nothing to balance"
+	provided := func(policy *clusterv3.LoadBalancingPolicy_Policy) bool {
+		return policy.GetTypedExtensionConfig().GetTypedConfig().MessageIs(&providedv3.ClusterProvided{})
+	}
+	// ROUND_ROBIN is also "unset", which Envoy lets pass for some types.
+	switch policy := cfg.GetLbPolicy(); {
+	case cfg.GetLoadBalancingPolicy() != nil:
+		if !slices.ContainsFunc(cfg.GetLoadBalancingPolicy().GetPolicies(), provided) {
+			s.Field("load_balancing_policy").Fail(cause, "list the cluster_provided policy")
+		}
+	case policy != clusterv3.Cluster_CLUSTER_PROVIDED && (policy != clusterv3.Cluster_ROUND_ROBIN || isOriginalDst(cfg)):
+		s.Field("lb_policy").Fail(cause, "write CLUSTER_PROVIDED")
+	}
+	if cfg.GetLbSubsetConfig() != nil {
+		s.Field("lb_subset_config").Fail(cause, "remove it")
+	}
 }
 
 // joinZones has the local cluster say where the proxy's replicas run, and the others route by that.

@@ -11,15 +11,25 @@ import (
 	"github.com/sendling/sendling/internal/compile/compiletest"
 )
 
+func aggregateOf(name string) string {
+	return `cluster_type { name: "a" typed_config { [type.googleapis.com/envoy.extensions.clusters.aggregate.v3.ClusterConfig] { clusters: "` + name + `" } } } `
+}
+
 func TestRefusals(t *testing.T) {
 	checker := newChecker(t)
 	named := endpointAt(socketAddress("up.example.test", 80))
 	tests := []struct{ config, want string }{
 		{"type: EDS", "type: "},
-		{"lb_policy: MAGLEV", "lb_policy: "},
+		{"lb_policy: MAGLEV maglev_lb_config { table_size { value: 65536 } }", "not a prime number"},
+		{"lb_policy: RING_HASH ring_hash_lb_config { maximum_ring_size { value: 10 } }", "less than minimum_ring_size"},
+		{`lb_subset_config { subset_selectors { keys: "a" fallback_policy: KEYS_SUBSET fallback_keys_subset: "a" } }`, "and not all"},
+		{`lb_subset_config { subset_selectors { keys: "a" } locality_weight_aware: true }`, "does not use locality weights"},
+		{"lb_subset_config {} load_balancing_policy {}", "list the subset policy"},
+		{aggregateOf("up"), "the cluster lists itself"},
+		{aggregateOf("a") + withTLS(""), "transport_socket: each of the listed clusters"},
 		{"eds_cluster_config {}", "only to an EDS cluster"},
 		{"health_checks {}", "health_checks[0]"},
-		{"load_assignment { policy { drop_overloads {} } }", "drop_overloads: "},
+		{`load_assignment { policy { drop_overloads { category: "c" drop_percentage { numerator: 101 } } } }`, "more than all"},
 		{"common_lb_config { locality_weighted_lb_config {} } load_balancing_policy {}", "do not apply beside load_balancing_policy"},
 		{"lb_policy: LOAD_BALANCING_POLICY_CONFIG", "no policy is given"},
 		{"load_balancing_policy { policies {} }", "no supported policy"},

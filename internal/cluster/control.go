@@ -44,6 +44,11 @@ func (m *Manager) handler(name string, confidential bool) message.Handler {
 		if err := c.awaitWarm(req); err != nil {
 			return nil, err
 		}
+		for member := range c.aggregate.members() {
+			if err := member.awaitWarm(req); err != nil {
+				return nil, err
+			}
+		}
 		e, err := c.pick(req, req.Info, req, extension.Selection{})
 		if err != nil {
 			return nil, err
@@ -54,7 +59,7 @@ func (m *Manager) handler(name string, confidential bool) message.Handler {
 		if req.Scheme == "" {
 			req.Scheme = e.socket.scheme()
 		}
-		return c.sendTo(e, req, extension.SendOptions{})
+		return e.forward(req, extension.SendOptions{})
 	})
 }
 

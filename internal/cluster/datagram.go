@@ -30,7 +30,7 @@ func (h datagramHost) Address() netip.AddrPort {
 }
 
 func (h datagramHost) Usable() bool {
-	listed := h.e.listing.Load()
+	listed := h.e.placement.Load()
 	return !listed.gone && listed.health <= balancer.Degraded
 }
 

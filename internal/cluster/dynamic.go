@@ -9,7 +9,6 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
 	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
-	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
 
 	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
@@ -38,7 +37,6 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 		at.Field("dns_cache_config").Fail("there is no DNS cache", "add one, as in {name: NAME}")
 	}
 	c.refuseListing(s, cfg, "a dynamic forward proxy cluster")
-	checkDynamicBalancing(s, cfg)
 	if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
 		s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cache_config")
 	}
@@ -59,21 +57,6 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 	d.elastic, d.own = true, func(to destination) destination { return destination{to.host.Clone(), to.port} }
 	c.onDemand = d
 	c.members.assign(emptyAssignment())
-}
-
-func checkDynamicBalancing(s compile.Scope, cfg *clusterv3.Cluster) {
-	const cause = "a dynamic forward proxy cluster has nothing to balance"
-	provided := func(policy *clusterv3.LoadBalancingPolicy_Policy) bool {
-		return policy.GetTypedExtensionConfig().GetTypedConfig().MessageIs(&providedv3.ClusterProvided{})
-	}
-	switch policy := cfg.GetLbPolicy(); {
-	case cfg.GetLoadBalancingPolicy() != nil:
-		if !slices.ContainsFunc(cfg.GetLoadBalancingPolicy().GetPolicies(), provided) {
-			s.Field("load_balancing_policy").Fail(cause, "list the cluster_provided policy")
-		}
-	case policy != clusterv3.Cluster_CLUSTER_PROVIDED && policy != clusterv3.Cluster_ROUND_ROBIN: // The latter is also "unset".
-		s.Field("lb_policy").Fail(cause, "write CLUSTER_PROVIDED")
-	}
 }
 
 // settleDynamicNames has TLS name and verify each destination, unless s, the cluster's extension, lets that be turned off.

@@ -8,8 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/orca"
 	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/message"
@@ -35,28 +38,37 @@ type endpoint struct {
 	pool         *pool.Pool
 	normal, high sender
 
-	// listing is never nil.
-	listing atomic.Pointer[listing]
+	// placement is never nil.
+	placement atomic.Pointer[placement]
 
 	// monitor is nil without active checks, and record without outlier detection.
 	monitor  *health.Monitor
 	record   *outlier.Host
 	outcomes outcomes
+	// scale is nil unless the policy goes by load reports, and stopReports unless they are streamed.
+	scale       *orca.Scale
+	stopReports context.CancelFunc
 
 	// The membership's lock guards the rest.
 	standing
 	metadata metadata
+	// healthySince is zero until it is healthy, and again while it fails its checks.
+	healthySince time.Time
+	// reportedWeight is zero unless the policy goes by load reports.
+	reportedWeight uint32
 	// lingering is true if it is no longer listed, and is kept until it fails a check.
 	lingering bool
 	// disconnected is true while a failure lasts that has cost it its connections.
 	disconnected bool
 }
 
-// listing is an endpoint's place in its cluster as requests see it, without the membership's lock.
-type listing struct {
+// placement is an endpoint's place in its cluster as requests see it, without the membership's lock.
+type placement struct {
 	metadata metadata
 	priority uint32
 	health   balancer.Health
+	// status is its health as override_host_status names it.
+	status corev3.HealthStatus
 	// gone is true once it has left the cluster.
 	gone bool
 }
@@ -76,10 +88,11 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 		e.passed = e.socket.passthrough.collect(t.metadata)
 	}
 	e.moveTo(addresses)
-	e.listing.Store(&listing{metadata: t.metadata})
+	e.placement.Store(&placement{metadata: t.metadata})
 	e.pool = pool.New(&e.socket.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
 	e.watchHealth()
+	c.weighing.watch(e)
 	return e
 }
 
@@ -91,11 +104,14 @@ func (e *endpoint) suits(t *target) bool {
 
 // retire lets the requests under way finish, and serves those that have just picked e.
 func (e *endpoint) retire() {
-	last := *e.listing.Load()
+	last := *e.placement.Load()
 	last.gone = true
-	e.listing.Store(&last)
+	e.placement.Store(&last)
 	e.monitor.Stop()
 	e.record.Stop()
+	if e.stopReports != nil {
+		e.stopReports()
+	}
 	e.pool.Drain()
 }
 

@@ -6,11 +6,13 @@ import (
 	"errors"
 	"net"
 	"sync/atomic"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/orca"
 	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/message"
@@ -57,6 +59,9 @@ func (e *endpoint) answered(req *message.Request, resp *message.Response) {
 		}
 	}
 	e.monitor.Inspect(resp)
+	if e.scale != nil && e.stopReports == nil {
+		orca.Inspect(resp, e.scale.Take)
+	}
 }
 
 // unanswered records a request that got no response, whoever is to blame.
@@ -82,6 +87,28 @@ func (e *endpoint) health() balancer.Health {
 		return balancer.Degraded
 	}
 	return balancer.Healthy
+}
+
+// statusAt refines health by what the assignment says.
+func (e *endpoint) statusAt(health balancer.Health) corev3.HealthStatus {
+	switch {
+	case health == balancer.Healthy:
+		return corev3.HealthStatus_HEALTHY
+	case health == balancer.Degraded:
+		return corev3.HealthStatus_DEGRADED
+	case e.listedAsDown() && !e.monitor.State().Failed && !e.record.Ejected():
+		return e.status
+	}
+	return corev3.HealthStatus_UNHEALTHY
+}
+
+// age keeps healthySince. As in Envoy, an ejection does not start it again.
+func (e *endpoint) age(health balancer.Health, now time.Time) {
+	if health == balancer.Healthy && e.healthySince.IsZero() {
+		e.healthySince = now
+	} else if health != balancer.Healthy && e.monitor.State().Failed {
+		e.healthySince = time.Time{}
+	}
 }
 
 func (e *endpoint) listedAsDown() bool {

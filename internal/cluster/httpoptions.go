@@ -18,6 +18,7 @@ import (
 	"github.com/sendling/sendling/internal/codec/protocol"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/hashpolicy"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -36,6 +37,8 @@ type httpOptions struct {
 	typed bool
 	// filters is nil if there are none.
 	filters message.Handler
+	// hashPolicies are for the balancer.
+	hashPolicies hashpolicy.Policies
 }
 
 func (o *httpOptions) protocolFor(req *message.Request) pool.Protocol {
@@ -113,6 +116,7 @@ func (o *httpOptions) compileTyped(ctx extension.Context, cfg *httpv3.HttpProtoc
 		o.protocol = pool.HTTP2
 	}
 	o.compileShared(ctx.Scope, ctx.Scope.Field(field), cfg, versions, hasTLS)
+	o.hashPolicies = hashpolicy.Compile(ctx.Scope.Field("hash_policy"), cfg.GetHashPolicy())
 	o.filters = ctx.Registry.CompileUpstreamChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
 }
 

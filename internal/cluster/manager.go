@@ -158,8 +158,16 @@ func (m *Manager) Require(s compile.Scope, name string) {
 		s.Failf(m.fixForUnknown(), "there is no cluster named %q", name)
 		return
 	}
-	switch c := m.inService(name); {
-	case c == nil || !s.CarriesCredential():
+	if c := m.inService(name); c != nil && s.CarriesCredential() {
+		c.warnOfReliance(s)
+		for member := range c.aggregate.members() {
+			member.warnOfReliance(s)
+		}
+	}
+}
+
+func (c *Cluster) warnOfReliance(s compile.Scope) {
+	switch name := c.name; {
 	case c.unverifiedTLS():
 		s.Warn(fmt.Sprintf("a credential is injected here, but cluster %q does not verify its upstream's certificate, so "+
 			"whoever intercepts the connection gets all that is sent to it; give it a validation_context with trusted_ca and a SAN matcher", name))

@@ -22,7 +22,7 @@ func TestOnlyTheVersionInServiceWritesGauges(t *testing.T) {
 	serving := map[string]int{"membership_total": 1, "membership_change": 1, "circuit_breakers.default.remaining_rq": 7, "circuit_breakers.default.rq_open": 0}
 
 	const next = "circuit_breakers { thresholds { max_requests {} track_remaining: true } }"
-	if _, err := r.admit(`name: "up" lb_policy: MAGLEV ` + next); err == nil {
+	if _, err := r.admit(`name: "up" lb_policy: CLUSTER_PROVIDED ` + next); err == nil {
 		t.Fatal("the faulty version was admitted")
 	}
 	r.wantStats(serving)

@@ -6,6 +6,9 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
 )
@@ -30,16 +33,24 @@ type membership struct {
 	dropHealthy bool
 	// excludePending keeps endpoints that await their first check from counting as failed.
 	excludePending bool
+	// renews gives up every pooled connection when an endpoint comes or goes.
+	renews bool
+	// preferable are the states of health in which an endpoint may be asked for by a session.
+	preferable []corev3.HealthStatus
 	// home is the proxy's own locality in the local cluster, and nil in any other.
 	home *balancer.Locality
 
 	balancer atomic.Pointer[balancer.Balancer[*endpoint]]
+	// drops is nil unless the assignment sheds load.
+	drops atomic.Pointer[drops]
 	// outdated is true while the balancer lacks a change of health.
 	outdated atomic.Bool
 
 	mu         sync.Mutex
 	phase      phase
 	assignment *assignment
+	// shown is the balancer that the statistics describe.
+	shown *balancer.Balancer[*endpoint]
 	// endpoints are in the order of the assignment, and then those that linger.
 	endpoints []*endpoint
 	byKey     map[endpointKey]*endpoint
@@ -63,6 +74,7 @@ func (m *membership) assign(a *assignment) (changed bool) {
 	defer m.mu.Unlock()
 	old := m.assignment
 	m.assignment = a
+	m.drops.Store(a.drops)
 	return m.reconcile(old == nil || old.failover != a.failover || !maps.Equal(old.localityWeights, a.localityWeights))
 }
 
@@ -125,7 +137,18 @@ func (m *membership) reconcile(policyChanged bool) (changed bool) {
 	for _, e := range dropped {
 		e.retire()
 	}
+	if regrouped {
+		m.renewIfAsked()
+	}
 	return changed
+}
+
+func (m *membership) renewIfAsked() {
+	if m.renews {
+		for _, e := range m.endpoints {
+			e.pool.Renew()
+		}
+	}
 }
 
 func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses []net.Addr) {
@@ -199,24 +222,36 @@ func (m *membership) healthChanged() {
 		e.disconnectIfFailed()
 		e.retire()
 	}
+	if dropped != nil {
+		m.renewIfAsked()
+	}
 }
 
 // publish has requests use the endpoints as they now are.
 func (m *membership) publish() {
-	members := make([]balancer.Member[*endpoint], len(m.endpoints))
+	now, members := time.Now(), make([]balancer.Member[*endpoint], len(m.endpoints))
+	if m.options.Reports != nil {
+		m.weigh()
+	}
 	for i, e := range m.endpoints {
+		health := e.health()
+		e.age(health, now)
 		members[i] = balancer.Member[*endpoint]{
-			Host: e, Weight: e.weight, Priority: e.priority, Health: e.health(),
+			Host: e, Weight: e.currentWeight(), Priority: e.priority, Health: health, HealthySince: e.healthySince,
 			Locality: e.locality, LocalityWeight: m.assignment.localityWeights[e.place],
+			Address: e.location.Load().text, Hostname: e.hostname, Labels: e.metadata[balancer.Namespace],
 		}
-		e.listing.Store(&listing{metadata: e.metadata, priority: e.priority, health: members[i].Health})
+		e.placement.Store(&placement{metadata: e.metadata, priority: e.priority, health: health, status: e.statusAt(health)})
 	}
 	options := m.options
 	options.Failover = m.assignment.failover
-	m.balancer.Store(balancer.New(options, members))
+	next := balancer.New(options, members)
+	m.balancer.Store(next)
 	if m.phase != serving {
 		return
 	}
+	next.ShowSubsets(m.shown)
+	m.shown = next
 	m.cluster.stats.showMembers(members)
 	if m.cluster.onDemand != nil {
 		m.cluster.stats.showHosts(m.hosts)
@@ -234,6 +269,7 @@ func (m *membership) enterService(previous *Cluster) {
 	for _, e := range m.endpoints {
 		if earlier := previous.find(e.key); earlier != nil {
 			e.record.Inherit(earlier.record)
+			e.healthySince = previous.members.healthySince(earlier)
 		} else {
 			same = false
 		}
@@ -241,8 +277,17 @@ func (m *membership) enterService(previous *Cluster) {
 	if !same && (previous != nil || len(m.endpoints) > 0) {
 		m.cluster.stats.membershipChanges.Inc()
 	}
+	if previous != nil {
+		m.shown = previous.members.balancer.Load()
+	}
 	m.phase = serving
 	m.publish()
+}
+
+func (m *membership) healthySince(e *endpoint) time.Time {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return e.healthySince
 }
 
 // leaveService keeps the balancer, for the requests that have already found the cluster.

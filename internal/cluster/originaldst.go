@@ -7,6 +7,7 @@ import (
 	"time"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	originaldstv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/original_dst/v3"
 	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
@@ -38,15 +39,21 @@ type originalDst struct {
 	invalid *stats.Counter
 }
 
+func isOriginalDst(cfg *clusterv3.Cluster) bool {
+	return cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST || cfg.GetClusterType().GetTypedConfig().MessageIs(&originaldstv3.OriginalDstCluster{})
+}
+
+// originalDstConfig is what original_dst_lb_config and the cluster type's own message have in common.
+type originalDstConfig interface {
+	GetUseHttpHeader() bool
+	GetHttpHeaderName() string
+	GetUpstreamPortOverride() *wrapperspb.UInt32Value
+	GetMetadataKey() *metadatav3.MetadataKey
+}
+
 // checkOriginalDstFields reports the settings that go with type ORIGINAL_DST, where they are apart from it.
 func checkOriginalDstFields(s compile.Scope, cfg *clusterv3.Cluster) {
-	original := cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST
-	switch provided := cfg.GetLbPolicy() == clusterv3.Cluster_CLUSTER_PROVIDED; {
-	case original && (!provided || cfg.GetLoadBalancingPolicy() != nil):
-		s.Field("lb_policy").Fail("an ORIGINAL_DST cluster has nothing to balance", "write CLUSTER_PROVIDED, and no load_balancing_policy")
-	case provided && !original && !isDynamic(cfg):
-		s.Field("lb_policy").Fail("only an ORIGINAL_DST or dynamic forward proxy cluster chooses its own endpoint", "use ROUND_ROBIN, LEAST_REQUEST or RANDOM")
-	}
+	original := isOriginalDst(cfg)
 	if !original && cfg.GetOriginalDstLbConfig() != nil {
 		s.Field("original_dst_lb_config").Fail("it applies only to an ORIGINAL_DST cluster", "set type: ORIGINAL_DST, or remove it")
 	}
@@ -58,7 +65,15 @@ func checkOriginalDstFields(s compile.Scope, cfg *clusterv3.Cluster) {
 func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
 	c.refuseListing(s, cfg, "an ORIGINAL_DST cluster")
 
-	at, lb := s.Field("original_dst_lb_config"), cfg.GetOriginalDstLbConfig()
+	at, lb := s.Field("original_dst_lb_config"), originalDstConfig(cfg.GetOriginalDstLbConfig())
+	if cfg.GetClusterType() != nil {
+		if cfg.GetOriginalDstLbConfig() != nil {
+			at.Fail("it does not apply beside cluster_type", "move its fields to that one's typed_config")
+		}
+		typed := new(originaldstv3.OriginalDstCluster)
+		at, lb = s.Field("cluster_type").Field("typed_config"), typed
+		compile.Unpack(at, cfg.GetClusterType().GetTypedConfig(), typed)
+	}
 	o := &originalDst{
 		metadataKey: lb.GetMetadataKey(),
 		port:        lb.GetUpstreamPortOverride(),

@@ -45,7 +45,7 @@ func (e *endpoint) hostStatus() *adminv3.HostStatus {
 	return &adminv3.HostStatus{
 		Address:  addressOf(e.location.Load().addresses[0]),
 		Hostname: e.hostname,
-		Weight:   e.weight,
+		Weight:   e.currentWeight(),
 		Priority: e.priority,
 		Locality: localityOf(e.locality),
 		Stats:    e.metrics(),

@@ -7,7 +7,10 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	aggregatev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/aggregate/v3"
+	compositev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/composite/v3"
 	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
+	originaldstv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/original_dst/v3"
 	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
 	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
@@ -19,6 +22,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/breaker"
 	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/cluster/health"
+	"github.com/sendling/sendling/internal/cluster/orca"
 	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/support"
 )
@@ -26,7 +30,7 @@ import (
 // Tables lists the fields that this package and those below it handle.
 func Tables() []support.Table {
 	return slices.Concat(clusterTables(), endpointTables(), httpTables(), socketTables(),
-		balancer.Tables(), breaker.Tables(), dns.Tables(), health.Tables(), outlier.Tables())
+		balancer.Tables(), breaker.Tables(), dns.Tables(), health.Tables(), orca.Tables(), outlier.Tables())
 }
 
 func clusterTables() []support.Table {
@@ -41,12 +45,12 @@ func clusterTables() []support.Table {
 			"connect_timeout", "transport_socket", "transport_socket_matches", "upstream_connection_options", "upstream_bind_config",
 			"metadata", "cleanup_interval", "original_dst_lb_config",
 			"load_balancing_policy", "common_lb_config", "round_robin_lb_config", "least_request_lb_config",
+			"lb_policy", "ring_hash_lb_config", "maglev_lb_config", "lb_subset_config",
 			"typed_extension_protocol_options", "common_http_protocol_options", "upstream_http_protocol_options",
 			"http_protocol_options", "http2_protocol_options", "protocol_selection", "max_requests_per_connection",
 			"dns_lookup_family", "dns_refresh_rate", "dns_failure_refresh_rate", "dns_jitter", "respect_dns_ttl",
 			"typed_dns_resolver_config", "dns_resolution_config", "dns_resolvers", "use_tcp_for_dns_lookups", "wait_for_warm_on_init").
 			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS", "ORIGINAL_DST").
-			Only("lb_policy", "ROUND_ROBIN", "LEAST_REQUEST", "RANDOM", "CLUSTER_PROVIDED", "LOAD_BALANCING_POLICY_CONFIG").
 			Harmless("bodies are pulled, so a connection holds only a small buffer", "per_connection_buffer_limit_bytes").
 			Harmless("connections are opened when a request needs one", "preconnect_policy").
 			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets").
@@ -55,6 +59,10 @@ func clusterTables() []support.Table {
 		support.Honour(&dynamicv3.ClusterConfig{}, "dns_cache_config", "allow_insecure_cluster_options").
 			Harmless("each host has connections of its own", "allow_coalesced_connections").
 			Refused("use dns_cache_config", "sub_clusters_config"),
+		support.Honour(&originaldstv3.OriginalDstCluster{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
+		support.Honour(&aggregatev3.ClusterConfig{}, "clusters"),
+		support.Honour(&compositev3.ClusterConfig{}, "clusters"),
+		support.Honour(&compositev3.ClusterConfig_ClusterEntry{}, "name"),
 		support.Honour(&providedv3.ClusterProvided{}),
 		support.Honour(&clusterv3.Cluster_EdsClusterConfig{}, "eds_config", "service_name"),
 		support.Honour(&clusterv3.UpstreamConnectionOptions{}, "tcp_keepalive").
@@ -67,8 +75,8 @@ func clusterTables() []support.Table {
 func endpointTables() []support.Table {
 	return []support.Table{
 		support.Honour(&endpointv3.ClusterLoadAssignment{}, "cluster_name", "endpoints", "policy"),
-		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor", "weighted_priority_health", "endpoint_stale_after").
-			Refused("remove it, and shed load with circuit_breakers", "drop_overloads"),
+		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor", "weighted_priority_health", "endpoint_stale_after", "drop_overloads"),
+		support.Honour(&endpointv3.ClusterLoadAssignment_Policy_DropOverload{}, "category", "drop_percentage"),
 		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight", "metadata"),
 		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight", "metadata"),
 		support.Honour(&endpointv3.Endpoint{}, "address", "hostname", "health_check_config").
@@ -94,7 +102,7 @@ func httpTables() []support.Table {
 	versions := []string{"http_protocol_options", "http2_protocol_options"}
 	return []support.Table{
 		support.Honour(&httpv3.HttpProtocolOptions{}, "common_http_protocol_options", "upstream_http_protocol_options",
-			"explicit_http_config", "use_downstream_protocol_config", "auto_config", "http_filters"),
+			"explicit_http_config", "use_downstream_protocol_config", "auto_config", "http_filters", "hash_policy"),
 		support.Honour(&httpv3.HttpProtocolOptions_ExplicitHttpConfig{}, versions...),
 		support.Honour(&httpv3.HttpProtocolOptions_UseDownstreamHttpConfig{}, versions...),
 		support.Honour(&httpv3.HttpProtocolOptions_AutoHttpConfig{}, versions...),

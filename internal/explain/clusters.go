@@ -13,11 +13,13 @@ import (
 	dnscachev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
 	injectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 const httpOptionsKey = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
@@ -162,6 +164,12 @@ func (*dryCluster) Dial(context.Context, *message.Info, extension.Selection) (ne
 func (*dryCluster) PickDatagramHost(context.Context, *message.Info, extension.Selection) (extension.DatagramHost, error) {
 	return nil, errNotDialled
 }
+
+func (c *dryCluster) Metadata() map[string]*structpb.Struct {
+	return c.cfg.GetMetadata().GetFilterMetadata()
+}
+
+func (*dryCluster) Stats() stats.Scope { return new(stats.Store).Root() }
 
 func (*dryCluster) Census() extension.Census { return extension.Census{Total: 1, Healthy: 1} }
 

@@ -5,9 +5,11 @@ import (
 	"net"
 
 	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // Clusters finds clusters by name.
@@ -56,6 +58,10 @@ type Cluster interface {
 	DialFor(req *message.Request, sel Selection) (net.Conn, error)
 	// PickDatagramHost picks as Dial does, and opens nothing. It also fails for an endpoint that has no IP address.
 	PickDatagramHost(ctx context.Context, info *message.Info, sel Selection) (DatagramHost, error)
+	// Metadata returns the cluster's filter_metadata, which is only read.
+	Metadata() map[string]*structpb.Struct
+	// Stats returns the scope cluster.NAME., for filters that count by cluster.
+	Stats() stats.Scope
 	// Census takes no lock.
 	Census() Census
 	// ReserveRetry asks the circuit breaker for room. Call release when the retry has ended.
@@ -72,6 +78,8 @@ type SendOptions struct {
 	HighPriority bool
 	// AutoHostRewrite sets the authority to the endpoint's host name, if it has one.
 	AutoHostRewrite bool
+	// Quiet keeps x-envoy-* headers out of a reply that the cluster makes itself.
+	Quiet bool
 	// Filters is the router's upstream chain, or nil. A cluster's own takes its place.
 	Filters message.Handler
 }

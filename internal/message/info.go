@@ -61,6 +61,8 @@ type PreferredHost struct {
 	Address string
 	// Strict fails the request if the endpoint cannot be used.
 	Strict bool
+	// Missing is set by the cluster if it has no such endpoint, healthy or not.
+	Missing bool
 }
 
 // Trace is a request's place in a distributed trace.

@@ -85,6 +85,7 @@ func (x *exchange) send(attempt *message.Request, elapsed time.Duration) (*messa
 		Selection:       x.selection,
 		HighPriority:    x.forwarding.HighPriority,
 		AutoHostRewrite: x.forwarding.AutoHostRewrite,
+		Quiet:           !x.router.envoyHeaders,
 		Filters:         x.router.upstreamFilters,
 	})
 	if span != nil {

@@ -10,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 type host struct {
@@ -80,7 +81,7 @@ func TestPolicies(t *testing.T) {
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
 			resource := compiletest.NewResource(t)
-			opts := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.Cluster{}, tt.config))
+			opts := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.Cluster{}, tt.config), new(stats.Store).Root())
 			compiletest.Start(t, resource)
 			got := tally(New(opts, tt.members), len(tt.members), 50000)
 			for i, want := range tt.wantPercent {

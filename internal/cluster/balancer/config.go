@@ -2,22 +2,30 @@ package balancer
 
 import (
 	"math"
+	"strings"
 	"sync/atomic"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	weightedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/client_side_weighted_round_robin/v3"
+	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
 	commonv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/common/v3"
 	leastrequestv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/least_request/v3"
+	maglevv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/maglev/v3"
+	overridev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/override_host/v3"
 	randomv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/random/v3"
+	ringhashv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/ring_hash/v3"
 	roundrobinv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/round_robin/v3"
+	subsetv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/subset/v3"
 	wrrlocalityv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/wrr_locality/v3"
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/sendling/sendling/internal/cluster/orca"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/runtimekeys"
-	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -25,31 +33,6 @@ const (
 	defaultOverprovisioning = 140
 	defaultMinClusterSize   = 6
 )
-
-// Tables lists the fields that this package handles.
-func Tables() []support.Table {
-	return []support.Table{
-		support.Honour(&clusterv3.Cluster_CommonLbConfig{}, "healthy_panic_threshold", "ignore_new_hosts_until_first_hc",
-			"locality_weighted_lb_config", "zone_aware_lb_config").
-			Harmless("every change of endpoints applies at once", "update_merge_window").
-			Harmless("no supported filter chooses a host", "override_host_status"),
-		support.Honour(&clusterv3.Cluster_CommonLbConfig_LocalityWeightedLbConfig{}),
-		support.Honour(&clusterv3.Cluster_CommonLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic", "routing_enabled", "min_cluster_size"),
-		support.Honour(&clusterv3.Cluster_RoundRobinLbConfig{}),
-		support.Honour(&clusterv3.Cluster_LeastRequestLbConfig{}, "choice_count", "active_request_bias"),
-		support.Honour(&clusterv3.LoadBalancingPolicy{}, "policies"),
-		support.Honour(&clusterv3.LoadBalancingPolicy_Policy{}, "typed_extension_config"),
-		support.Honour(&roundrobinv3.RoundRobin{}, "locality_lb_config"),
-		support.Honour(&randomv3.Random{}, "locality_lb_config"),
-		support.Honour(&leastrequestv3.LeastRequest{}, "choice_count", "active_request_bias", "selection_method", "locality_lb_config"),
-		support.Honour(&wrrlocalityv3.WrrLocality{}, "endpoint_picking_policy"),
-		support.Honour(&commonv3.LocalityLbConfig{}, "locality_weighted_lb_config", "zone_aware_lb_config"),
-		support.Honour(&commonv3.LocalityLbConfig_LocalityWeightedLbConfig{}),
-		support.Honour(&commonv3.LocalityLbConfig_ZoneAwareLbConfig{}, "fail_traffic_on_panic", "routing_enabled", "min_cluster_size",
-			"force_local_zone", "force_locality_direct_routing", "locality_basis"),
-		support.Honour(&commonv3.LocalityLbConfig_ZoneAwareLbConfig_ForceLocalZone{}, "min_size"),
-	}
-}
 
 // CompileFailover reads an assignment's policy, which may be nil.
 func CompileFailover(policy *endpointv3.ClusterLoadAssignment_Policy) Failover {
@@ -59,63 +42,136 @@ func CompileFailover(policy *endpointv3.ClusterLoadAssignment_Policy) Failover {
 	}
 }
 
-// Compile returns the options that the cluster at s asks for, with the default [Failover].
-func Compile(s compile.Scope, cfg *clusterv3.Cluster) Options {
-	opts, common := DefaultOptions(), cfg.GetCommonLbConfig()
-	if threshold := common.GetHealthyPanicThreshold(); threshold != nil {
-		opts.PanicThreshold = math.Trunc(threshold.GetValue())
-	}
-	opts.ByLocality = common.GetLocalityWeightedLbConfig() != nil
-	opts.setZoneAwareness(common.GetZoneAwareLbConfig())
+// compiler fills in the options of one cluster.
+type compiler struct {
+	Options
+	stats stats.Scope
+}
 
-	switch {
-	case cfg.GetLoadBalancingPolicy() != nil:
-		if common.GetLocalityConfigSpecifier() != nil {
-			s.Field("common_lb_config").Fail("its locality settings do not apply beside load_balancing_policy", "move them to the policy's locality_lb_config")
-		}
-		opts.setTypedPolicy(s.Field("load_balancing_policy"), cfg.GetLoadBalancingPolicy())
-	case cfg.GetLbPolicy() == clusterv3.Cluster_LEAST_REQUEST:
-		tuning := cfg.GetLeastRequestLbConfig()
-		opts.setLeastRequest(s.Field("least_request_lb_config"), tuning.GetChoiceCount(), tuning.GetActiveRequestBias())
-		return opts
-	case cfg.GetLbPolicy() == clusterv3.Cluster_RANDOM:
-		opts.Policy = Random
-	case cfg.GetLbPolicy() == clusterv3.Cluster_LOAD_BALANCING_POLICY_CONFIG:
+// Compile returns the options that the cluster at s asks for, with the default [Failover].
+// cluster is the scope of its statistics.
+func Compile(s compile.Scope, cfg *clusterv3.Cluster, cluster stats.Scope) Options {
+	c, common := compiler{DefaultOptions(), cluster}, cfg.GetCommonLbConfig()
+	if threshold := common.GetHealthyPanicThreshold(); threshold != nil {
+		c.PanicThreshold = math.Trunc(threshold.GetValue())
+	}
+	c.ByLocality = common.GetLocalityWeightedLbConfig() != nil
+	c.setZoneAwareness(common.GetZoneAwareLbConfig())
+	warnOfIdleTuning(s, cfg)
+
+	if cfg.GetLoadBalancingPolicy() == nil {
+		c.setLegacyPolicy(s, cfg)
+		return c.Options
+	}
+	const beside = "do not apply beside load_balancing_policy"
+	if common.GetLocalityConfigSpecifier() != nil {
+		s.Field("common_lb_config").Fail("its locality settings "+beside, "move them to the policy's locality_lb_config")
+	}
+	if common.GetConsistentHashingLbConfig() != nil {
+		s.Field("common_lb_config").Fail("its hashing settings "+beside, "move them to the policy's consistent_hashing_lb_config")
+	}
+	if cfg.GetLbSubsetConfig() != nil {
+		s.Field("lb_subset_config").Fail("these subsets "+beside, "list the subset policy there")
+	}
+	c.setTypedPolicy(s.Field("load_balancing_policy"), cfg.GetLoadBalancingPolicy())
+	return c.Options
+}
+
+// warnOfIdleTuning points out the settings of another policy than the cluster has.
+func warnOfIdleTuning(s compile.Scope, cfg *clusterv3.Cluster) {
+	m := cfg.ProtoReflect()
+	set := m.WhichOneof(m.Descriptor().Oneofs().ByName("lb_config"))
+	if set == nil || cfg.GetOriginalDstLbConfig() != nil {
+		return
+	}
+	policy := strings.ToUpper(strings.TrimSuffix(string(set.Name()), "_lb_config"))
+	if policy != cfg.GetLbPolicy().String() || cfg.GetLoadBalancingPolicy() != nil {
+		s.Field(string(set.Name())).Warn("it applies only with lb_policy: " + policy + " and no load_balancing_policy")
+	}
+}
+
+func (c *compiler) setLegacyPolicy(s compile.Scope, cfg *clusterv3.Cluster) {
+	consistency := cfg.GetCommonLbConfig().GetConsistentHashingLbConfig()
+	switch cfg.GetLbPolicy() {
+	case clusterv3.Cluster_ROUND_ROBIN:
+		c.slowStart = compileSlowStart(s.Field("round_robin_lb_config"), cfg.GetRoundRobinLbConfig().GetSlowStartConfig())
+	case clusterv3.Cluster_LEAST_REQUEST:
+		at, tuning := s.Field("least_request_lb_config"), cfg.GetLeastRequestLbConfig()
+		c.setLeastRequest(at, tuning.GetChoiceCount(), tuning.GetActiveRequestBias())
+		c.slowStart = compileSlowStart(at, tuning.GetSlowStartConfig())
+	case clusterv3.Cluster_RANDOM:
+		c.Policy = Random
+	case clusterv3.Cluster_RING_HASH:
+		tuning := cfg.GetRingHashLbConfig()
+		c.setRingHash(s.Field("ring_hash_lb_config"), tuning, tuning.GetHashFunction() == clusterv3.Cluster_RingHashLbConfig_MURMUR_HASH_2, consistency)
+	case clusterv3.Cluster_MAGLEV:
+		c.setMaglev(s.Field("maglev_lb_config"), cfg.GetMaglevLbConfig().GetTableSize(), consistency)
+	case clusterv3.Cluster_LOAD_BALANCING_POLICY_CONFIG:
 		s.Field("lb_policy").Fail("no policy is given", "set load_balancing_policy, or remove this field")
 	}
-	if cfg.GetLeastRequestLbConfig() != nil {
-		s.Field("least_request_lb_config").Warn("it applies only with lb_policy: LEAST_REQUEST and no load_balancing_policy")
+	if cfg.GetLbSubsetConfig() != nil {
+		c.setLegacySubsets(s.Field("lb_subset_config"), cfg.GetLbSubsetConfig())
 	}
-	return opts
 }
 
 // setTypedPolicy takes the first policy of the list that we know.
-func (o *Options) setTypedPolicy(s compile.Scope, cfg *clusterv3.LoadBalancingPolicy) {
+func (c *compiler) setTypedPolicy(s compile.Scope, cfg *clusterv3.LoadBalancingPolicy) {
 	s = s.Field("policies")
 	for i, policy := range cfg.GetPolicies() {
 		// A policy that cannot be decoded is nil here, and the walk has refused it.
 		typed, _ := policy.GetTypedExtensionConfig().GetTypedConfig().UnmarshalNew()
-		at := s.Index(i).Field("typed_extension_config").Field("typed_config")
-		switch typed := typed.(type) {
-		case *roundrobinv3.RoundRobin:
-			o.setPolicy(RoundRobin, typed.GetLocalityLbConfig())
-		case *randomv3.Random:
-			o.setPolicy(Random, typed.GetLocalityLbConfig())
-		case *leastrequestv3.LeastRequest:
-			o.setPolicy(LeastRequest, typed.GetLocalityLbConfig())
-			o.setLeastRequest(at, typed.GetChoiceCount(), typed.GetActiveRequestBias())
-			if typed.GetSelectionMethod() == leastrequestv3.LeastRequest_FULL_SCAN {
-				o.Choices = math.MaxUint32
-			}
-		case *wrrlocalityv3.WrrLocality:
-			o.setTypedPolicy(at.Field("endpoint_picking_policy"), typed.GetEndpointPickingPolicy())
-			o.ByLocality = true
-		default:
-			continue
+		if c.setPolicyOf(s.Index(i).Field("typed_extension_config").Field("typed_config"), typed) {
+			return
 		}
-		return
 	}
-	s.Fail("no supported policy is listed", "list the round_robin, least_request or random policy")
+	s.Fail("no supported policy is listed", "list one such as round_robin, least_request, random, ring_hash or maglev")
+}
+
+func (c *compiler) setPolicyOf(s compile.Scope, policy proto.Message) (known bool) {
+	switch cfg := policy.(type) {
+	case *roundrobinv3.RoundRobin:
+		c.setPolicy(RoundRobin, cfg.GetLocalityLbConfig())
+		c.slowStart = compileSlowStart(s, cfg.GetSlowStartConfig())
+	case *randomv3.Random:
+		c.setPolicy(Random, cfg.GetLocalityLbConfig())
+	case *leastrequestv3.LeastRequest:
+		c.setPolicy(LeastRequest, cfg.GetLocalityLbConfig())
+		c.setLeastRequest(s, cfg.GetChoiceCount(), cfg.GetActiveRequestBias())
+		if cfg.GetSelectionMethod() == leastrequestv3.LeastRequest_FULL_SCAN {
+			c.Choices = math.MaxUint32
+		}
+		c.slowStart = compileSlowStart(s, cfg.GetSlowStartConfig())
+	case *ringhashv3.RingHash:
+		var consistency consistencyConfig = cfg
+		if newer := cfg.GetConsistentHashingLbConfig(); newer != nil {
+			consistency = newer
+		}
+		c.setRingHash(s, cfg, cfg.GetHashFunction() == ringhashv3.RingHash_MURMUR_HASH_2, consistency)
+		c.setHashPolicy(s, cfg.GetConsistentHashingLbConfig())
+		c.ByLocality = cfg.GetLocalityWeightedLbConfig() != nil
+	case *maglevv3.Maglev:
+		c.setMaglev(s, cfg.GetTableSize(), cfg.GetConsistentHashingLbConfig())
+		c.setHashPolicy(s, cfg.GetConsistentHashingLbConfig())
+		c.ByLocality = cfg.GetLocalityWeightedLbConfig() != nil
+	case *weightedv3.ClientSideWeightedRoundRobin:
+		c.Reports, c.slowStart = orca.Compile(s, cfg), compileSlowStart(s, cfg.GetSlowStartConfig())
+	case *wrrlocalityv3.WrrLocality:
+		c.setTypedPolicy(s.Field("endpoint_picking_policy"), cfg.GetEndpointPickingPolicy())
+		c.ByLocality = true
+	case *subsetv3.Subset:
+		c.setTypedSubsets(s, cfg)
+	case *overridev3.OverrideHost:
+		c.setTypedPolicy(s.Field("fallback_policy"), cfg.GetFallbackPolicy())
+		if c.Override != nil {
+			s.Field("fallback_policy").Fail("it is override_host again", "list all the sources in one")
+		}
+		c.Override = compileOverride(s, cfg)
+	case *providedv3.ClusterProvided:
+		s.Fail("only an ORIGINAL_DST, aggregate or dynamic forward proxy cluster chooses its own endpoint", "list a policy such as round_robin")
+	default:
+		return false
+	}
+	return true
 }
 
 func (o *Options) setPolicy(policy Policy, localities *commonv3.LocalityLbConfig) {

@@ -9,6 +9,7 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // zone describes a locality. All of its hosts bear its index.
@@ -30,7 +31,7 @@ func inZones(zones ...zone) (members []Member[host]) {
 
 func compileText(t *testing.T, text string) Options {
 	resource := compiletest.NewResource(t)
-	opts := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.Cluster{}, text))
+	opts := Compile(resource.Scope(), compiletest.Parse(t, &clusterv3.Cluster{}, text), new(stats.Store).Root())
 	compiletest.Start(t, resource)
 	return opts
 }

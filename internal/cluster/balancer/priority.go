@@ -21,6 +21,9 @@ func (l *level[H]) add(m Member[H]) {
 
 // capacity returns the percentage of all traffic that the hosts of this health can take.
 func (l *level[H]) capacity(health Health, opts Options) int {
+	if own := l.all[0].Failover; own != nil {
+		opts.Failover = *own
+	}
 	size := func(members []Member[H]) (sum float64) {
 		if !opts.ByWeight {
 			return float64(len(members))
@@ -46,6 +49,9 @@ func (l *level[H]) belowPanicThreshold(opts Options) bool {
 // tier returns the hosts of one health, of which there is at least one.
 func (l *level[H]) tier(health Health, share int, opts Options) *tier[H] {
 	t := newTier(l.byHealth[health], share, false)
+	if opts.hashing != nil {
+		return t
+	}
 	if opts.ByLocality {
 		t.divideByLocality(l, opts.Overprovisioning)
 	}

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync/atomic"
+	"time"
 )
 
 // tier is a non-empty group of hosts that share a part of the traffic.
@@ -20,10 +21,15 @@ type tier[H Host] struct {
 	localities []*tier[H]
 	// zones is nil unless zone-aware routing may apply.
 	zones *zoneRouter[H]
+
+	hashed hashed
+	// youngest is zero if no host is younger than another. mature is set once it has left slow start.
+	youngest time.Time
+	mature   atomic.Bool
 }
 
 func newTier[H Host](members []Member[H], share int, panicking bool) *tier[H] {
-	t := &tier[H]{members: members, share: share, panicking: panicking}
+	t := &tier[H]{members: members, share: share, panicking: panicking, youngest: youngest(members)}
 	// Proxies that start together should not all begin with the same host.
 	t.turn.Store(uint64(rand.Uint32()))
 	if slices.ContainsFunc(members, func(m Member[H]) bool { return m.Weight != members[0].Weight }) {
@@ -44,6 +50,8 @@ func (t *tier[H]) pick(opts *Options) H {
 		return t.localities[t.ring.at(t.turn.Add(1))].pick(opts)
 	case opts.Policy == Random:
 		return t.random()
+	case opts.slowStart != nil && t.startsSlowly(opts.slowStart.window):
+		return t.drawByOdds(opts, opts.slowStart)
 	case t.ring != nil:
 		return t.weighted(opts)
 	case opts.Policy == LeastRequest:
@@ -55,10 +63,8 @@ func (t *tier[H]) pick(opts *Options) H {
 func (t *tier[H]) random() H { return t.members[rand.N(len(t.members))].Host }
 
 func (t *tier[H]) weighted(opts *Options) H {
-	if opts.Policy == LeastRequest {
-		if bias := opts.Bias(); bias > 0 {
-			return t.byWeightAndLoad(bias)
-		}
+	if opts.Policy == LeastRequest && opts.Bias() > 0 {
+		return t.drawByOdds(opts, nil)
 	}
 	return t.members[t.ring.at(t.turn.Add(1))].Host
 }
@@ -93,12 +99,34 @@ func (t *tier[H]) leastLoadedOfAll() (best H) {
 	return best
 }
 
-// byWeightAndLoad draws a host with odds of weight / (load+1)^bias, in one pass.
-func (t *tier[H]) byWeightAndLoad(bias float64) (drawn H) {
-	var sum float64
+func (t *tier[H]) startsSlowly(window time.Duration) bool {
+	if t.mature.Load() {
+		return false
+	}
+	if time.Since(t.youngest) < window {
+		return true
+	}
+	t.mature.Store(true)
+	return false
+}
+
+// drawByOdds draws a host by its weight, in one pass. LeastRequest divides that by
+// (load+1)^bias, and ramp, which may be nil, lowers it for the young.
+func (t *tier[H]) drawByOdds(opts *Options, ramp *slowStart) (drawn H) {
+	var sum, bias float64
+	if opts.Policy == LeastRequest {
+		bias = opts.Bias()
+	}
+	var now time.Time
+	if ramp != nil {
+		now = time.Now()
+	}
 	for i := range t.members {
 		m := &t.members[i]
 		odds := float64(m.Weight) / math.Pow(float64(m.Host.Load()+1), bias)
+		if ramp != nil && m.Health == Healthy {
+			odds *= ramp.factor(now.Sub(m.HealthySince))
+		}
 		if sum += odds; rand.Float64()*sum <= odds {
 			drawn = m.Host
 		}
