@@ -1,0 +1,84 @@
+package grpc
+
+import (
+	"errors"
+	"strings"
+
+	bridgev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/grpc_http1_bridge/v3"
+
+	"github.com/sendling/sendling/internal/bodyedit"
+	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/support"
+)
+
+// HTTP1Bridge registers the grpc_http1_bridge filter.
+func HTTP1Bridge() extension.Extension {
+	return extension.Extension{
+		Tables:     []support.Table{support.Honour(&bridgev3.Config{}, "upgrade_protobuf_to_grpc", "ignore_query_parameters")},
+		HTTPFilter: extension.NewFactory(func(_ extension.Context, cfg *bridgev3.Config) message.Filter { return bridge{cfg} }),
+	}
+}
+
+type bridge struct{ cfg *bridgev3.Config }
+
+// RoundTrip holds a response until its status is known, for a client that cannot read trailers.
+func (f bridge) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
+	unframed := f.cfg.GetUpgradeProtobufToGrpc() && req.Header.Get("content-type") == "application/x-protobuf"
+	if req.IsTunnel() || !unframed && (req.Info.Protocol >= message.HTTP2 || !req.IsGRPC()) {
+		return next.RoundTrip(req)
+	}
+	if f.cfg.GetIgnoreQueryParameters() {
+		req.Path, _ = req.SplitPath()
+	}
+	limit := int64(req.Info.BufferLimit)
+	if unframed {
+		whole, err := bodyedit.Collect(req.Body, limit)
+		if errors.Is(err, message.ErrBodyTooLarge) {
+			return message.LocalReply(req, 413, "Payload Too Large", "request_payload_too_large"), nil
+		} else if err != nil {
+			return nil, err
+		}
+		req.Body = message.BytesBody(appendFrame(nil, 0, whole.Data))
+		bodyedit.SetLength(&req.ContentLength, &req.Header, message.UnknownLength)
+		req.Header.Set("content-type", "application/grpc")
+		req.Reroute()
+	}
+	req.Header.Set("te", "trailers")
+	resp, err := next.RoundTrip(req)
+	if err != nil || resp.Body == nil {
+		return resp, err
+	}
+	whole, err := bodyedit.Collect(resp.Body, limit)
+	if err != nil {
+		resp.Close()
+		return unfinished(req, err)
+	}
+	if unframed && strings.HasPrefix(resp.Header.Get("content-type"), "application/grpc") {
+		whole.Data = whole.Data[min(frameHeadSize, len(whole.Data)):]
+	}
+	if trailer := whole.Trailers; trailer != nil {
+		for _, name := range []string{"grpc-status", "grpc-message"} {
+			if value, found := trailer.Lookup(name); found {
+				resp.Header.Set(name, value)
+			}
+		}
+		if status, found := trailer.Lookup("grpc-status"); found && status != "0" {
+			resp.Status = 503
+		}
+	}
+	bodyedit.SetLength(&resp.ContentLength, &resp.Header, int64(len(whole.Data)))
+	resp.Body = &replaced{Whole: bodyedit.Whole{Data: whole.Data}, source: resp.Body}
+	return resp, nil
+}
+
+func unfinished(req *message.Request, err error) (*message.Response, error) {
+	if errors.Is(err, message.ErrBodyTooLarge) {
+		return message.LocalReply(req, 500, "Internal Server Error", "response_payload_too_large"), nil
+	}
+	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {
+		req.Info.Flags |= failure.Reason.Flag()
+		return message.LocalReply(req, 503, "upstream reset before the response was complete", "upstream_reset_after_response_started"), nil
+	}
+	return nil, err
+}
