@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"compress/gzip"
 	"fmt"
 	"io"
 	"net/http"
@@ -9,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/andybalholm/brotli"
-	"github.com/envoyproxy/go-control-plane/envoy/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 )
 

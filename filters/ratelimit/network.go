@@ -72,9 +72,13 @@ func (f *networkFilter) Serve(conn *message.Conn, next message.ConnHandler) {
 }
 
 func (f *networkFilter) admits(conn *message.Conn) bool {
+	info := &message.Info{Start: time.Now(), Conn: conn, Metadata: conn.Metadata, State: conn.State}
+	if peer, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
+		info.ClientIP = peer.AddrPort().Addr().Unmap()
+	}
 	f.total.Inc()
 	f.active.Add(1)
-	answer, err := f.service.ask(f.service.server.Context(conn.Closing, nil, nil), f.question(conn))
+	answer, err := f.service.ask(f.service.server.Context(conn.Closing, &message.Request{Info: info}, nil), f.question(info))
 	f.active.Add(-1)
 	if fields := answer.GetDynamicMetadata(); len(fields.GetFields()) > 0 {
 		metadata := map[string]*structpb.Struct{}
@@ -97,11 +101,7 @@ func (f *networkFilter) admits(conn *message.Conn) bool {
 	return true
 }
 
-func (f *networkFilter) question(conn *message.Conn) *rlsv3.RateLimitRequest {
-	info := &message.Info{Start: time.Now(), Conn: conn, Metadata: conn.Metadata, State: conn.State}
-	if peer, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
-		info.ClientIP = peer.AddrPort().Addr().Unmap()
-	}
+func (f *networkFilter) question(info *message.Info) *rlsv3.RateLimitRequest {
 	q := &rlsv3.RateLimitRequest{Domain: f.cfg.GetDomain()}
 	for i, configured := range f.cfg.GetDescriptors() {
 		descriptor := &commonv3.RateLimitDescriptor{}
