@@ -209,9 +209,13 @@ func TestExplainSaysWhatTheFileDoesNotDecide(t *testing.T) {
 	}{
 		"an address":    {gateway(listener{filters: allow("{any: true}")}, up), 2, "the connection's addresses"},
 		"from anywhere": {gateway(listener{filters: allow("{url_path: {path: {exact: /other}}}")}, up), 1, "no policy matches"},
-		"remote keys":   {gateway(listener{filters: []string{remoteKeys}}, up), 2, "keys are not fetched"},
-		"RDS":           {gateway(listener{}.withRDS("routes", source), control), 2, `RDS sends route configuration "routes"`},
-		"LDS":           {bootstrap{clusters: []cluster{control}, fields: "dynamic_resources: {lds_config: " + source + "}"}.String(), 2, "LDS sends"},
+		"a matcher": {gateway(listener{filters: []string{extension("rbac", "filters.http.rbac.v3.RBAC", "matcher: {matcher_tree: {input: "+
+			extension("ip", "matching.common_inputs.network.v3.SourceIPInput")+", exact_match_map: {map: {192.0.2.1: {matcher: {}}}}}}")}}, up), 2, "the connection's addresses"},
+		"a condition": {gateway(listener{filters: []string{extension("rbac", "filters.http.rbac.v3.RBAC",
+			"rules: {policies: {p: {permissions: [{any: true}], principals: [{any: true}], condition: {ident_expr: {name: connection.mtls}}}}}")}}, up), 2, "in CEL"},
+		"remote keys": {gateway(listener{filters: []string{remoteKeys}}, up), 2, "keys are not fetched"},
+		"RDS":         {gateway(listener{}.withRDS("routes", source), control), 2, `RDS sends route configuration "routes"`},
+		"LDS":         {bootstrap{clusters: []cluster{control}, fields: "dynamic_resources: {lds_config: " + source + "}"}.String(), 2, "LDS sends"},
 		"absent secrets": {bootstrap{
 			listeners: []listener{{filters: []string{injector("{name: token}")}}},
 			clusters: []cluster{{endpoints: up.endpoints, tls: "sni: api.example.com, common_tls_context: {validation_context: {trusted_ca: {filename: roots.pem}}, " +

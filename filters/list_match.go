@@ -1,9 +1,11 @@
 package filters
 
 import (
+	"github.com/sendling/sendling/filters/http/composite"
+	"github.com/sendling/sendling/filters/http/customresponse"
 	"github.com/sendling/sendling/internal/extension"
 )
 
 func matchList() []extension.Extension {
-	return []extension.Extension{}
+	return append(composite.Extensions(), customresponse.Extension())
 }

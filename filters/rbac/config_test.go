@@ -14,28 +14,31 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	filter "github.com/sendling/sendling/filters/rbac"
+	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
-	"github.com/sendling/sendling/internal/rbac"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 func check(t *testing.T, cfg proto.Message) *compile.Resource {
 	t.Helper()
-	checker, err := support.NewChecker(support.CoreTables(), matcher.Tables(), filter.Extension().Tables)
+	checker, err := support.NewChecker(support.CoreTables(), matcher.Tables(), unified.Tables(), cel.Tables(), filter.Extension().Tables)
 	if err != nil {
 		t.Fatal(err)
 	}
 	resource := compiletest.NewResource(t)
 	checker.Check(resource.Scope(), cfg)
-	switch cfg := cfg.(type) {
+	ctx := extension.Context{Scope: resource.Scope(), Services: &extension.Services{RootStats: new(stats.Store).Root()}}
+	ctx.Stats = ctx.RootStats
+	switch registry := extension.NewRegistry(filter.Extension()); cfg.(type) {
 	case *httpv3.RBAC:
-		rbac.Compile(resource.Scope(), cfg.GetRules(), rbac.Requests)
-		rbac.Compile(resource.Scope(), cfg.GetShadowRules(), rbac.Requests)
+		registry.CompileHTTPFilter(ctx, compile.Pack(cfg))
 	case *networkv3.RBAC:
-		rbac.Compile(resource.Scope(), cfg.GetRules(), rbac.Connections)
-		rbac.Compile(resource.Scope(), cfg.GetShadowRules(), rbac.Connections)
+		registry.CompileNetworkFilter(ctx, compile.Pack(cfg))
 	}
 	return resource
 }
@@ -96,15 +99,16 @@ func TestWhatIsNotEvaluatedIsRefused(t *testing.T) {
 		return `matcher { name: "m" typed_config { [type.googleapis.com/sendling.egress.v1.Path] { pattern: "` + pattern + `" } } }`
 	}
 	for text, problem := range map[string]string{
-		`matcher {}`: "the matcher API",
-		policy("ALLOW", "any: true", "condition {}"):                              "CEL",
-		policy("DENY", path("/a"), ""):                                            "under DENY or not_rule",
-		policy("ALLOW", "not_rule { or_rules { rules { "+path("/a")+" } } }", ""): "under DENY or not_rule",
-		policy("ALLOW", path("a"), ""):                                            "start with a slash",
-		policy("ALLOW", `destination_ip { address_prefix: "a" }`, ""):             "not an address range",
-		policy("ALLOW", `destination_port_range { start: 2 end: 2 }`, ""):         "not a range of ports",
-		policy("ALLOW", `uri_template { name: "t" }`, ""):                         "safe_regex",
-		policy("ALLOW", `sourced_metadata { metadata_source: ROUTE }`, ""):        "metadata_source",
+		`matcher { on_no_match { keep_matching: true action { name: "a" typed_config { [type.googleapis.com/envoy.config.rbac.v3.Action] { name: "a" action: DENY } } } } }`: "cannot stand under keep_matching",
+		`rules { audit_logging_options {} }`:                                               "access_log",
+		policy("ALLOW", "any: true", `condition { ident_expr { name: "response.code" } }`): "no response yet",
+		policy("ALLOW", "any: true", `condition {} checked_condition {}`):                  "both set",
+		policy("ALLOW", "any: true", "condition {}"):                                       "CEL",
+		policy("DENY", path("/a"), ""):                                                     "under DENY or not_rule",
+		policy("ALLOW", "not_rule { or_rules { rules { "+path("/a")+" } } }", ""):          "under DENY or not_rule",
+		policy("ALLOW", path("a"), ""):                                                     "start with a slash",
+		policy("ALLOW", `destination_ip { address_prefix: "a" }`, ""):                      "not an address range",
+		policy("ALLOW", `destination_port_range { start: 2 end: 2 }`, ""):                  "not a range of ports",
 	} {
 		compiletest.WantProblem(t, check(t, compiletest.Parse(t, &httpv3.RBAC{}, text)), problem)
 	}

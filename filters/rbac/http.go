@@ -6,7 +6,6 @@ import (
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/rbac/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
-	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/rbac"
@@ -22,13 +21,11 @@ type rules struct {
 
 func (*rules) IsFilterConfig() {}
 
-// Enforced implements [rbac.RouteRules].
-func (r *rules) Enforced() *rbac.Engine { return r.enforced }
-
-func compileRules(s compile.Scope, cfg *httpv3.RBAC) *rules {
+func compileRules(ctx extension.Context, cfg *httpv3.RBAC) *rules {
+	enforced, shadow := compileEngines(ctx, cfg, rbac.Requests)
 	return &rules{
-		enforced:      rbac.Compile(s.Field("rules"), cfg.GetRules(), rbac.Requests),
-		shadow:        rbac.Compile(s.Field("shadow_rules"), cfg.GetShadowRules(), rbac.Requests),
+		enforced:      enforced,
+		shadow:        shadow,
 		enforcedKeys:  enforcedKeys(cfg.GetRulesStatPrefix()),
 		shadowKeys:    shadowKeys(cfg.GetShadowRulesStatPrefix()),
 		countByPolicy: cfg.GetTrackPerRuleStats(),
@@ -36,7 +33,7 @@ func compileRules(s compile.Scope, cfg *httpv3.RBAC) *rules {
 }
 
 func compileRouteRules(ctx extension.Context, cfg *httpv3.RBACPerRoute) message.FilterConfig {
-	r := compileRules(ctx.Scope.Field("rbac"), cfg.GetRbac())
+	r := compileRules(ctx.Field("rbac"), cfg.GetRbac())
 	if cfg.GetRbac().GetRulesStatPrefix() == "" {
 		r.enforcedKeys = verdictKeys{}
 	}
@@ -55,7 +52,7 @@ type httpFilter struct {
 func compileHTTPFilter(ctx extension.Context, cfg *httpv3.RBAC) message.Filter {
 	return &httpFilter{
 		name:     ctx.FilterName,
-		own:      compileRules(ctx.Scope, cfg),
+		own:      compileRules(ctx, cfg),
 		enforced: newTally(ctx.Stats, cfg.GetRulesStatPrefix(), ""),
 		shadow:   newTally(ctx.Stats, cfg.GetShadowRulesStatPrefix(), "shadow_"),
 	}
@@ -80,8 +77,8 @@ func (f *httpFilter) RoundTrip(req *message.Request, next message.Handler) (*mes
 	verdict := r.enforced.JudgeRequest(req)
 	f.enforced.count(verdict, r.countByPolicy)
 	cmp.Or(r.enforcedKeys, f.own.enforcedKeys).record(verdict, rbac.HTTPNamespace, info.SetMetadata)
-	if r.enforced.OnlyLogs() {
-		info.SetMetadata(hintNamespace, hintKey, structpb.NewBoolValue(verdict.Matched))
+	if r.enforced.Logs() {
+		info.SetMetadata(hintNamespace, hintKey, structpb.NewBoolValue(verdict.Logged))
 	}
 	if verdict.Allowed {
 		return next.RoundTrip(req)

@@ -26,9 +26,10 @@ type networkFilter struct {
 
 func compileNetworkFilter(ctx extension.Context, cfg *networkv3.RBAC) message.NetworkFilter {
 	scope := ctx.HoldStats(below(ctx.RootStats, cfg.GetStatPrefix()))
+	enforced, shadow := compileEngines(ctx, cfg, rbac.Connections)
 	return &networkFilter{
-		enforced:      rbac.Compile(ctx.Scope.Field("rules"), cfg.GetRules(), rbac.Connections),
-		shadow:        rbac.Compile(ctx.Scope.Field("shadow_rules"), cfg.GetShadowRules(), rbac.Connections),
+		enforced:      enforced,
+		shadow:        shadow,
 		enforcedTally: newTally(scope, "", ""),
 		shadowTally:   newTally(scope, cfg.GetShadowRulesStatPrefix(), "shadow_"),
 		shadowKeys:    shadowKeys(cfg.GetShadowRulesStatPrefix()),
@@ -53,8 +54,8 @@ func (f *networkFilter) Serve(conn *message.Conn, next message.ConnHandler) {
 			f.deny(conn, verdict)
 			return
 		}
-		if f.enforced.OnlyLogs() {
-			set(hintNamespace, hintKey, structpb.NewBoolValue(verdict.Matched))
+		if f.enforced.Logs() {
+			set(hintNamespace, hintKey, structpb.NewBoolValue(verdict.Logged))
 		}
 	}
 	next.Serve(conn)

@@ -4,6 +4,8 @@ package rbac
 import (
 	"strings"
 
+	xdsmatcherv3 "github.com/cncf/xds/go/xds/type/matcher/v3"
+	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/rbac/v3"
 	networkv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -16,20 +18,41 @@ import (
 
 // Extension registers envoy.filters.http.rbac and envoy.filters.network.rbac.
 func Extension() extension.Extension {
-	const noMatcher = "the matcher API is not supported; write the policies under rules or shadow_rules"
 	return extension.Extension{
 		Tables: append(rbac.Tables(),
-			support.Honour(&httpv3.RBAC{}, "rules", "rules_stat_prefix", "shadow_rules", "shadow_rules_stat_prefix", "track_per_rule_stats").
-				Refused(noMatcher, "matcher", "shadow_matcher"),
+			support.Honour(&httpv3.RBAC{},
+				"rules", "matcher", "rules_stat_prefix", "shadow_rules", "shadow_matcher", "shadow_rules_stat_prefix", "track_per_rule_stats"),
 			support.Honour(&httpv3.RBACPerRoute{}, "rbac"),
-			// Nothing that a policy reads changes during a connection, so both types of enforcement are one.
-			support.Honour(&networkv3.RBAC{}, "rules", "shadow_rules", "shadow_rules_stat_prefix", "stat_prefix", "enforcement_type", "delay_deny").
-				Refused(noMatcher, "matcher", "shadow_matcher"),
+			// No filter changes what a policy reads during a connection, so both types of enforcement are one.
+			support.Honour(&networkv3.RBAC{},
+				"rules", "matcher", "shadow_rules", "shadow_matcher", "shadow_rules_stat_prefix", "stat_prefix", "enforcement_type", "delay_deny"),
 		),
 		HTTPFilter:    extension.NewFactory(compileHTTPFilter),
 		RouteConfig:   extension.NewFactory(compileRouteRules),
 		NetworkFilter: extension.NewFactory(compileNetworkFilter),
 	}
+}
+
+// policies is the configuration of either filter.
+type policies interface {
+	GetRules() *rbacv3.RBAC
+	GetMatcher() *xdsmatcherv3.Matcher
+	GetShadowRules() *rbacv3.RBAC
+	GetShadowMatcher() *xdsmatcherv3.Matcher
+}
+
+func compileEngines(ctx extension.Context, cfg policies, layer rbac.Layer) (enforced, shadow *rbac.Engine) {
+	s, in := ctx.Scope, rbac.Surroundings{Layer: layer, Stats: ctx.RootStats, Node: ctx.Node}
+	either := func(prefix string, rules *rbacv3.RBAC, matcher *xdsmatcherv3.Matcher) *rbac.Engine {
+		if matcher == nil {
+			return rbac.Compile(s.Field(prefix+"rules"), rules, in)
+		}
+		if rules != nil {
+			s.Field(prefix + "rules").Warn(prefix + "matcher takes their place, as in Envoy")
+		}
+		return rbac.CompileMatcher(s.Field(prefix+"matcher"), matcher, in)
+	}
+	return either("", cfg.GetRules(), cfg.GetMatcher()), either("shadow_", cfg.GetShadowRules(), cfg.GetShadowMatcher())
 }
 
 // Where a LOG action leaves its hint for access logs.

@@ -51,7 +51,7 @@ func Explain(cfg Config, q Question) (*Answer, error) {
 		return nil, err
 	case best.Verdict != worst.Verdict:
 		best.Verdict = Undecided
-		best.doubts = append(best.doubts, "what an RBAC policy asks of the connection's addresses, or of claims that were not verified")
+		best.doubts = append(best.doubts, "what an RBAC policy asks of the connection's addresses, in CEL, or of claims that were not verified")
 	case worst.Verdict == Allowed:
 		return worst, nil
 	}

@@ -7,6 +7,8 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 	injectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
+	httprbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/rbac/v3"
+	networkrbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
 	genericv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/injected_credentials/generic/v3"
 	oauth2v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/injected_credentials/oauth2/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -98,7 +100,12 @@ func dry[Config proto.Message](r *rehearsal, cfg Config) Config {
 			for _, policy := range m.GetPolicies() {
 				r.settlePermissions(matches, policy.GetPermissions()...)
 				r.settlePrincipals(matches, policy.GetPrincipals()...)
+				settleCondition(matches, policy)
 			}
+		case *httprbacv3.RBAC:
+			r.settleMatcher(m.GetMatcher())
+		case *networkrbacv3.RBAC:
+			r.settleMatcher(m.GetMatcher())
 		}
 	})
 	return cfg

@@ -42,7 +42,7 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 	if ctx.httpFilterNames == nil {
 		ctx.httpFilterNames = make(map[string]bool)
 	}
-	var chain []message.NamedFilter
+	var outermost, chain []message.NamedFilter
 	for i, cfg := range filters {
 		ctx.httpFilterNames[cfg.GetName()] = true
 		last := i == len(filters)-1
@@ -50,12 +50,25 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 			ctx.Index(i).Field("disabled").Fail("the last filter cannot be disabled", "remove this field")
 		}
 		// A chain must have an end, so its last filter is never optional.
-		if filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter); ok {
-			chain = append(chain, message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()})
+		filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter)
+		switch named := (message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()}); {
+		case !ok:
+		case p.byType[compile.TypeName(cfg.GetTypedConfig())].outermost || p.onlyOutermost(cfg.GetConfigDiscovery()):
+			outermost = append(outermost, named)
+		default:
+			chain = append(chain, named)
 		}
 	}
 	p.requireAny(ctx, len(filters))
-	return message.Chain(chain)
+	return message.Chain(append(outermost, chain...))
+}
+
+// onlyOutermost reports whether every filter that a source may send starts the chain.
+func (p *place[Product]) onlyOutermost(source *corev3.ExtensionConfigSource) bool {
+	urls := source.GetTypeUrls()
+	return len(urls) > 0 && !slices.ContainsFunc(urls, func(url string) bool {
+		return !p.byType[compile.TypeName(&anypb.Any{TypeUrl: url})].outermost
+	})
 }
 
 // CompileNetworkChain compiles a filter chain's filters. ctx is the list's position.
@@ -127,6 +140,9 @@ func (p *place[Product]) slot(ctx Context, source *corev3.ExtensionConfigSource,
 	for _, url := range source.GetTypeUrls() {
 		name := compile.TypeName(&anypb.Any{TypeUrl: url})
 		refusal := p.refusal(name, last)
+		if refusal == "" && p.byType[name].outermost && !p.onlyOutermost(source) {
+			refusal = fmt.Sprintf("type %s starts the chain, so no other type can be listed with it", name)
+		}
 		if slot.Refusals[name] = refusal; refusal == "" {
 			usable = true
 		} else {

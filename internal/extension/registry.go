@@ -19,6 +19,9 @@ type Extension struct {
 	Tables []support.Table
 	// Terminal filters end their chain, and are given no next handler.
 	Terminal bool
+	// Outermost moves an HTTP filter to the start of its chain, wherever it is listed. There it
+	// sees every filter's local replies, and its next handler is the whole chain.
+	Outermost bool
 
 	// Each factory that is set lets the extension stand in that place.
 	ListenerFilter     *Factory[message.ListenerFilter]
@@ -77,13 +80,13 @@ func NewRegistry(extensions ...Extension) *Registry {
 	r.facilities.noun = "a bootstrap extension"
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
-		r.listenerFilters.add(e.ListenerFilter, false)
-		r.datagramFilters.add(e.DatagramFilter, false)
-		r.networkFilters.add(e.NetworkFilter, e.Terminal)
-		r.httpFilters.add(e.HTTPFilter, e.Terminal)
-		r.upstreamFilters.add(e.UpstreamHTTPFilter, e.Terminal)
-		r.routeConfigs.add(e.RouteConfig, false)
-		r.facilities.add(e.Bootstrap, false)
+		r.listenerFilters.add(e.ListenerFilter, standing{})
+		r.datagramFilters.add(e.DatagramFilter, standing{})
+		r.networkFilters.add(e.NetworkFilter, standing{terminal: e.Terminal})
+		r.httpFilters.add(e.HTTPFilter, standing{e.Terminal, e.Outermost})
+		r.upstreamFilters.add(e.UpstreamHTTPFilter, standing{terminal: e.Terminal})
+		r.routeConfigs.add(e.RouteConfig, standing{})
+		r.facilities.add(e.Bootstrap, standing{})
 	}
 	return r
 }
@@ -113,10 +116,13 @@ type place[Product any] struct {
 
 type registered[Product any] struct {
 	*Factory[Product]
-	terminal bool
+	standing
 }
 
-func (p *place[Product]) add(factory *Factory[Product], terminal bool) {
+// standing is where in a chain a filter must be.
+type standing struct{ terminal, outermost bool }
+
+func (p *place[Product]) add(factory *Factory[Product], at standing) {
 	if factory == nil {
 		return
 	}
@@ -126,8 +132,8 @@ func (p *place[Product]) add(factory *Factory[Product], terminal bool) {
 	if p.byType == nil {
 		p.byType = make(map[string]registered[Product])
 	}
-	p.byType[factory.typeName] = registered[Product]{factory, terminal}
-	if terminal && p.terminalType == "" {
+	p.byType[factory.typeName] = registered[Product]{factory, at}
+	if at.terminal && p.terminalType == "" {
 		p.terminalType = factory.typeName
 	}
 }

@@ -8,13 +8,16 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	mtlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/rbac/principals/mtls_authenticated/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/egress/pathrule"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/uritemplate"
 )
 
 // Tables lists the fields that this package handles.
@@ -22,20 +25,19 @@ func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&rbacv3.RBAC{}, "action", "policies").
 			Refused("log the filter's dynamic metadata with access_log", "audit_logging_options"),
-		support.Honour(&rbacv3.Policy{}, "permissions", "principals").
-			Refused("CEL is not evaluated; write the condition as permissions and principals", "condition", "checked_condition"),
+		support.Honour(&rbacv3.Policy{}, "permissions", "principals", "condition", "checked_condition", "cel_config"),
+		support.Honour(&rbacv3.Action{}, "name", "action"),
 		support.Honour(&rbacv3.Permission{},
 			"and_rules", "or_rules", "not_rule", "any", "header", "url_path", "destination_ip", "destination_port",
-			"destination_port_range", "requested_server_name", "metadata", "sourced_metadata", "matcher").
-			Refused("use url_path with safe_regex", "uri_template"),
+			"destination_port_range", "requested_server_name", "metadata", "sourced_metadata", "matcher", "uri_template"),
 		support.Honour(&rbacv3.Permission_Set{}, "rules"),
 		support.Honour(&rbacv3.Principal{},
 			"and_ids", "or_ids", "not_id", "any", "authenticated", "source_ip", "direct_remote_ip", "remote_ip",
-			"header", "url_path", "metadata", "sourced_metadata", "filter_state").
-			Refused("use authenticated", "custom"),
+			"header", "url_path", "metadata", "sourced_metadata", "filter_state", "custom"),
+		support.Honour(&mtlsv3.Config{}, "san_matcher", "any_validated_client_certificate"),
 		support.Honour(&rbacv3.Principal_Set{}, "ids"),
 		support.Honour(&rbacv3.Principal_Authenticated{}, "principal_name"),
-		support.Honour(&rbacv3.SourcedMetadata{}, "metadata_matcher").Only("metadata_source", "DYNAMIC"),
+		support.Honour(&rbacv3.SourcedMetadata{}, "metadata_matcher", "metadata_source"),
 		support.Honour(&matcherv3.PathMatcher{}, "path"),
 		support.Honour(&egressv1.Path{}, "pattern"),
 	}
@@ -65,6 +67,10 @@ func (c compiler) permission(s compile.Scope, cfg *rbacv3.Permission) predicate 
 		return c.header(s.Field("header"), rule.Header)
 	case *rbacv3.Permission_UrlPath:
 		return c.urlPath(s.Field("url_path"), rule.UrlPath)
+	case *rbacv3.Permission_UriTemplate:
+		c.needRequest(s.Field("uri_template"))
+		template := uritemplate.Compile(s.Field("uri_template"), rule.UriTemplate)
+		return func(sub subject) bool { return template.Matches(sub.req.Path) }
 	case *rbacv3.Permission_Matcher:
 		return c.resolvedPath(s.Field("matcher").Field("typed_config"), rule.Matcher)
 	case *rbacv3.Permission_DestinationIp:
@@ -83,7 +89,7 @@ func (c compiler) permission(s compile.Scope, cfg *rbacv3.Permission) predicate 
 	case *rbacv3.Permission_Metadata:
 		return hasMetadata(s.Field("metadata"), rule.Metadata)
 	case *rbacv3.Permission_SourcedMetadata:
-		return hasMetadata(s.Field("sourced_metadata").Field("metadata_matcher"), rule.SourcedMetadata.GetMetadataMatcher())
+		return c.sourcedMetadata(s.Field("sourced_metadata"), rule.SourcedMetadata)
 	}
 	// The walk has refused any other rule, and a missing one.
 	return not(always)
@@ -105,6 +111,8 @@ func (c compiler) principal(s compile.Scope, cfg *rbacv3.Principal) predicate {
 		}
 		matches := matcher.CompileString(s.Field("authenticated").Field("principal_name"), id.Authenticated.GetPrincipalName())
 		return func(sub subject) bool { return sub.isNamed(matches) }
+	case *rbacv3.Principal_Custom:
+		return verifiedClient(s.Field("custom").Field("typed_config"), id.Custom)
 	case *rbacv3.Principal_SourceIp:
 		return inRange(s.Field("source_ip"), id.SourceIp, subject.peerIP)
 	case *rbacv3.Principal_DirectRemoteIp:
@@ -118,7 +126,7 @@ func (c compiler) principal(s compile.Scope, cfg *rbacv3.Principal) predicate {
 	case *rbacv3.Principal_Metadata:
 		return hasMetadata(s.Field("metadata"), id.Metadata)
 	case *rbacv3.Principal_SourcedMetadata:
-		return hasMetadata(s.Field("sourced_metadata").Field("metadata_matcher"), id.SourcedMetadata.GetMetadataMatcher())
+		return c.sourcedMetadata(s.Field("sourced_metadata"), id.SourcedMetadata)
 	case *rbacv3.Principal_FilterState:
 		matches := matcher.CompileState(s.Field("filter_state"), id.FilterState)
 		return func(sub subject) bool { return matches(sub.state()) }
@@ -129,7 +137,7 @@ func (c compiler) principal(s compile.Scope, cfg *rbacv3.Principal) predicate {
 
 func (c compiler) needRequest(s compile.Scope) {
 	if c.layer == Connections {
-		s.Fail("a network filter sees no headers or paths", "move the policy to envoy.filters.http.rbac")
+		s.Fail("a network filter sees no headers, paths or routes", "move the policy to envoy.filters.http.rbac")
 	}
 }
 
@@ -185,6 +193,29 @@ func onPorts(start, end int32) predicate {
 func hasMetadata(s compile.Scope, cfg *matcherv3.MetadataMatcher) predicate {
 	matches := matcher.CompileMetadata(s, cfg)
 	return func(sub subject) bool { return matches(sub.metadata()) }
+}
+
+func (c compiler) sourcedMetadata(s compile.Scope, cfg *rbacv3.SourcedMetadata) predicate {
+	if cfg.GetMetadataSource() != rbacv3.MetadataSource_ROUTE {
+		return hasMetadata(s.Field("metadata_matcher"), cfg.GetMetadataMatcher())
+	}
+	c.needRequest(s.Field("metadata_source"))
+	matches := matcher.CompileMetadata(s.Field("metadata_matcher"), cfg.GetMetadataMatcher())
+	return func(sub subject) bool { return sub.req.Info.Route != nil && matches(sub.req.Info.Route.Metadata()) }
+}
+
+// verifiedClient is unlike authenticated in that a certificate taken on trust never matches.
+func verifiedClient(s compile.Scope, extension *corev3.TypedExtensionConfig) predicate {
+	var cfg mtlsv3.Config
+	switch {
+	case !compile.Unpack(s, extension.GetTypedConfig(), &cfg):
+	case cfg.GetSanMatcher() != nil:
+		san := secret.CompileSAN(s.Field("san_matcher"), cfg.GetSanMatcher())
+		return func(sub subject) bool { return sub.isVerified() && san.Match(sub.conn.TLS.PeerCertificates[0]) }
+	case !cfg.GetAnyValidatedClientCertificate():
+		s.Fail("it names no client", "set san_matcher or any_validated_client_certificate")
+	}
+	return subject.isVerified
 }
 
 func compileEach[Config any](s compile.Scope, list []Config, one func(compile.Scope, Config) predicate) []predicate {

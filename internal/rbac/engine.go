@@ -7,10 +7,14 @@ import (
 	"slices"
 	"strings"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 
+	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // Layer is what policies can see.
@@ -22,10 +26,20 @@ const (
 	Connections Layer = true
 )
 
-// Engine is a compiled set of policies. It is safe for concurrent use.
+// Surroundings are what policies take from the filter that holds them.
+type Surroundings struct {
+	Layer Layer
+	// Stats is the proxy's root scope, which only a matcher needs.
+	Stats stats.Scope
+	Node  *corev3.Node
+}
+
+// Engine is a compiled set of policies, or a matcher in their place. It is safe for concurrent use.
 type Engine struct {
 	action   rbacv3.RBAC_Action
 	policies []policy
+	matcher  *unified.Matcher[*rbacv3.Action]
+	logs     bool
 	// judgesOverrides is true if a policy asks how an upstream might read the request.
 	judgesOverrides bool
 }
@@ -33,6 +47,8 @@ type Engine struct {
 type policy struct {
 	name                  string
 	permission, principal predicate
+	// condition may be nil.
+	condition *cel.Expression
 }
 
 // Verdict is an engine's answer.
@@ -41,30 +57,50 @@ type Verdict struct {
 	// Matched is true if a policy matched, and Policy is the first that did, in order of name.
 	Matched bool
 	Policy  string
+	// Logged is true if a LOG action matched.
+	Logged bool
 	// Override is why a request was denied that would have been allowed without it, or nil.
 	Override *Override
 }
 
 // Compile returns nil if cfg is nil, which stands for no policies at all. An empty cfg denies everything.
-func Compile(s compile.Scope, cfg *rbacv3.RBAC, layer Layer) *Engine {
+func Compile(s compile.Scope, cfg *rbacv3.RBAC, in Surroundings) *Engine {
 	if cfg == nil {
 		return nil
 	}
-	e := &Engine{action: cfg.GetAction()}
-	c := compiler{engine: e, layer: layer}
+	e := &Engine{action: cfg.GetAction(), logs: cfg.GetAction() == rbacv3.RBAC_LOG}
+	c := compiler{engine: e, layer: in.Layer}
 	for _, name := range slices.Sorted(maps.Keys(cfg.GetPolicies())) {
 		at, p := s.Field("policies").Key(name), cfg.GetPolicies()[name]
 		e.policies = append(e.policies, policy{
 			name:       name,
 			permission: anyOf(compileEach(at.Field("permissions"), p.GetPermissions(), c.permission)),
 			principal:  anyOf(compileEach(at.Field("principals"), p.GetPrincipals(), c.principal)),
+			condition:  compileCondition(at, p, in.Node),
 		})
 	}
 	return e
 }
 
-// OnlyLogs reports whether the action is LOG, which allows everything.
-func (e *Engine) OnlyLogs() bool { return e.action == rbacv3.RBAC_LOG }
+func compileCondition(s compile.Scope, cfg *rbacv3.Policy, node *corev3.Node) *cel.Expression {
+	at, tree := s.Field("condition"), cfg.GetCondition()
+	if checked := cfg.GetCheckedCondition(); checked != nil {
+		if tree != nil {
+			at.Fail("condition and checked_condition are both set", "keep one of them")
+		}
+		at, tree = s.Field("checked_condition"), checked.GetExpr()
+	} else if tree == nil {
+		return nil
+	}
+	condition := cel.CompileParsed(at, tree, cel.Options{Config: cfg.GetCelConfig(), Node: node})
+	if condition != nil && condition.ReadsResponse() {
+		at.Fail("there is no response yet when a policy is judged", "use attributes of the request or the connection")
+	}
+	return condition
+}
+
+// Logs reports whether any action is LOG.
+func (e *Engine) Logs() bool { return e.logs }
 
 // JudgeConnection judges a connection before any of its bytes.
 func (e *Engine) JudgeConnection(conn *message.Conn) Verdict { return e.judge(subject{conn: conn}) }
@@ -82,14 +118,26 @@ func (e *Engine) JudgeRequest(req *message.Request) Verdict {
 }
 
 func (e *Engine) judge(s subject) (v Verdict) {
+	if e.matcher != nil {
+		return e.match(s)
+	}
 	for i := range e.policies {
-		if p := &e.policies[i]; p.permission(s) && p.principal(s) {
+		if p := &e.policies[i]; p.permission(s) && p.principal(s) && e.meets(p.condition, s) {
 			v.Matched, v.Policy = true, p.name
 			break
 		}
 	}
-	v.Allowed = e.OnlyLogs() || v.Matched == (e.action == rbacv3.RBAC_ALLOW)
+	v.Allowed, v.Logged = e.logs || v.Matched == (e.action == rbacv3.RBAC_ALLOW), e.logs && v.Matched
 	return v
+}
+
+// meets lets nobody in by an evaluation error: under DENY, the policy then matches.
+func (e *Engine) meets(condition *cel.Expression, s subject) bool {
+	if condition == nil {
+		return true
+	}
+	holds, err := condition.Match(cel.Input{Request: s.req, Conn: s.conn})
+	return holds || err != nil && e.action == rbacv3.RBAC_DENY
 }
 
 // Where the HTTP filter leaves its verdict in a request's dynamic metadata. A statistics prefix goes before the key.
@@ -114,11 +162,4 @@ func Denied(info *message.Info) bool { return strings.HasPrefix(info.Details, de
 // MatchedPolicy returns the name of the policy by which the HTTP filter judged a request, or "".
 func MatchedPolicy(info *message.Info) string {
 	return info.Metadata[HTTPNamespace].GetFields()[EnforcedPolicyKey].GetStringValue()
-}
-
-// RouteRules is a route's compiled RBACPerRoute.
-type RouteRules interface {
-	message.FilterConfig
-	// Enforced returns nil if the route turns the policies off.
-	Enforced() *Engine
 }

@@ -19,7 +19,7 @@ import (
 func newEngine(t *testing.T, text string) *Engine {
 	t.Helper()
 	resource := compiletest.NewResource(t)
-	e := Compile(resource.Scope(), compiletest.Parse(t, &rbacv3.RBAC{}, text), Requests)
+	e := Compile(resource.Scope(), compiletest.Parse(t, &rbacv3.RBAC{}, text), Surroundings{})
 	compiletest.Start(t, resource)
 	return e
 }
@@ -113,7 +113,7 @@ func TestFirstPolicyByNameDecides(t *testing.T) {
 	for text, want := range map[string]Verdict{
 		"action: ALLOW " + policies: {Allowed: true, Matched: true, Policy: "b"},
 		"action: DENY " + policies:  {Matched: true, Policy: "b"},
-		"action: LOG " + policies:   {Allowed: true, Matched: true, Policy: "b"},
+		"action: LOG " + policies:   {Allowed: true, Matched: true, Policy: "b", Logged: true},
 		"action: ALLOW":             {},
 		"action: DENY":              {Allowed: true},
 		"action: LOG":               {Allowed: true},

@@ -75,6 +75,10 @@ func (s subject) state() message.State {
 
 func (s subject) usesTLS() bool { return s.conn != nil && s.conn.TLS != nil }
 
+func (s subject) isVerified() bool {
+	return s.usesTLS() && s.conn.PeerVerified && len(s.conn.TLS.PeerCertificates) > 0
+}
+
 // isNamed tries the URI names of the client's certificate, its DNS names and its subject.
 func (s subject) isNamed(matches matcher.String) bool {
 	if !s.usesTLS() {

@@ -25,8 +25,6 @@ const (
 	Certificate
 	// Request is its headers, its query and CEL's attributes.
 	Request
-	// RequestTrailers is pending while RequestTrailer is nil.
-	RequestTrailers
 	// Response is its headers, its status and whether it is local. It is pending while Response is nil.
 	Response
 	// ResponseTrailers is pending while ResponseTrailer is nil.
@@ -53,9 +51,9 @@ type Data struct {
 	// Local and Remote are a datagram's.
 	Local, Remote net.Addr
 
-	Request                         *message.Request
-	Response                        *message.Response
-	RequestTrailer, ResponseTrailer *message.Header
+	Request         *message.Request
+	Response        *message.Response
+	ResponseTrailer *message.Header
 
 	EndpointMetadata, LocalityMetadata map[string]*structpb.Struct
 	// State is what the client's side shares with an upstream connection.

@@ -80,9 +80,6 @@ func httpInput(_ compile.Scope, input proto.Message) (reader, Inputs) {
 		return func(d Data) (string, Result) { return found(d.Request.Lookup(name)) }, Request
 	case *matcherv3.HttpRequestQueryParamMatchInput:
 		return func(d Data) (string, Result) { return queryParameter(d.Request, cfg.GetQueryParam()) }, Request
-	case *matcherv3.HttpRequestTrailerMatchInput:
-		name := matcher.LowerASCII(cfg.GetHeaderName())
-		return func(d Data) (string, Result) { return trailer(d.RequestTrailer, name) }, RequestTrailers
 	case *matcherv3.HttpResponseTrailerMatchInput:
 		name := matcher.LowerASCII(cfg.GetHeaderName())
 		return func(d Data) (string, Result) { return trailer(d.ResponseTrailer, name) }, ResponseTrailers

@@ -143,10 +143,17 @@ func (l *leaves) expression(s compile.Scope, cfg *xdsmatcherv3.CelMatcher, input
 	}
 	l.need(inputAt, input, Request)
 	expression, strict := cel.CompileXDS(s.Field("expr_match"), cfg.GetExprMatch(), cel.Options{Node: l.node}), l.strict
-	if expression != nil && expression.ReadsResponse() && l.allowed&Response == 0 {
+	waits := expression != nil && expression.ReadsResponse()
+	if waits {
+		l.used |= Response
+	}
+	if waits && l.allowed&Response == 0 {
 		s.Field("expr_match").Fail("there is no response yet when this expression runs", "use attributes of the request")
 	}
 	return func(d Data) Result {
+		if waits && d.Response == nil {
+			return Pending
+		}
 		holds, err := expression.Match(cel.Input{Request: d.Request, Response: d.Response, Trailer: d.ResponseTrailer})
 		if err != nil && strict {
 			return failed

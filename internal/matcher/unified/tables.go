@@ -55,7 +55,6 @@ func Tables() []support.Table {
 func inputTables() []support.Table {
 	return []support.Table{
 		support.Honour(&matcherv3.HttpRequestHeaderMatchInput{}, "header_name"),
-		support.Honour(&matcherv3.HttpRequestTrailerMatchInput{}, "header_name"),
 		support.Honour(&matcherv3.HttpRequestQueryParamMatchInput{}, "query_param"),
 		support.Honour(&matcherv3.HttpResponseHeaderMatchInput{}, "header_name"),
 		support.Honour(&matcherv3.HttpResponseTrailerMatchInput{}, "header_name"),
