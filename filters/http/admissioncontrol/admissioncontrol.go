@@ -41,7 +41,6 @@ func Extension() extension.Extension {
 			support.Honour(&admissionv3.AdmissionControl_SuccessCriteria{}, "http_criteria", "grpc_criteria"),
 			support.Honour(&admissionv3.AdmissionControl_SuccessCriteria_HttpCriteria{}, "http_success_status"),
 			support.Honour(&admissionv3.AdmissionControl_SuccessCriteria_GrpcCriteria{}, "grpc_success_status"),
-			support.Honour(&typev3.Int32Range{}, "start", "end"),
 		},
 		HTTPFilter:         factory,
 		UpstreamHTTPFilter: factory,
