@@ -212,7 +212,7 @@ func TestManagerChoosesClientCertDetailsByRequest(t *testing.T) {
 		"forward_client_cert_details: APPEND_FORWARD, set_current_client_cert_details: {issuer: true}")
 	p := startProxy(t, gateway(listener{
 		tls: "require_client_certificate: true, common_tls_context: " + mapping(
-			"tls_certificates: "+list(inlineCertificate(issue(t, ca, "proxy.test"))), "validation_context: {trusted_ca: "+inline(ca.PEM())+"}"),
+			inlineCertificate(issue(t, ca, "proxy.test")), "validation_context: {trusted_ca: "+inline(ca.PEM())+"}"),
 		manager: `forward_client_cert_details: SANITIZE_SET, set_current_client_cert_details: {uri: true},
 			forward_client_cert_matcher: {matcher_tree: {
 				input: {name: path, typed_config: {"@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput, header_name: ":path"}},

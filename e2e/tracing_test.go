@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -206,7 +205,7 @@ func TestTracingWithOpenTelemetry(t *testing.T) {
 			{tag: token, request_header: {name: authorization}}]`,
 		"provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC, "service_name: front", "resource_detectors: "+
 			list(extension("static", "tracers.opentelemetry.resource_detectors.v3.StaticConfigResourceDetectorConfig", "attributes: {stage: test}"))))
-	full.routes, full.filters = routes, []string{healthFilter("/health", "pass_through_mode: true"), injector("token")}
+	full.routes, full.filters = routes, []string{healthFilter("/health", "pass_through_mode: true"), injector("{name: token}")}
 	full.manager += ", " + managerLog("%REQ(:path)% in trace %TRACE_ID%")
 	outbound := tracingListener("outbound")
 	outbound.routes = routes
@@ -328,7 +327,7 @@ func TestTracingSampling(t *testing.T) {
 			with(tracingListener("edge", half), "use_remote_address: true, preserve_external_request_id: true"),
 			with(tracingListener("unpacked", half), byID("pack_trace_reason: false")),
 			with(tracingListener("every", half), byID("use_request_id_for_trace_sampling: false")),
-			sampling("on", sampler("AlwaysOn", "")), sampling("none", never),
+			sampling("always", sampler("AlwaysOn", "")), sampling("none", never),
 			sampling("all", sampler("TraceIdRatioBased", "sampling_percentage: {numerator: 100}")),
 			sampling("parent", sampler("ParentBased", "wrapped_sampler: "+never)),
 			sampling("cel", sampler("CEL", `expression: {cel_expr_string: "request.path == '/yes'"}`)),
@@ -366,7 +365,7 @@ func TestTracingSampling(t *testing.T) {
 	check("unpacked", "/", 0, "4", true, "4")
 	check("unpacked", "/", 5000, "9", false, "9")
 	check("every", "/", 5000, "4", true, "4")
-	check("on", "/", 0, "4", true, "4")
+	check("always", "/", 0, "4", true, "4")
 	check("all", "/", 0, "4", true, "4")
 	check("none", "/", 0, "4", false, "4", "Traceparent", parent)
 	check("parent", "/", 0, "4", true, "4", "Traceparent", parent)
@@ -480,15 +479,14 @@ func TestTracingNeverWaitsForACollector(t *testing.T) {
 func TestTracingSendsTheLastSpansOnExit(t *testing.T) {
 	t.Parallel()
 	collector := startTracingCollector(t)
-	p := startProxy(t, bootstrap{
-		listeners: []listener{tracingListener("in", "provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC))},
-		clusters:  append(collector.clusters, startUpstream(t, nil).cluster(h1)),
-		fields:    "layered_runtime: {layers: [{name: base, static_layer: {tracing.opentelemetry.flush_interval_ms: 3600000}}]}",
-	}.String())
-	p.client(h1).get("/last").want(t, 200, "ok")
-	p.waitStat("http.in.tracing.random_sampling", 1)
-	if err := p.cmd.Process.Signal(syscall.SIGTERM); err != nil {
-		t.Fatal(err)
-	}
+	t.Run("until the proxy exits", func(t *testing.T) {
+		p := startProxy(t, bootstrap{
+			listeners: []listener{tracingListener("in", "provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC))},
+			clusters:  append(collector.clusters, startUpstream(t, nil).cluster(h1)),
+			fields:    "layered_runtime: {layers: [{name: base, static_layer: {tracing.opentelemetry.flush_interval_ms: 3600000}}]}",
+		}.String())
+		p.client(h1).get("/last").want(t, 200, "ok")
+		p.waitStat("http.in.tracing.random_sampling", 1)
+	})
 	collector.request("/last")
 }

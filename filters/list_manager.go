@@ -1,10 +1,11 @@
 package filters
 
 import (
+	"github.com/sendling/sendling/filters/http/geoip"
 	"github.com/sendling/sendling/filters/http/healthcheck"
 	"github.com/sendling/sendling/internal/extension"
 )
 
 func managerList() []extension.Extension {
-	return []extension.Extension{healthcheck.Extension()}
+	return []extension.Extension{geoip.Extension(), healthcheck.Extension()}
 }

@@ -151,3 +151,24 @@ func TestNamesInACertificateStayText(t *testing.T) {
 		t.Errorf("got %s, want it to end in %s", got, want)
 	}
 }
+
+func TestContradictoryOptions(t *testing.T) {
+	detector := func(fields string) string {
+		return "original_ip_detection_extensions { typed_config { " +
+			"[type.googleapis.com/envoy.extensions.http.original_ip_detection.xff.v3.XffConfig] { " + fields + " } } }"
+	}
+	for config, want := range map[string]string{
+		"use_remote_address { value: true } " + detector(""):          "says who the client is too",
+		detector("xff_num_trusted_hops: 1 xff_trusted_cidrs {}"):      "xff_num_trusted_hops is set too",
+		`original_ip_detection_extensions { name: "a" }`:              "cannot detect a client's address",
+		"forward_proto_config { https_destination_ports: 65536 }":     "65536 is not a port",
+		"flush_access_log_on_new_request: true access_log_options {}": "is set beside it too",
+		"proxy_status_config { use_node_id: true }":                   "the proxy's name is empty",
+	} {
+		resource, cfg := compiletest.NewResource(t), compiletest.Parse(t, &hcmv3.HttpConnectionManager{}, config)
+		compileForwardingRules(resource.Scope(), cfg, false)
+		compileProgressLog(resource.Scope(), cfg, nil)
+		compileProxyStatus(resource.Scope(), cfg, nil)
+		compiletest.WantProblem(t, resource, want)
+	}
+}
