@@ -3,9 +3,18 @@ package e2e
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"testing"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/sendling/sendling/internal/devca"
 )
 
 // These build stock Envoy bootstraps in YAML's flow style, which nests without
@@ -113,7 +122,7 @@ type cluster struct {
 	name      string
 	endpoints []string
 	protocol  protocol
-	// protocolOptions is the fields of its Http1ProtocolOptions or Http2ProtocolOptions.
+	// protocolOptions is the fields of its Http1ProtocolOptions, or of those of its later version.
 	protocolOptions string
 	// tls is the fields of an UpstreamTlsContext.
 	tls string
@@ -125,14 +134,25 @@ type cluster struct {
 }
 
 func (c cluster) String() string {
-	name := cmp.Or(c.name, "up")
+	name, socket := cmp.Or(c.name, "up"), transportSocket("Upstream", c.tls)
+	if c.protocol == h3 {
+		trusting := "common_tls_context: {validation_context: {trusted_ca: " + inline(quicIdentity().ca.PEM()) + "}}"
+		socket = "transport_socket: " + extension("quic", "transport_sockets.quic.v3.QuicUpstreamTransport", "upstream_tls_context: "+mapping(cmp.Or(c.tls, trusting)))
+		c.endpoints = slices.Clone(c.endpoints)
+		for i, address := range c.endpoints {
+			c.endpoints[i] = quicAddress(address)
+		}
+	}
 	endpoints := "load_assignment: " + loadAssignment(name, c.endpoints)
 	if c.eds != "" {
 		endpoints = "type: EDS, eds_cluster_config: {eds_config: " + c.eds + "}"
 	}
 	options, filters := "http_protocol_options", ""
-	if c.protocol == h2 {
+	switch c.protocol {
+	case h2:
 		options = "http2_protocol_options"
+	case h3:
+		options = "http3_protocol_options"
 	}
 	if len(c.filters) > 0 {
 		filters = "http_filters: " + list(joinNonEmpty(c.filters), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec"))
@@ -142,7 +162,7 @@ func (c cluster) String() string {
 		endpoints,
 		"typed_extension_protocol_options: {envoy.extensions.upstreams.http.v3.HttpProtocolOptions: "+
 			typed("upstreams.http.v3.HttpProtocolOptions", "explicit_http_config: {"+options+": "+mapping(c.protocolOptions)+"}", filters)+"}",
-		transportSocket("Upstream", c.tls),
+		socket,
 		c.fields)
 }
 
@@ -159,4 +179,77 @@ func transportSocket(side, fields string) string {
 		return ""
 	}
 	return "transport_socket: " + extension("tls", "transport_sockets.tls.v3."+side+"TlsContext", fields)
+}
+
+const (
+	quicName = "quic.test"
+	// quicTwinSuffix ends the name of a listener's twin.
+	quicTwinSuffix = "-quic"
+)
+
+type quicCredentials struct {
+	ca   *devca.CA
+	leaf *devca.Leaf
+}
+
+// quicIdentity secures HTTP/3 in tests that would otherwise be in plaintext.
+var quicIdentity = sync.OnceValue(func() (id quicCredentials) {
+	var err error
+	if id.ca, err = devca.New("QUIC CA"); err == nil {
+		id.leaf, err = id.ca.Issue(devca.Subject{DNSNames: []string{quicName}})
+	}
+	if err != nil {
+		panic(err)
+	}
+	return id
+})
+
+// quicDownstream returns a filter chain's transport socket, for the fields of a DownstreamTlsContext and more of its own.
+func quicDownstream(tls string, fields ...string) string {
+	return extension("quic", "transport_sockets.quic.v3.QuicDownstreamTransport",
+		"downstream_tls_context: "+mapping(cmp.Or(tls, "common_tls_context: "+mapping(inlineCertificate(quicIdentity().leaf)))), joinNonEmpty(fields))
+}
+
+// hasQUICTwins is true in a subtest that is named for h3, as a pairing may be.
+func hasQUICTwins(t *testing.T) bool {
+	return regexp.MustCompile(`/(h\d-)?h3(-h\d)?(/|$)`).MatchString(t.Name())
+}
+
+// withQUICTwins gives each static listener that has a single, plaintext connection manager a twin
+// that serves the same over HTTP/3. Clients and clusters that speak h3 find it by the original's address.
+func withQUICTwins(t *testing.T, config string) string {
+	if !hasQUICTwins(t) {
+		return config
+	}
+	type object = map[string]any
+	parse := func(text string) (parsed object) {
+		if err := yaml.Unmarshal([]byte(text), &parsed); err != nil {
+			t.Fatal(err)
+		}
+		return parsed
+	}
+	root := parse(config)
+	static, _ := root["static_resources"].(object)
+	originals, _ := static["listeners"].([]any)
+	for _, original := range originals {
+		twin := parse(string(must(yaml.Marshal(original))(t)))
+		chains, _ := twin["filter_chains"].([]any)
+		if len(chains) != 1 || twin["address"] == nil || chains[0].(object)["transport_socket"] != nil {
+			continue
+		}
+		filters := chains[0].(object)["filters"].([]any)
+		manager := filters[len(filters)-1].(object)["typed_config"].(object)
+		if !strings.HasSuffix(manager["@type"].(string), "HttpConnectionManager") {
+			continue
+		}
+		manager["codec_type"], chains[0].(object)["transport_socket"] = "HTTP3", parse(quicDownstream(""))
+		maps.Copy(twin, parse(mapping(fmt.Sprint("name: ", twin["name"], quicTwinSuffix), quicListenerFields(""))))
+		static["listeners"] = append(static["listeners"].([]any), twin)
+	}
+	return string(must(yaml.Marshal(root))(t))
+}
+
+// quicListenerFields takes the fields of quic_options.
+func quicListenerFields(options string) string {
+	return "address: {socket_address: {protocol: UDP, address: 127.0.0.1, port_value: 0}}, udp_listener_config: {quic_options: " + mapping(options) + "}"
 }

@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"bufio"
+	"cmp"
+	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -14,6 +16,9 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/quic-go/quic-go"
+	"github.com/quic-go/quic-go/http3"
 )
 
 type protocol string
@@ -21,28 +26,62 @@ type protocol string
 const (
 	h1 protocol = "h1"
 	h2 protocol = "h2"
+	h3 protocol = "h3"
 )
 
-// forEachPairing runs a test in parallel for each protocol that a client and an upstream can speak.
+// forEachPairing runs a test in parallel for the protocols that a client and an upstream can speak.
+// HTTP/3 meets only itself and HTTP/1.1, which is the least like it. See [withQUICTwins] for how it is served.
 func forEachPairing(t *testing.T, test func(t *testing.T, down, up protocol)) {
+	forEachTCPPairing(t, test)
+	runPairing(t, h3, h1, test)
+	runPairing(t, h1, h3, test)
+	runPairing(t, h3, h3, test)
+}
+
+// forEachTCPPairing is for what cannot be done over QUIC, or without TLS.
+func forEachTCPPairing(t *testing.T, test func(t *testing.T, down, up protocol)) {
 	t.Parallel()
 	for _, down := range []protocol{h1, h2} {
 		for _, up := range []protocol{h1, h2} {
-			t.Run(fmt.Sprint(down, "-", up), func(t *testing.T) {
-				t.Parallel()
-				test(t, down, up)
-			})
+			runPairing(t, down, up, test)
 		}
 	}
 }
 
-// upstream is a net/http server that speaks both protocols, and keeps the head of each request.
+func runPairing(t *testing.T, down, up protocol, test func(t *testing.T, down, up protocol)) {
+	t.Run(fmt.Sprint(down, "-", up), func(t *testing.T) {
+		t.Parallel()
+		test(t, down, up)
+	})
+}
+
+// quicTwins maps the TCP address of an upstream or a listener to a func() string, which
+// gives the UDP address at which the same is served over HTTP/3.
+var quicTwins sync.Map
+
+func registerQUICTwin(t *testing.T, address string, twin func() string) {
+	entry := new(sync.OnceValue(twin))
+	quicTwins.Store(address, entry)
+	t.Cleanup(func() { quicTwins.CompareAndDelete(address, entry) })
+}
+
+// quicAddress returns the twin of address, or address itself if it has none.
+func quicAddress(address string) string {
+	if twin, ok := quicTwins.Load(address); ok {
+		return (*twin.(*func() string))()
+	}
+	return address
+}
+
+// upstream is a net/http server that keeps the head of each request. Once a cluster wants
+// HTTP/3 of it, quic-go serves the same handler.
 type upstream struct {
 	*httptest.Server
 	connections atomic.Int64
 
 	mu       sync.Mutex
 	requests []*http.Request
+	overQUIC []*quic.Conn
 }
 
 // startUpstream serves handler in plaintext. A nil one answers "ok".
@@ -82,7 +121,39 @@ func startTLSUpstream(t *testing.T, config *tls.Config, handler http.HandlerFunc
 		u.CloseClientConnections()
 		u.Close()
 	})
+	registerQUICTwin(t, u.address(), func() string { return u.serveQUIC(t, config) })
 	return u
+}
+
+func (u *upstream) serveQUIC(t *testing.T, config *tls.Config) (address string) {
+	socket := must(net.ListenPacket("udp", "127.0.0.1:0"))(t)
+	server := &http3.Server{
+		Handler:   u.Config.Handler,
+		TLSConfig: cmp.Or(config, serverTLS(quicIdentity().leaf, nil)),
+		ConnContext: func(ctx context.Context, conn *quic.Conn) context.Context {
+			u.connections.Add(1)
+			u.mu.Lock()
+			defer u.mu.Unlock()
+			u.overQUIC = append(u.overQUIC, conn)
+			return ctx
+		},
+	}
+	go func() { _ = server.Serve(socket) }()
+	t.Cleanup(func() {
+		_ = server.Close()
+		_ = socket.Close()
+	})
+	return socket.LocalAddr().String()
+}
+
+// CloseClientConnections closes those over QUIC too.
+func (u *upstream) CloseClientConnections() {
+	u.Server.CloseClientConnections()
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, conn := range u.overQUIC {
+		_ = conn.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "")
+	}
 }
 
 func protocols(allowed ...protocol) *http.Protocols {
@@ -122,13 +193,22 @@ type client struct {
 	http *http.Client
 }
 
-// client returns a plaintext client of the listener "in".
+// client returns a client of the listener "in", which has TLS only for HTTP/3.
 func (p *proxy) client(via protocol) *client { return newClient(p.t, p.address("in"), via, nil) }
 
-// newClient uses TLS unless config is nil.
+// newClient uses TLS unless config is nil. HTTP/3 then trusts [quicIdentity].
 func newClient(t *testing.T, address string, via protocol, config *tls.Config) *client {
-	transport := &http.Transport{Protocols: protocols(via), TLSClientConfig: config, DisableCompression: true, MaxIdleConnsPerHost: 64}
-	t.Cleanup(transport.CloseIdleConnections)
+	var transport http.RoundTripper
+	if via == h3 {
+		address, config = quicAddress(address), cmp.Or(config, &tls.Config{ServerName: quicName, RootCAs: quicIdentity().ca.Pool()})
+		overQUIC := &http3.Transport{TLSClientConfig: config, DisableCompression: true, Dial: dialQUIC}
+		t.Cleanup(func() { _ = overQUIC.Close() })
+		transport = overQUIC
+	} else {
+		overTCP := &http.Transport{Protocols: protocols(via), TLSClientConfig: config, DisableCompression: true, MaxIdleConnsPerHost: 64}
+		t.Cleanup(overTCP.CloseIdleConnections)
+		transport = overTCP
+	}
 	scheme := "http://"
 	if config != nil {
 		scheme = "https://"
@@ -138,6 +218,25 @@ func newClient(t *testing.T, address string, via protocol, config *tls.Config) *
 		Timeout:       patience,
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}}
+}
+
+// dialQUIC keeps to loopback, where quic-go would bind every address, and is patient with a busy machine.
+func dialQUIC(ctx context.Context, address string, secure *tls.Config, _ *quic.Config) (*quic.Conn, error) {
+	to, err := net.ResolveUDPAddr("udp", address)
+	if err != nil {
+		return nil, err
+	}
+	socket, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	conn, err := quic.DialEarly(ctx, socket, to, secure, &quic.Config{HandshakeIdleTimeout: patience, MaxIdleTimeout: patience})
+	if err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	context.AfterFunc(conn.Context(), func() { _ = socket.Close() })
+	return conn, nil
 }
 
 type reply struct {

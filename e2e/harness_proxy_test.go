@@ -44,7 +44,7 @@ func startProxy(t *testing.T, bootstrap string, flags ...string) *proxy {
 func launchProxy(t *testing.T, bootstrap string, flags ...string) *proxy {
 	t.Helper()
 	addressFile := filepath.Join(t.TempDir(), "admin")
-	args := []string{"-c", writeFile(t, "envoy.yaml", bootstrap), "-l", "trace", "--drain-time-s", "0", "--admin-address-path", addressFile}
+	args := []string{"-c", writeFile(t, "envoy.yaml", withQUICTwins(t, bootstrap)), "-l", "trace", "--drain-time-s", "0", "--admin-address-path", addressFile}
 	p := &proxy{t: t, cmd: sendling(t, append(args, flags...)...), exited: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr = &p.stdout, &p.stderr
 	if err := p.cmd.Start(); err != nil {
@@ -157,7 +157,11 @@ func (p *proxy) address(listener string) string {
 	p.t.Helper()
 	for line := range strings.Lines(p.admin("/listeners").body) {
 		if address, ok := strings.CutPrefix(line, listener+"::"); ok {
-			return strings.TrimSpace(address)
+			address = strings.TrimSpace(address)
+			if hasQUICTwins(p.t) && !strings.HasSuffix(listener, quicTwinSuffix) {
+				registerQUICTwin(p.t, address, func() string { return p.address(listener + quicTwinSuffix) })
+			}
+			return address
 		}
 	}
 	p.t.Fatalf("there is no listener %q", listener)

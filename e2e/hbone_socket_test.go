@@ -121,7 +121,7 @@ func hboneSocketEchoes(conn *rawConn) bool {
 }
 
 func TestHTTPClusterBehindHBONE(t *testing.T) {
-	forEachPairing(t, func(t *testing.T, down, up protocol) {
+	forEachTCPPairing(t, func(t *testing.T, down, up protocol) {
 		u := startUpstream(t, nil)
 		r := startHBONESocketRig(t, u.address(), nil)
 		c := u.cluster(up)

@@ -53,8 +53,9 @@ func TestRequestAndResponsePassAsEnvoyWouldPassThem(t *testing.T) {
 		wantEqual(t, "request id's length", len(seen.Header.Get("X-Request-Id")), 36)
 		seen.Header.Del("X-Request-Id")
 		seen.Header.Del("User-Agent")
+		scheme, _, _ := strings.Cut(c.base, ":")
 		wantEqual(t, "other headers", fmt.Sprint(seen.Header),
-			"map[Cookie:[a=1; b=2] X-Envoy-Expected-Rq-Timeout-Ms:[15000] X-Forwarded-Proto:[http] X-List:[1 2]]")
+			"map[Cookie:[a=1; b=2] X-Envoy-Expected-Rq-Timeout-Ms:[15000] X-Forwarded-Proto:["+scheme+"] X-List:[1 2]]")
 
 		head := c.do(c.request(http.MethodHead, "/", nil))
 		head.want(t, 418, "")
@@ -120,6 +121,9 @@ func TestTrailersPassBothWays(t *testing.T) {
 func TestInterimResponses(t *testing.T) {
 	forEachPairing(t, func(t *testing.T, down, up protocol) {
 		u := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+			if r.ProtoMajor == 3 && r.Header.Get("Expect") != "" {
+				w.WriteHeader(http.StatusContinue) // Unlike net/http, quic-go leaves this to the handler.
+			}
 			body, _ := io.ReadAll(r.Body)
 			w.Header().Set("Link", "</style.css>")
 			w.WriteHeader(http.StatusEarlyHints)
@@ -127,7 +131,9 @@ func TestInterimResponses(t *testing.T) {
 		})
 		for _, proxied := range []bool{false, true} {
 			c := startProxy(t, gateway(listener{manager: fmt.Sprint("proxy_100_continue: ", proxied)}, u.cluster(up))).client(down)
-			c.http.Transport.(*http.Transport).ExpectContinueTimeout = patience
+			if overTCP, ok := c.http.Transport.(*http.Transport); ok {
+				overTCP.ExpectContinueTimeout = patience
+			}
 			interim := make(chan string, 8)
 			req := c.request(http.MethodPost, "/", strings.NewReader("data"), "Expect", "100-continue")
 			c.do(req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{

@@ -63,6 +63,13 @@ func TestLocalReplies(t *testing.T) {
 	forEachPairing(t, func(t *testing.T, down, up protocol) {
 		const reset = "upstream connect error or disconnect/reset before headers. reset reason: "
 		abort := startUpstream(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
+		closed := closedAddress(t)
+		registerQUICTwin(t, closed, func() string {
+			// A connected socket holds its port, and takes packets from its one peer alone.
+			holder := must(net.Dial("udp4", closed))(t)
+			t.Cleanup(func() { _ = holder.Close() })
+			return holder.LocalAddr().String()
+		})
 		p := startProxy(t, gateway(
 			listener{manager: stdoutLog("%REQ(:PATH)% %RESPONSE_FLAGS% %RESPONSE_CODE_DETAILS%"), routes: []string{
 				"{match: {path: /refused}, route: {cluster: refused}}",
@@ -73,7 +80,7 @@ func TestLocalReplies(t *testing.T) {
 				"{match: {path: /long}, route: {cluster: up, max_stream_duration: {max_stream_duration: 0.05s}}}",
 			}},
 			startUpstream(t, hang).cluster(up),
-			cluster{name: "refused", protocol: up, endpoints: []string{closedAddress(t)}},
+			cluster{name: "refused", protocol: up, endpoints: []string{closed}},
 			cluster{name: "abort", protocol: up, endpoints: []string{abort.address()}},
 			cluster{name: "empty"}))
 		c := p.client(down)
@@ -85,7 +92,7 @@ func TestLocalReplies(t *testing.T) {
 			{"/nowhere", 404, "", "NR route_not_found"},
 			{"/empty", 503, "no healthy upstream", "UH no_healthy_upstream"},
 			{"/refused", 503, reset + "remote connection failure, transport failure reason: delayed connect error: Connection refused", "UF upstream_reset_before"},
-			{"/abort", 503, reset + map[protocol]string{h1: "connection termination", h2: "remote reset"}[up], "upstream_reset_before"},
+			{"/abort", 503, reset + map[protocol]string{h1: "connection termination", h2: "remote reset", h3: "remote reset"}[up], "upstream_reset_before"},
 			{"/timeout", 504, "upstream request timeout", "UT response_timeout"},
 			{"/idle", 504, "stream timeout", "SI stream_idle_timeout"},
 			{"/long", 504, "downstream duration timeout", "max_duration_timeout"},

@@ -21,7 +21,7 @@ func wantHandshakeFailure(t *testing.T, got reply) {
 
 func TestCertificateAndBundleRotateIndependently(t *testing.T) {
 	t.Parallel()
-	for _, up := range []protocol{h1, h2} {
+	for _, up := range []protocol{h1, h2, h3} {
 		t.Run(string(up), func(t *testing.T) {
 			t.Parallel()
 			clientCA, serverCA, stranger, sds := newCA(t, "client CA"), newCA(t, "server CA"), newCA(t, "stranger"), startSDS(t)

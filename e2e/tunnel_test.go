@@ -12,7 +12,7 @@ import (
 	"github.com/coder/websocket"
 )
 
-const allowWebSocket = "upgrade_configs: [{upgrade_type: websocket}], http2_protocol_options: {allow_connect: true}"
+const allowWebSocket = "upgrade_configs: [{upgrade_type: websocket}], http2_protocol_options: {allow_connect: true}, http3_protocol_options: {allow_extended_connect: true}"
 
 func echoWebSocket(w http.ResponseWriter, r *http.Request) {
 	conn, err := websocket.Accept(w, r, nil)
@@ -32,7 +32,7 @@ func echoWebSocket(w http.ResponseWriter, r *http.Request) {
 // The hop between two proxies carries the upgrade over each protocol.
 func TestWebSocket(t *testing.T) {
 	t.Parallel()
-	for _, hop := range []protocol{h1, h2} {
+	for _, hop := range []protocol{h1, h2, h3} {
 		t.Run(string(hop), func(t *testing.T) {
 			t.Parallel()
 			inner := startProxy(t, gateway(listener{manager: allowWebSocket}, startUpstream(t, echoWebSocket).cluster(h1)))

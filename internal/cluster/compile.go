@@ -35,6 +35,7 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	}
 	c.sockets = c.compileSockets(ctx.Scope, cfg, deps)
 	c.http.compile(ctx, cfg, c.sockets.haveTLS())
+	c.matchQUIC()
 	c.sockets.sharePools(pool.Config{
 		Group:          m.group,
 		Stats:          pool.NewStats(ctx.Stats),
@@ -119,6 +120,7 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		Name:      c.name,
 		Scheme:    c.sockets.scheme(),
 		HTTP2:     c.http.protocol != pool.HTTP1 || c.http.followClient,
+		HTTP3:     c.http.http3,
 		Stats:     c.stats.scope,
 		Log:       c.connector.log,
 		NewClient: c.http.newClient,

@@ -86,7 +86,7 @@ func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
 	defer cancel()
 
 	conn, err := c.dialAny(bounded, deadline, to)
-	if err == nil && to.socket.tls != nil {
+	if err == nil && to.socket.tls != nil && !to.names.QUIC {
 		conn, err = to.socket.tls.Handshake(bounded, conn, to.names)
 	}
 	switch {
@@ -118,6 +118,9 @@ func (c *connector) dialAny(ctx context.Context, deadline time.Time, to course) 
 }
 
 func (c *connector) open(ctx context.Context, address net.Addr, to course) (net.Conn, error) {
+	if to.names.QUIC {
+		return c.dialQUIC(ctx, address, to)
+	}
 	if to.socket.tunnel != nil {
 		return to.socket.tunnel.open(ctx, address, to.names.Hostname)
 	}

@@ -131,6 +131,7 @@ func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2
 		names:     transport.Target{ServerName: key.ServerName, VerifyName: key.VerifyName, Hostname: e.hostname, ALPN: alpnFor(key.Protocol)},
 		handover:  e.handover(key),
 	}
+	to.names.QUIC = key.Protocol == pool.HTTP3
 	if e.destination != nil {
 		to.races = true
 		e.cluster.http.names.pin(&to.names, e.destination.host)
@@ -139,7 +140,7 @@ func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2
 	if secured, ok := conn.(*tls.Conn); ok && key.Protocol == pool.Negotiated {
 		return conn, secured.ConnectionState().NegotiatedProtocol == "h2", nil
 	}
-	return conn, key.Protocol == pool.HTTP2, err
+	return conn, key.Protocol == pool.HTTP2 || to.names.QUIC, err
 }
 
 // sender is the end of an upstream filter chain. What a filter answers by itself never

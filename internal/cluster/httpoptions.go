@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/http1"
 	"github.com/sendling/sendling/internal/codec/http2"
+	"github.com/sendling/sendling/internal/codec/http3"
 	"github.com/sendling/sendling/internal/codec/protocol"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -29,7 +30,9 @@ const httpOptionsKey = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
 type httpOptions struct {
 	protocol pool.Protocol
 	// followClient uses the client's protocol instead.
-	followClient      bool
+	followClient bool
+	// http3 is true if that is among the protocols.
+	http3             bool
 	codec             codec.Options
 	maxStreamDuration time.Duration
 	names             autoNames
@@ -42,14 +45,20 @@ type httpOptions struct {
 }
 
 func (o *httpOptions) protocolFor(req *message.Request) pool.Protocol {
+	if o.http3 && req.Info.Protocol == message.HTTP3 {
+		return pool.HTTP3
+	}
 	// The proxy's own requests have no client, and gRPC needs HTTP/2.
-	if o.followClient && (req.Info.Protocol == message.HTTP2 || req.Info.Protocol == 0 && req.IsGRPC()) {
+	if o.followClient && (req.Info.Protocol >= message.HTTP2 || req.Info.Protocol == 0 && req.IsGRPC()) {
 		return pool.HTTP2
 	}
 	return o.protocol
 }
 
 func (o *httpOptions) newClient(conn net.Conn, useHTTP2 bool, owner codec.ConnOwner) codec.ClientConn {
+	if http3.Of(conn) != nil {
+		return http3.NewClient(conn, &o.codec, owner)
+	}
 	if useHTTP2 {
 		return http2.NewClient(conn, &o.codec, owner)
 	}
@@ -58,6 +67,9 @@ func (o *httpOptions) newClient(conn net.Conn, useHTTP2 bool, owner codec.ConnOw
 
 func (o *httpOptions) streamsPerConn() int {
 	streams := int(o.codec.HTTP2.MaxConcurrentStreams)
+	if o.protocol == pool.HTTP3 {
+		streams = int(o.codec.HTTP3.QUIC.MaxStreams)
+	}
 	if o.codec.MaxRequests > 0 {
 		return min(streams, o.codec.MaxRequests)
 	}
@@ -117,6 +129,7 @@ func (o *httpOptions) compileTyped(ctx extension.Context, cfg *httpv3.HttpProtoc
 	}
 	o.compileShared(ctx.Scope, ctx.Scope.Field(field), cfg, versions, hasTLS)
 	o.hashPolicies = hashpolicy.Compile(ctx.Scope.Field("hash_policy"), cfg.GetHashPolicy())
+	o.compileHTTP3(cfg)
 	o.filters = ctx.Registry.CompileUpstreamChain(ctx.Field("http_filters"), cfg.GetHttpFilters())
 }
 

@@ -15,6 +15,7 @@ import (
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
 	parentv1 "github.com/sendling/sendling/api/parent/v1"
 	"github.com/sendling/sendling/internal/cluster/pool"
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/transport"
@@ -42,6 +43,8 @@ type transportSocket struct {
 	parent *parent
 	// tls is that to the endpoint itself, and nil for plaintext.
 	tls *transport.Client
+	// quic is nil unless the socket is a QuicUpstreamTransport.
+	quic *codec.QUICOptions
 	// pools lacks its Breakers until the cluster is in service.
 	pools pool.Config
 
@@ -84,6 +87,10 @@ func (c *Cluster) compileSockets(s compile.Scope, cfg *clusterv3.Cluster, deps t
 // compileSocket takes the sockets that wrap another from the outside in. own is the cluster's metadata.
 func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, own metadata, deps transport.Deps) *transportSocket {
 	t := &transportSocket{scope: s}
+	if transport.IsQUICUpstream(cfg) {
+		t.tls, t.quic = transport.CompileQUICClient(s, deps, cfg), &c.http.codec.HTTP3.QUIC
+		return t
+	}
 	if wrapper := new(internalv3.InternalUpstreamTransport); cfg.GetTypedConfig().MessageIs(wrapper) {
 		s = s.Field("typed_config")
 		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)

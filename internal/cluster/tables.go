@@ -103,9 +103,11 @@ func httpTables() []support.Table {
 	return []support.Table{
 		support.Honour(&httpv3.HttpProtocolOptions{}, "common_http_protocol_options", "upstream_http_protocol_options",
 			"explicit_http_config", "use_downstream_protocol_config", "auto_config", "http_filters", "hash_policy"),
-		support.Honour(&httpv3.HttpProtocolOptions_ExplicitHttpConfig{}, versions...),
-		support.Honour(&httpv3.HttpProtocolOptions_UseDownstreamHttpConfig{}, versions...),
-		support.Honour(&httpv3.HttpProtocolOptions_AutoHttpConfig{}, versions...),
+		support.Honour(&httpv3.HttpProtocolOptions_ExplicitHttpConfig{}, append(versions, "http3_protocol_options")...),
+		support.Honour(&httpv3.HttpProtocolOptions_UseDownstreamHttpConfig{}, append(versions, "http3_protocol_options")...),
+		support.Honour(&httpv3.HttpProtocolOptions_AutoHttpConfig{}, versions...).
+			Refused("remove it, or use explicit_http_config: HTTP/3 is not discovered through alt-svc",
+				"http3_protocol_options", "alternate_protocols_cache_options"),
 		support.Honour(&corev3.UpstreamHttpProtocolOptions{}, "auto_sni", "auto_san_validation", "override_auto_sni_header"),
 	}
 }

@@ -2,7 +2,7 @@ package codec
 
 import "time"
 
-// Options configure either side of a connection, in either protocol. A zero duration,
+// Options configure either side of a connection, in any protocol. A zero duration,
 // or a zero MaxRequests, means no limit. Start from [DefaultOptions].
 type Options struct {
 	// IdleTimeout closes a connection that has had no request under way for this long.
@@ -13,7 +13,7 @@ type Options struct {
 	// The limits on each header or trailer block that we receive.
 	MaxHeaderCount        int
 	MaxRequestHeaderBytes int
-	// MaxResponseHeaderBytes is 0 for Envoy's default: 80 KiB in HTTP/1, 60 KiB in HTTP/2.
+	// MaxResponseHeaderBytes is 0 for Envoy's default: 80 KiB in HTTP/1, and 60 KiB otherwise.
 	MaxResponseHeaderBytes int
 
 	// RequestHeadersTimeout bounds the time from a request's first byte to the end of
@@ -27,6 +27,7 @@ type Options struct {
 
 	HTTP1 HTTP1Options
 	HTTP2 HTTP2Options
+	HTTP3 HTTP3Options
 }
 
 // HTTP1Options are those of Envoy's Http1ProtocolOptions.
@@ -75,6 +76,25 @@ type HTTP2Options struct {
 	Keepalive Keepalive
 }
 
+// HTTP3Options are those of Envoy's Http3ProtocolOptions.
+type HTTP3Options struct {
+	// AllowConnect and ASCIIValues are as in HTTP/2.
+	AllowConnect, ASCIIValues bool
+	// QUIC is for clients. A server's comes from its listener, before a filter chain is chosen.
+	QUIC QUICOptions
+}
+
+// QUICOptions are those of Envoy's QuicProtocolOptions.
+type QUICOptions struct {
+	MaxStreams uint32
+	// StreamWindow is the most that a stream's receive window grows to.
+	StreamWindow, ConnectionWindow uint64
+	// IdleTimeout ends a connection from whose peer nothing is heard. A client's dial bounds its own handshake.
+	IdleTimeout, HandshakeTimeout time.Duration
+	// Keepalive is the time between PINGs, or zero for none.
+	Keepalive time.Duration
+}
+
 // Keepalive is Envoy's connection_keepalive. It is off if Timeout is zero.
 type Keepalive struct {
 	// Interval between PINGs, each lengthened by up to Jitter, a fraction of it.
@@ -106,6 +126,16 @@ func DefaultOptions() Options {
 			MaxConsecutiveEmptyFrames:    1,
 			MaxPriorityFramesPerStream:   100,
 			MaxWindowUpdatesPerDataFrame: 10,
+		},
+		HTTP3: HTTP3Options{
+			ASCIIValues: true,
+			QUIC: QUICOptions{
+				MaxStreams:       100,
+				StreamWindow:     16 << 20,
+				ConnectionWindow: 24 << 20,
+				IdleTimeout:      10 * time.Minute,
+				Keepalive:        15 * time.Second,
+			},
 		},
 	}
 }

@@ -74,6 +74,8 @@ type Context struct {
 	InInternalListener bool
 	// Outbound is true for what a listener holds whose traffic_direction is OUTBOUND.
 	Outbound bool
+	// InQUICListener is true for what a QUIC listener's filter chains hold.
+	InQUICListener bool
 	// Witness is where an HTTP filter may leave one. It is nil outside a connection manager.
 	Witness *Witness
 }

@@ -26,8 +26,8 @@ type chain struct {
 	listeners int
 
 	match match
-	// tls is nil for plaintext.
-	tls              *transport.Server
+	// tls is nil for plaintext, and in a QUIC listener, whose connections come secured by overQUIC.
+	tls, overQUIC    *transport.Server
 	handshakeTimeout time.Duration
 	filters          message.ConnHandler
 
@@ -48,7 +48,11 @@ func (m *Manager) compileChain(ctx extension.Context, s *settings, cfg *listener
 	ctx.HoldStats(ctx.Stats)
 	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: s.log}
 	c.match = compileMatch(ctx.Scope.Field("filter_chain_match"), cfg.GetFilterChainMatch())
-	c.tls = transport.CompileServer(ctx.Scope.Field("transport_socket"), deps, cfg.GetTransportSocket())
+	if ctx.InQUICListener = s.quic != nil; ctx.InQUICListener {
+		c.overQUIC = compileQUICChain(ctx.Scope, deps, cfg)
+	} else {
+		c.tls = transport.CompileServer(ctx.Scope.Field("transport_socket"), deps, cfg.GetTransportSocket())
+	}
 	// Envoy leaves a silent client to the HTTP idle timeout, which we start only after the handshake.
 	c.handshakeTimeout = compile.Duration(cfg.GetTransportSocketConnectTimeout(), time.Hour)
 	c.filters = ctx.Registry.CompileNetworkChain(ctx.Field("filters"), cfg.GetFilters())

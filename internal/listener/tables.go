@@ -27,6 +27,7 @@ func Tables() []support.Table {
 		support.Honour(&listenerv3.UdpListenerConfig{}, "downstream_socket_config", "quic_options").
 			Harmless("it tunes how Envoy sends", "udp_packet_packet_writer_config"),
 		support.Honour(&corev3.UdpSocketConfig{}, "max_rx_datagram_size").Harmless("it tunes how Envoy receives", "prefer_gro"),
+		quicTable(),
 		support.Honour(&listenerv3.AdditionalAddress{}, "address", "socket_options"),
 		support.Honour(&listenerv3.Listener_InternalListenerConfig{}),
 		support.Honour(&corev3.SocketOptionsOverride{}, "socket_options"),

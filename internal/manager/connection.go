@@ -12,6 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/http1"
 	"github.com/sendling/sendling/internal/codec/http2"
+	"github.com/sendling/sendling/internal/codec/http3"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -52,6 +53,8 @@ func (m *Manager) Serve(conn *message.Conn, _ message.ConnHandler) {
 	newServer, usage := http1.NewServer, m.stats.http1Connections
 	if isHTTP2 {
 		newServer, usage = http2.NewServer, m.stats.http2Connections
+	} else if m.codecType == hcmv3.HttpConnectionManager_HTTP3 {
+		newServer, usage = http3.NewServer, m.stats.http3Connections
 	}
 	usage.open()
 	defer usage.close()

@@ -68,7 +68,9 @@ func (c *connection) recordFailure(info *message.Info, err error) {
 		c.stats.resetsSent.Inc()
 	case errors.Is(err, message.ErrClientReset):
 		info.Flags |= message.DownstreamRemoteReset
-		info.Details = "http2.remote_reset"
+		if info.Details = "http2.remote_reset"; info.Protocol == message.HTTP3 {
+			info.Details = "http3.remote_reset"
+		}
 		c.stats.resetsReceived.Inc()
 	default:
 		info.Flags |= message.DownstreamConnectionTermination

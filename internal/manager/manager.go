@@ -80,6 +80,7 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	m.inbound = compileRequestRules(ctx, cfg)
 	m.progress = compileProgressLog(ctx.Scope, cfg, m.accessLogs)
 	m.tracing = ctx.Tracers.Compile(ctx.Scope.Field("tracing"), cfg.GetTracing(), tracing.Site{Stats: ctx.Stats, Outbound: ctx.Outbound, ID: m.inbound.id.use})
+	m.compileHTTP3(ctx, cfg)
 	m.activity = ctx.Activity
 	ctx.OnRelease(m.activity.Follow(m.stats.requests.total, m.stats.statuses))
 

@@ -19,6 +19,10 @@ type managerStats struct {
 	requestTimeouts, idleTimeouts, maxDurationsReached *stats.Counter
 	drainCloses                                        *stats.Counter
 
+	// Only a manager that speaks HTTP/3 has these.
+	http3Connections usage
+	http3Requests    *stats.Counter
+
 	statuses, listenerStatuses *stats.StatusClasses
 	duration                   *stats.Histogram
 }
@@ -48,9 +52,12 @@ func newManagerStats(scope, listenerScope stats.Scope) managerStats {
 
 func (s *managerStats) beginRequest(protocol message.Protocol) {
 	s.requests.open()
-	if protocol == message.HTTP2 {
+	switch protocol {
+	case message.HTTP3:
+		s.http3Requests.Inc()
+	case message.HTTP2:
 		s.http2Requests.Inc()
-	} else {
+	default:
 		s.http1Requests.Inc()
 	}
 }

@@ -16,7 +16,7 @@ func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&hcmv3.HttpConnectionManager{},
 			"stat_prefix", "append_local_overload", "route_config", "rds", "scoped_routes", "http_filters", "upgrade_configs", "access_log",
-			"common_http_protocol_options", "http_protocol_options", "http2_protocol_options", "max_request_headers_kb",
+			"common_http_protocol_options", "http_protocol_options", "http2_protocol_options", "http3_protocol_options", "max_request_headers_kb",
 			"stream_idle_timeout", "request_timeout", "request_headers_timeout", "drain_timeout", "delayed_close_timeout",
 			"use_remote_address", "xff_num_trusted_hops", "skip_xff_append", "internal_address_config",
 			"append_x_forwarded_port", "scheme_header_transformation", "via", "add_user_agent",
@@ -28,7 +28,7 @@ func Tables() []support.Table {
 			"forward_client_cert_matcher", "local_reply_config", "proxy_status_config", "tracing",
 			"access_log_options", "access_log_flush_interval", "flush_access_log_on_new_request",
 			"server_name", "server_header_transformation").
-			Only("codec_type", "AUTO", "HTTP1", "HTTP2").
+			Only("codec_type", "AUTO", "HTTP1", "HTTP2", "HTTP3").
 			Refused("remove it: Envoy's releases do not act on it either",
 				"represent_ipv4_remote_address_as_ipv4_mapped_ipv6", "path_normalization_options").
 			Refused("use normalize_path, merge_slashes, path_with_escaped_slashes_action and headers_with_underscores_action",

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"strings"
+
+	"github.com/quic-go/quic-go"
 )
 
 // alert is a TLS alert (RFC 8446, section 6.2).
@@ -39,12 +41,18 @@ var alerts = [...]alert{
 
 // diagnoseAlert returns nil unless err is an alert that peer sent.
 func diagnoseAlert(err error, peer role) *failure {
-	remote, ok := errors.AsType[*net.OpError](err)
-	if !ok || remote.Op != "remote error" {
+	var (
+		text   string
+		remote error
+	)
+	if overTCP, ok := errors.AsType[*net.OpError](err); ok && overTCP.Op == "remote error" {
+		// The alert's type is not exported, but its text is that of the AlertError.
+		text, remote = overTCP.Err.Error(), overTCP
+	} else if overQUIC, ok := errors.AsType[*quic.TransportError](err); ok && overQUIC.Remote && overQUIC.ErrorCode.IsCryptoError() {
+		text, remote = tls.AlertError(uint8(overQUIC.ErrorCode)).Error(), overQUIC
+	} else {
 		return nil
 	}
-	// The alert's type is not exported, but its text is that of the AlertError.
-	text := remote.Err.Error()
 	f := &failure{refusedBy: peer, cause: remote}
 	meaning := "broke off the connection"
 	for i := range alerts {

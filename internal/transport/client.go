@@ -47,6 +47,8 @@ type Target struct {
 	OverrideALPN bool
 	// Identities are the SPIFFE IDs of which an HBONE peer must have one.
 	Identities []string
+	// QUIC asks for a connection by [Client.DialQUIC].
+	QUIC bool
 }
 
 // Generation stands for the values of a client's secrets. Compare two with ==.
@@ -70,7 +72,10 @@ func CompileClient(s compile.Scope, deps Deps, socket *corev3.TransportSocket) *
 	if !unpackTLS(s, socket, &cfg) {
 		return nil
 	}
-	at := s.Field("typed_config")
+	return compileClient(s.Field("typed_config"), deps, &cfg)
+}
+
+func compileClient(at compile.Scope, deps Deps, cfg *tlsv3.UpstreamTlsContext) *Client {
 	common, commonAt := cfg.GetCommonTlsContext(), at.Field("common_tls_context")
 	c := &Client{
 		params:       compileParams(commonAt, common),
@@ -182,7 +187,9 @@ func (c *Client) fail(f *failure, about ...slog.Attr) *message.UpstreamError {
 	return &message.UpstreamError{Reason: message.ConnectFailure, Transport: f.transportText(), Err: f}
 }
 
-func (c *Client) handshake(ctx context.Context, raw net.Conn, target Target) (*tls.Conn, *failure) {
+// configure returns the settings of one handshake. It sets askedInVain if the upstream
+// wants a certificate and we have none.
+func (c *Client) configure(target Target, askedInVain *bool) (*tls.Config, *failure) {
 	state, f := c.currentState()
 	if f != nil {
 		return nil, f
@@ -201,15 +208,22 @@ func (c *Client) handshake(ctx context.Context, raw net.Conn, target Target) (*t
 	cfg.VerifyConnection = func(peer tls.ConnectionState) error { return state.verifier.verify(peer.PeerCertificates, name) }
 
 	// Unlike Config.Certificates, this presents ours whatever CAs the upstream lists.
-	var askedInVain bool
 	cfg.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		if certificate := state.generation.certificate; certificate != nil {
 			return certificate.TLS(), nil
 		}
-		askedInVain = true
+		*askedInVain = true
 		return new(tls.Certificate), nil
 	}
+	return cfg, nil
+}
 
+func (c *Client) handshake(ctx context.Context, raw net.Conn, target Target) (*tls.Conn, *failure) {
+	var askedInVain bool
+	cfg, f := c.configure(target, &askedInVain)
+	if f != nil {
+		return nil, f
+	}
 	conn := tls.Client(raw, cfg)
 	if err := conn.HandshakeContext(ctx); err != nil {
 		if f = diagnose(ctx, err, upstream); askedInVain && f.refusedBy == upstream {

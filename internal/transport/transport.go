@@ -9,6 +9,7 @@ import (
 	"log/slog"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	quicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/quic/v3"
 	rawv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/raw_buffer/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	"google.golang.org/protobuf/proto"
@@ -46,6 +47,9 @@ func Tables() []support.Table {
 			"tls_params", "tls_certificates", "tls_certificate_sds_secret_configs", "alpn_protocols",
 			"validation_context", "validation_context_sds_secret_config", "combined_validation_context", "custom_tls_certificate_selector").
 			Refused("remove it: session keys are never written anywhere", "key_log"),
+		support.Honour(&quicv3.QuicDownstreamTransport{}, "downstream_tls_context", "enable_resumption").
+			Harmless("early data is never accepted, so a client sends its request after the handshake", "enable_early_data"),
+		support.Honour(&quicv3.QuicUpstreamTransport{}, "upstream_tls_context"),
 		support.Honour(&egressv1.Mint{}, "ca"),
 		support.Honour(&tlsv3.CommonTlsContext_CombinedCertificateValidationContext{},
 			"default_validation_context", "validation_context_sds_secret_config"),

@@ -27,6 +27,8 @@ type Cluster struct {
 	Name, Scheme string
 	// HTTP2 is true if the cluster can speak HTTP/2, which gRPC checks demand.
 	HTTP2 bool
+	// HTTP3 is true if its sockets can carry that.
+	HTTP3 bool
 	// Stats is the cluster's scope. Its upstream_cx_total tells whether it has had traffic.
 	Stats stats.Scope
 	// Log names the cluster.

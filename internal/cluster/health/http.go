@@ -31,6 +31,7 @@ func (c *Checker) compileHTTP(s compile.Scope, cfg *corev3.HealthCheck_HttpHealt
 		cluster:    &c.cluster,
 		tls:        tls,
 		http2:      cfg.GetCodecClientType() == typev3.CodecClientType_HTTP2,
+		http3:      cfg.GetCodecClientType() == typev3.CodecClientType_HTTP3,
 		followALPN: cfg.GetUseAlpnProtocol(),
 		method:     cmp.Or(cfg.GetMethod(), corev3.RequestMethod_GET).String(),
 		authority:  c.compileAuthority(s.Field("host"), cfg.GetHost()),
@@ -48,6 +49,10 @@ func (c *Checker) compileHTTP(s compile.Scope, cfg *corev3.HealthCheck_HttpHealt
 	}
 	if cfg.GetSend() != nil && !slices.Contains([]string{"POST", "PUT", "PATCH", "OPTIONS"}, e.method) {
 		s.Field("send").Failf("set method to POST, PUT, PATCH or OPTIONS, or remove send", "a %s request has no body", e.method)
+	}
+	if e.http3 && (!c.cluster.HTTP3 || e.followALPN || tls.OverrideALPN) {
+		s.Field("codec_client_type").Fail("HTTP/3 checks need a cluster that speaks HTTP/3, and offer no other protocol",
+			"give the cluster http3_protocol_options, and remove use_alpn_protocol and tls_options")
 	}
 	if e.followALPN && c.cluster.Scheme != "https" {
 		s.Field("use_alpn_protocol").Fail("the protocol is chosen by ALPN, which needs TLS", "add a TLS transport_socket, or set codec_client_type instead")

@@ -19,9 +19,9 @@ const userAgent = "Envoy/HC"
 
 // exchange is a check that is one HTTP request, as a gRPC check is too.
 type exchange struct {
-	cluster *Cluster
-	tls     transport.Target
-	http2   bool
+	cluster      *Cluster
+	tls          transport.Target
+	http2, http3 bool
 	// followALPN lets the handshake overrule http2.
 	followALPN bool
 
@@ -45,6 +45,8 @@ func (e *exchange) newProbe(target Target) probe { return &link{exchange: e, tar
 // offer returns the TLS parameters, in which tls_options come first.
 func (e *exchange) offer() transport.Target {
 	switch {
+	case e.http3:
+		return transport.Target{QUIC: true}
 	case e.tls.OverrideALPN:
 		return e.tls
 	case e.followALPN:
@@ -106,7 +108,9 @@ func (l *link) connect(ctx context.Context) error {
 		return err
 	}
 	l.protocol = message.HTTP11
-	if l.speaksHTTP2(conn) {
+	if l.http3 {
+		l.protocol = message.HTTP3
+	} else if l.speaksHTTP2(conn) {
 		l.protocol = message.HTTP2
 	}
 	l.closed = make(closeSignal)

@@ -24,7 +24,7 @@ func Tables() []support.Table {
 		support.Honour(&corev3.HealthCheck_HttpHealthCheck{},
 			"host", "path", "method", "send", "request_headers_to_add", "request_headers_to_remove", "use_alpn_protocol",
 			"expected_statuses", "retriable_statuses", "receive", "response_buffer_size", "service_name_matcher").
-			Only("codec_client_type", "HTTP1", "HTTP2"),
+			Only("codec_client_type", "HTTP1", "HTTP2", "HTTP3"),
 		support.Honour(&corev3.HealthCheck_TcpHealthCheck{}, "send", "receive"),
 		support.Honour(&corev3.HealthCheck_GrpcHealthCheck{}, "service_name", "authority", "initial_metadata"),
 		support.Honour(&corev3.HealthCheck_Payload{}, "text", "binary"),

@@ -14,10 +14,13 @@ type conn struct {
 	cancelDial context.CancelFunc
 
 	// These are set once, when the dial succeeds.
-	socket     net.Conn
-	client     codec.ClientConn
-	http2      bool
-	local      net.Addr
+	socket   net.Conn
+	client   codec.ClientConn
+	http2    bool
+	protocol message.Protocol
+	local    net.Addr
+	// secured is nil for plaintext.
+	secured    message.SecuredConn
 	probation  probation
 	leaveGroup func() bool
 
@@ -46,9 +49,16 @@ func (c *conn) dial(ctx context.Context) {
 	c.probation.begin(p.cfg, socket)
 	c.client = p.cfg.NewClient(socket, http2, c)
 	c.leaveGroup = context.AfterFunc(p.cfg.Group.ctx, c.client.Close)
-	if http2 {
+	c.secured, _ = socket.(message.SecuredConn)
+	switch {
+	case c.lane.key.Protocol == HTTP3:
+		c.protocol = message.HTTP3
+		p.cfg.Stats.scope.Counter("upstream_cx_http3_total").Inc()
+	case http2:
+		c.protocol = message.HTTP2
 		p.cfg.Stats.http2.Inc()
-	} else {
+	default:
+		c.protocol = message.HTTP11
 		p.cfg.Stats.http1.Inc()
 	}
 	if c.retired {
@@ -100,10 +110,7 @@ func (c *conn) startStream() {
 // roundTrip is called without the lock, once room is reserved.
 func (c *conn) roundTrip(req *message.Request) (*message.Response, error) {
 	info := &req.Info.Upstream
-	info.Host, info.LocalAddr, info.Protocol = c.probation.upstream, c.local, message.HTTP11
-	if c.http2 {
-		info.Protocol = message.HTTP2
-	}
+	info.Host, info.LocalAddr, info.Protocol, info.TLS = c.probation.upstream, c.local, c.protocol, c.secured
 	resp, err := c.client.RoundTrip(req)
 	if err == nil {
 		c.probation.pass()

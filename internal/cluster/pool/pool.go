@@ -40,6 +40,8 @@ const (
 	Negotiated
 	// Opaque is for [Pool.Open].
 	Opaque
+	// HTTP3 carries many requests over QUIC.
+	HTTP3
 )
 
 // Key holds all that two requests must agree on to share a connection.
@@ -55,7 +57,7 @@ type Key struct {
 }
 
 // DialFunc opens a connection, through any handshake, and says whether it is to speak
-// HTTP/2. It bounds its own time, and fails with a *message.UpstreamError or ctx's cause.
+// HTTP/2 or later. It bounds its own time, and fails with a *message.UpstreamError or ctx's cause.
 type DialFunc func(ctx context.Context, key Key) (conn net.Conn, http2 bool, err error)
 
 // Config is what the pools of one cluster share.

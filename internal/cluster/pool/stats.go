@@ -4,6 +4,9 @@ import "github.com/sendling/sendling/internal/telemetry/stats"
 
 // Stats are the statistics that the pools of one cluster share.
 type Stats struct {
+	// scope is for the counters that few clusters need.
+	scope stats.Scope
+
 	connections, http1, http2, destroyed     *stats.Counter
 	connectFailed, connectTimedOut           *stats.Counter
 	connectionOverflow, requestOverflow      *stats.Counter
@@ -16,6 +19,7 @@ type Stats struct {
 // NewStats returns the statistics below a cluster's scope.
 func NewStats(cluster stats.Scope) *Stats {
 	return &Stats{
+		scope:              cluster,
 		connections:        cluster.Counter("upstream_cx_total"),
 		http1:              cluster.Counter("upstream_cx_http1_total"),
 		http2:              cluster.Counter("upstream_cx_http2_total"),

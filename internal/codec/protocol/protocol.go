@@ -14,7 +14,7 @@ import (
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	const streamErrors = "an invalid message always ends its HTTP/2 stream or its HTTP/1 connection"
+	const streamErrors = "an invalid message always ends its stream, or its HTTP/1 connection"
 	return []support.Table{
 		support.Honour(&corev3.HttpProtocolOptions{},
 			"idle_timeout", "max_connection_duration", "max_headers_count", "max_response_headers_kb",
@@ -38,6 +38,17 @@ func Tables() []support.Table {
 			Harmless("a header is Huffman-coded where that pays", "enable_huffman_encoding").
 			Harmless("early resets have a budget that grows with max_concurrent_streams", "stream_reset_burst", "stream_reset_rate"),
 		support.Honour(&corev3.KeepaliveSettings{}, "interval", "timeout", "interval_jitter", "connection_idle_interval"),
+		support.Honour(&corev3.Http3ProtocolOptions{},
+			"quic_protocol_options", "allow_extended_connect", "disallow_obs_text", "disable_connection_flow_control_for_streams").
+			Harmless(streamErrors, "override_stream_error_on_invalid_http_message").
+			Harmless("there is never a QPACK dynamic table", "disable_qpack"),
+		support.Honour(&corev3.QuicProtocolOptions{},
+			"max_concurrent_streams", "initial_stream_window_size", "initial_connection_window_size",
+			"connection_keepalive", "idle_network_timeout").
+			Harmless("packets start at 1280 bytes, and grow as far as the path allows", "max_packet_length").
+			Harmless("a connection keeps its port", "num_timeouts_to_trigger_port_migration").
+			Harmless("it tunes QUICHE, which is not used", "connection_options", "client_connection_options", "memory_reduction_timeout"),
+		support.Honour(&corev3.QuicKeepAliveSettings{}, "max_interval", "initial_interval"),
 	}
 }
 
