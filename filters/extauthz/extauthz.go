@@ -2,7 +2,6 @@
 package extauthz
 
 import (
-	"context"
 	"time"
 
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/ext_authz/v3"
@@ -56,11 +55,3 @@ func Extension() extension.Extension {
 }
 
 const defaultTimeout = 200 * time.Millisecond
-
-// within bounds a call. As in Envoy, a timeout of zero is none.
-func within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	if timeout <= 0 {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, timeout)
-}

@@ -90,7 +90,7 @@ func describeRequest(q *question) *authv3.AttributeContext_HttpRequest {
 }
 
 func (s *grpcServer) ask(ctx context.Context, attributes *authv3.AttributeContext) *decision {
-	ctx, cancel := within(ctx, s.timeout)
+	ctx, cancel := callout.Within(ctx, s.timeout)
 	defer cancel()
 	answer, err := authv3.NewAuthorizationClient(s.conn).Check(ctx, &authv3.CheckRequest{Attributes: attributes})
 	if err != nil {

@@ -85,7 +85,7 @@ func compilePath(s compile.Scope, path string) string {
 }
 
 func (s *httpServer) check(q *question) *decision {
-	ctx, cancel := within(q.req.Context(), s.timeout)
+	ctx, cancel := callout.Within(q.req.Context(), s.timeout)
 	defer cancel()
 	call := s.newRequest(ctx, q)
 	resp, err := s.handler.RoundTrip(call)

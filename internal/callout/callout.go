@@ -6,6 +6,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
@@ -90,4 +91,12 @@ func SplitURI(uri string) (authority, path string) {
 	}
 	authority, path, _ = strings.Cut(uri, "/")
 	return authority, "/" + path
+}
+
+// Within bounds a call. As in Envoy, a timeout of zero is none.
+func Within(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	if timeout <= 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, timeout)
 }
