@@ -11,6 +11,7 @@ import (
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
 	alsv3 "github.com/envoyproxy/go-control-plane/envoy/service/accesslog/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
 // logServer is grpc-go serving the access log service.
@@ -148,4 +149,28 @@ func TestTCPAccessLogOverGoogleGRPCIsFlushedAtExit(t *testing.T) {
 		entry.GetCommonProperties().GetAccessLogType() != datav3.AccessLogType_TcpConnectionEnd {
 		t.Errorf("entry = %v", entry)
 	}
+}
+
+func TestGRPCAccessLogCarriesTagsAndFilterState(t *testing.T) {
+	t.Parallel()
+	server := startLogServer(t)
+	state := func(key, text string) string {
+		return "{object_key: " + key + ", factory_key: envoy.string, format_string: {text_format_source: " + inline(text) + "}}"
+	}
+	p := startProxy(t, gateway(listener{
+		routes: []string{"{match: {prefix: /}, direct_response: {status: 200}}"},
+		filters: []string{extension("state", "filters.http.set_filter_state.v3.Config",
+			"on_request_headers: "+list(state("tenant", "%REQ(x-tenant)%"), state("token", "%REQ(authorization)%")))},
+		manager: grpcLog("Http", logViaCluster+", "+logAtOnce+
+			", filter_state_objects_to_log: [tenant, token, absent], custom_tags: [{tag: who, request_header: {name: x-tenant}}]"),
+	}, server.cluster()))
+	p.client(h1).get("/", "x-tenant", "acme", "authorization", newSecret())
+
+	common := server.wait(1)[0].GetHttpLogs().GetLogEntry()[0].GetCommonProperties()
+	wantEqual(t, "the tags", fmt.Sprint(common.GetCustomTags()), "map[who:acme]")
+	states := make(map[string]string)
+	for key, packed := range common.GetFilterStateObjects() {
+		states[key] = must(packed.UnmarshalNew())(t).(*wrapperspb.StringValue).GetValue()
+	}
+	wantEqual(t, "the filter state", fmt.Sprint(states), "map[tenant:acme token:[redacted]]")
 }

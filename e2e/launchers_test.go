@@ -13,12 +13,14 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"go.yaml.in/yaml/v3"
 )
 
 // These replay what the programs that launch Envoy pass to it and ask of it.
 
-// launchExactly adds no flag to args, and finds the admin port in the log.
-func launchExactly(t *testing.T, args ...string) *proxy {
+// spawnExactly adds no flag to args.
+func spawnExactly(t *testing.T, args ...string) *proxy {
 	t.Helper()
 	p := &proxy{t: t, cmd: sendling(t, args...), exited: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr = &p.stdout, &p.stderr
@@ -30,6 +32,13 @@ func launchExactly(t *testing.T, args ...string) *proxy {
 		close(p.exited)
 	}()
 	t.Cleanup(p.stopAndInspect)
+	return p
+}
+
+// launchExactly is spawnExactly, and finds the admin port in the log.
+func launchExactly(t *testing.T, args ...string) *proxy {
+	t.Helper()
+	p := spawnExactly(t, args...)
 	eventually(t, "the admin port is bound", func() bool {
 		if p.hasExited() {
 			t.Fatal("the proxy exited at once")
@@ -185,14 +194,50 @@ func TestLaunchedByConsul(t *testing.T) {
 	if err := syscall.Mkfifo(pipe, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	written := make(chan error, 1)
-	go func() {
-		written <- os.WriteFile(pipe, []byte(`{"admin": {"access_log_path": "/dev/null",
-			"address": {"socketAddress": {"address": "127.0.0.1", "port_value": 0}}}}`), 0o600)
-	}()
+	plane, u, token := startControlPlaneWith(t, controlPlaneOptions{loopback: true}), startUpstream(t, nil), newSecret()
+	billing := u.cluster(h1)
+	billing.name = "billing.default.dc1.internal.0a1b.consul"
+	plane.set("1", listener{routes: []string{"{match: {prefix: /}, route: {cluster: " + billing.name + "}}"}}.resource(), billing.resource())
+	statsd, datagrams := statsDatagrams(t)
+	written, text := make(chan error, 1), launcherConsulBootstrap(t, plane.address, token, statsd)
+	go func() { written <- os.WriteFile(pipe, text, 0o600) }()
 	p := launchExactly(t, "--config-path", pipe, "--disable-hot-restart")
 	wantEqual(t, "writing the pipe", receive(t, "the pipe is read", written), nil)
 	p.waitReady()
+	wantEqual(t, "the ACL token", strings.Join(plane.admitted()[0].Get("x-consul-token"), ","), token)
+	wantNoSecret(t, "the dump", p.admin("/config_dump").body)
+	p.client(h1).get("/").want(t, 200, "ok")
+	newClient(t, p.address("envoy_ready_listener"), h1, nil).get("/ready").want(t, 200, "LIVE\n")
+	wantContains(t, "the metrics", p.admin("/stats/prometheus").body,
+		`envoy_cluster_upstream_rq_total{consul_destination_service="billing",consul_source_service="web",envoy_cluster_name="`+billing.name+`"} 1`)
+	datagrams.waitLine(t, "envoy.cluster.upstream_rq_total:1|c|#", "consul.destination.service:billing")
+}
+
+// launcherConsulBootstrap has the shape of Consul's, whose licence keeps its own files out of the corpus.
+func launcherConsulBootstrap(t *testing.T, agent, token, statsd string) []byte {
+	admin := reservedAddress(t)
+	static := func(name, address, fields string) string {
+		return mapping("name: "+name, "type: STATIC", "connect_timeout: 1s", "ignore_health_on_host_removal: false", fields,
+			"loadAssignment: {clusterName: "+name+", endpoints: [{lbEndpoints: [{endpoint: {address: "+socketAddress(address)+"}}]}]}")
+	}
+	ready := listener{name: "envoy_ready_listener", routes: []string{"{match: {path: /ready}, route: {cluster: self_admin, prefix_rewrite: /ready}}"}}
+	const fromADS = "{ads: {}, initial_fetch_timeout: 0s, resource_api_version: V3}"
+	var tree map[string]any
+	if err := yaml.Unmarshal([]byte(mapping(
+		"admin: {access_log_path: /dev/null, address: "+socketAddress(admin)+"}",
+		"node: {cluster: web, id: web-sidecar-proxy, metadata: {namespace: default, partition: default}}",
+		"layered_runtime: {layers: [{name: base, static_layer: {re2.max_program_size.error_level: 1048576}}]}",
+		"static_resources: "+mapping("listeners: "+list(ready.String()),
+			"clusters: "+list(static("local_agent", agent, "http2_protocol_options: {}"), static("self_admin", admin, "http_protocol_options: {}"))),
+		"stats_flush_interval: 0.1s", "stats_sinks: "+list(statsSink("DogStatsdSink", statsd, "max_bytes_per_datagram: 8000")),
+		`stats_config: {use_all_default_tags: true, stats_tags: [{tag_name: consul.source.service, fixed_value: web},
+			{tag_name: consul.destination.service, regex: '^cluster\.(([^.]+)(?:\.[^.]+){4}\.consul\.)'}]}`,
+		"dynamic_resources: "+mapping("lds_config: "+fromADS, "cds_config: "+fromADS, `ads_config: {api_type: DELTA_GRPC, transport_api_version: V3,
+			grpc_services: {envoy_grpc: {cluster_name: local_agent}, initial_metadata: [{key: x-consul-token, value: `+token+`}]}}`),
+	)), &tree); err != nil {
+		t.Fatal(err)
+	}
+	return must(json.Marshal(tree))(t)
 }
 
 func TestLaunchedByConsulDataplane(t *testing.T) {

@@ -43,6 +43,7 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if strings.Contains(r.URL.Path, "stats") {
 				p.sampleGauges()
+				p.statSinks.AdminRead()
 			}
 			handler.ServeHTTP(w, r)
 		}),
@@ -82,6 +83,7 @@ func (p *Proxy) adminSource() admin.Source {
 		Started:       p.started,
 		Node:          p.services.Node,
 		CommandLine:   p.commandLine,
+		Allows:        p.adminAllows,
 		State:         p.reportedState,
 		Waiting:       p.missing,
 		ConfigDump:    p.configDump,

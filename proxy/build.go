@@ -33,6 +33,7 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/activity"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/telemetry/statsink"
 	"github.com/sendling/sendling/internal/telemetry/tracing"
 	"github.com/sendling/sendling/internal/version"
 	"github.com/sendling/sendling/internal/warmup"
@@ -57,24 +58,33 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	s.Checker.UnknownFields = opts.unknownFields
 
 	cfg := bootstrap.Proto()
-	settings, ctx := s.Open("", compile.Without(cfg, "static_resources"))
+	settings, ctx := s.Open("", checkedSettings(cfg))
 	p.resources = append(p.resources, settings)
+	p.readTelemetrySettings(ctx.Scope, cfg)
 	p.readSettings(ctx.Scope, cfg)
 	p.assemble(version.Identify(cfg.GetNode()), opts)
 	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions(), opts.listeners.FreePorts)
 	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })
 
-	if err := bootstrap.Report(p.problems()); err != nil {
+	if err = bootstrap.Report(p.problems()); err == nil || opts.validating {
+		p.keepNotes(bootstrap)
+	}
+	if err != nil {
 		p.release()
 		return nil, err
 	}
+	return p, nil
+}
+
+// keepNotes logs and lists what the bootstrap has that is left out or unwise.
+func (p *Proxy) keepNotes(bootstrap *config.Bootstrap) {
+	s := &p.services
 	for _, warning := range bootstrap.Warnings() {
 		s.Notes.Add(p.namedResource.Scope(), slog.LevelWarn, warning)
 	}
 	for _, resource := range p.allResources() {
 		s.Notes.Keep(resource, func(path compile.Path) string { return bootstrap.Locate(string(path)) })
 	}
-	return p, nil
 }
 
 // readSettings takes from the bootstrap what the proxy's parts are made with.
@@ -166,6 +176,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		p.resources = append(p.resources, clusters[c.GetName()])
 	}
 	ctx.Tracers.Configure(ctx.Scope.Field("tracing"), cfg.GetTracing())
+	p.statSinks = statsink.Compile(ctx, cfg, &p.stats, p.sampleGauges)
 	p.install(ctx.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
@@ -189,7 +200,9 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
 		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}}
-		if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
+		if isIstioWorkloadLabels(cfg) {
+			ctx.Index(i).Warn("Istio's workloads are not fetched, so no metric is labelled with a peer's name")
+		} else if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
 			ctx.Registry.Install(ctx.Index(i), cfg)
 		}
 	}
@@ -201,7 +214,7 @@ func staticPath(list string, i int) compile.Path {
 
 func (p *Proxy) configureRuntime(ctx extension.Context, cfg *bootstrapv3.LayeredRuntime) {
 	p.runtime.Configure(runtimekeys.Context{
-		Scope: ctx.Scope, Discovery: ctx.Discovery, Stats: ctx.RootStats,
+		Scope: ctx.Scope, Discovery: ctx.Discovery, Stats: ctx.RootStats, ServiceCluster: ctx.Node.GetCluster(),
 		Admit: func(kind, name string, msg proto.Message, build func(compile.Scope)) (*compile.Resource, error) {
 			return ctx.Admit(kind, name, msg, func(ctx extension.Context) { build(ctx.Scope) })
 		},

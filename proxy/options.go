@@ -24,6 +24,7 @@ type options struct {
 	lookupEnv      func(name string) (string, bool)
 	commandLine    *adminv3.CommandLineOptions
 	unknownFields  support.UnknownFieldPolicy
+	validating     bool
 }
 
 func newOptions(list []Option) options {
@@ -95,7 +96,7 @@ func WithIgnoreUnknownDynamicFields() Option {
 // also have an effect, and no others:
 //
 //   - admin_address_path is given the admin port's address.
-//   - stats_tag labels every Prometheus series.
+//   - stats_tag tags every statistic.
 //   - local_address_ip_version chooses the address that stands for this host in x-forwarded-for.
 //   - allow_unknown_static_fields allows them in the file of a path_config_source.
 func WithCommandLine(commandLine *adminv3.CommandLineOptions) Option {

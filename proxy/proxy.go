@@ -23,6 +23,7 @@ import (
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/telemetry/statsink"
 )
 
 // Proxy is a running proxy. Its methods are safe for concurrent use.
@@ -37,6 +38,7 @@ type Proxy struct {
 	credentials *sendlingv1.Credentials
 	log         *slog.Logger
 	stats       stats.Store
+	statSinks   *statsink.Set
 	started     time.Time
 
 	services   extension.Services
@@ -54,6 +56,7 @@ type Proxy struct {
 	facilities *compile.Resource
 
 	adminAddress      *listener.Address
+	adminAllows       func(path string) bool
 	admin             *adminServer
 	statusPorts       statusPorts
 	commandLine       *adminv3.CommandLineOptions
@@ -80,9 +83,12 @@ func newProxy(bootstrap *config.Bootstrap, log *slog.Logger) *Proxy {
 }
 
 // Validate returns every reason why [Start] would refuse the bootstrap, one on each line.
+// Refused or not, it logs what would be left out.
 // It reads the files that the bootstrap names, but opens no socket.
 func Validate(bootstrap *config.Bootstrap, opts ...Option) error {
-	p, err := build(bootstrap, newOptions(opts))
+	o := newOptions(opts)
+	o.validating = true
+	p, err := build(bootstrap, o)
 	if err == nil {
 		p.release()
 	}
@@ -165,10 +171,13 @@ func (p *Proxy) release() {
 		p.cds.Release()
 	})
 	p.listeners.Shutdown(p.life)
+	// Closing the listeners drops their statistics, so the last flush comes first.
+	p.statSinks.Close()
 	p.listeners.Set().Close()
 	// The last log entries may still need a cluster.
 	s.LogSinks.Close()
 	s.Tracers.Close()
+	p.runtime.Close()
 	p.sources.Close()
 	p.clusterSet.Close()
 	s.Discovery.Update(func() {

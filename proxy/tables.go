@@ -24,6 +24,8 @@ import (
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/statsconfig"
+	"github.com/sendling/sendling/internal/telemetry/statsink"
 	"github.com/sendling/sendling/internal/telemetry/tracing"
 	"github.com/sendling/sendling/internal/transport"
 )
@@ -37,23 +39,25 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), unified.Tables(), cel.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 		tracing.Tables(),
+		statsconfig.Tables(), statsink.Tables(),
 	)
 }
 
 func bootstrapTables() []support.Table {
 	return []support.Table{
 		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions",
-			"dynamic_resources", "layered_runtime", "overload_manager", "tracing", "cluster_manager").
-			Harmless("statistics are all kept, under Envoy's default tags, and served on the admin port only",
-				"stats_sinks", "stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval",
-				"deferred_stat_options", "stats_server_version_override", "enable_dispatcher_stats").
+			"dynamic_resources", "layered_runtime", "overload_manager", "tracing", "cluster_manager",
+			"stats_config", "stats_sinks", "stats_flush_interval", "stats_flush_on_admin", "application_log_config").
+			Harmless("a statistic lives as long as what it counts", "stats_eviction_interval", "deferred_stat_options").
+			Harmless("there are no such statistics", "stats_server_version_override", "enable_dispatcher_stats").
 			Harmless("it is for profiling Envoy itself", "perf_tracing_file_path").
-			Harmless("the log has one format", "application_log_config").
 			Harmless("it tunes Envoy's threads or memory",
 				"watchdog", "watchdogs", "memory_allocator_manager", "enable_worker_cpu_affinity", "grpc_async_client_manager_config"),
 		support.Honour(&bootstrapv3.Bootstrap_DynamicResources{}, "lds_config", "cds_config", "ads_config"),
 		support.Honour(&bootstrapv3.Bootstrap_StaticResources{}, "listeners", "clusters", "secrets"),
-		support.Honour(&bootstrapv3.Admin{}, "address").
+		support.Honour(&bootstrapv3.Bootstrap_ApplicationLogConfig{}, "log_format"),
+		support.Honour(&bootstrapv3.Bootstrap_ApplicationLogConfig_LogFormat{}, "text_format", "json_format"),
+		support.Honour(&bootstrapv3.Admin{}, "address", "allow_paths").
 			Harmless("admin requests are not logged", "access_log", "access_log_path").
 			Harmless("there is no profiler to write it", "profile_path").
 			Harmless("the admin port is always exempt", "ignore_global_conn_limit"),

@@ -50,7 +50,7 @@ func declareFlags(flags *pflag.FlagSet) *commandLine {
 	flags.Uint32Var(&c.drainSeconds, "drain-time-s", 600, "`seconds` that draining connections get; after SIGTERM, up to 5")
 	flags.StringVar(&c.drainStrategy, "drain-strategy", "gradual", "gradual, or immediate to ask every client to close at once")
 	flags.StringVar(&c.AdminAddressPath, "admin-address-path", "", "write the admin port's address to this `file`")
-	flags.StringArrayVar(&c.StatsTag, "stats-tag", nil, "a label for every Prometheus series, as `name:value`; may be repeated")
+	flags.StringArrayVar(&c.StatsTag, "stats-tag", nil, "a tag for every statistic, as `name:value`; may be repeated")
 	flags.BoolVar(&c.EnableCoreDump, "enable-core-dump", false, "dump core on a crash")
 	flags.BoolVar(&c.printVersion, "version", false, "print the version and exit")
 

@@ -1,10 +1,15 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"log/slog"
 	"os"
+	"strings"
 
+	"github.com/spf13/pflag"
+
+	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
@@ -37,4 +42,27 @@ func (c *commandLine) openLog() (*slog.Logger, error) {
 		}
 	}
 	return log, nil
+}
+
+// adoptLogFormat returns the log in the format of the bootstrap's application_log_config, if it has one.
+func (c *commandLine) adoptLogFormat(flags *pflag.FlagSet, bootstrap *config.Bootstrap, log *slog.Logger) (*slog.Logger, error) {
+	cfg := bootstrap.Proto().GetApplicationLogConfig().GetLogFormat()
+	if cfg == nil {
+		return log, nil
+	}
+	at := bootstrap.Locate("application_log_config.log_format")
+	if flags.Changed("log-format") {
+		log.Warn(at + ": left out, since --log-format is given")
+		return log, nil
+	}
+	if c.LogFormat = cfg.GetTextFormat(); cfg.GetJsonFormat() != nil {
+		encoded, _ := json.Marshal(cfg.GetJsonFormat().AsMap()) // What came from a Struct always encodes.
+		if c.LogFormat = string(encoded); strings.Contains(c.LogFormat, "%v") || strings.Contains(c.LogFormat, "%_") {
+			return nil, fmt.Errorf("%s: a message could break out of its JSON string; write %%j for the message", at)
+		}
+	}
+	if _, err := logging.ParseFormat(c.LogFormat); err != nil {
+		return nil, fmt.Errorf("%s: %w", at, err)
+	}
+	return c.openLog()
 }

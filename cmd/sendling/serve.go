@@ -77,6 +77,9 @@ func (c *commandLine) runBootstrap(cmd *cobra.Command, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	if log, err = c.adoptLogFormat(cmd.Flags(), bootstrap, log); err != nil {
+		return err
+	}
 	if bootstrap.IsShortFile() {
 		c.drainForShortFile(cmd.Flags())
 		c.followed = seen

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"path"
+	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -49,6 +50,9 @@ type Source struct {
 	// Node and CommandLine are redacted on a copy. CommandLine may be nil.
 	Node        *corev3.Node
 	CommandLine *adminv3.CommandLineOptions
+
+	// Allows is nil if every page may be asked for.
+	Allows func(path string) bool
 
 	State func() State
 	// Waiting lists what readiness waits for, and afterwards what is still missing.
@@ -142,6 +146,9 @@ func (h *handler) serve(w http.ResponseWriter, req *http.Request) *refusal {
 	wanted := path.Clean("/" + req.URL.Path)
 	if wanted == "/" && isFromBrowser(req) {
 		wanted = "/status"
+	}
+	if h.source.Allows != nil && !h.source.Allows(wanted) {
+		return &refusal{http.StatusForbidden, "request to path " + strconv.Quote(wanted) + " not allowed"}
 	}
 	for _, p := range h.pages {
 		switch {

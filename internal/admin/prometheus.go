@@ -98,7 +98,11 @@ func toLabels(list []stats.Label) map[string]string {
 	for _, label := range list {
 		// To Prometheus an empty label is an absent one.
 		if label.Value != "" {
-			labels[prometheusName(label.Name)] = strings.ToValidUTF8(label.Value, "\ufffd")
+			name := prometheusName(label.Name)
+			if name == "le" || name == "" || name[0] <= '9' {
+				name = "_" + name // A tag of the configuration's would otherwise spoil the page.
+			}
+			labels[name] = strings.ToValidUTF8(label.Value, "\ufffd")
 		}
 	}
 	return labels

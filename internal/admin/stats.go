@@ -99,7 +99,7 @@ type jsonHistogram struct {
 }
 
 type jsonQuantile struct {
-	// Interval is always null: statistics are never flushed, so there is no interval.
+	// Interval is always null: only a sink has intervals.
 	Interval   *float64 `json:"interval"`
 	Cumulative *float64 `json:"cumulative"`
 }
@@ -132,7 +132,7 @@ func (s selection) writeText(w io.Writer) {
 			fmt.Fprint(w, " No recorded values")
 		}
 		for i, estimate := range estimates {
-			fmt.Fprintf(w, " P%g(nan,%s)", percentiles[i], strconv.FormatFloat(estimate, 'f', -1, 32))
+			fmt.Fprintf(w, " P%g(nan,%s)", stats.Percentiles()[i], strconv.FormatFloat(estimate, 'f', -1, 32))
 		}
 		fmt.Fprintln(w)
 	}
@@ -141,9 +141,9 @@ func (s selection) writeText(w io.Writer) {
 func (s selection) writeJSON(w io.Writer) {
 	list := s.scalars()
 	if len(s.histograms) > 0 {
-		all := &jsonHistograms{Supported: percentiles[:]}
+		all := &jsonHistograms{Supported: stats.Percentiles()}
 		for _, e := range s.histograms {
-			values := make([]jsonQuantile, len(percentiles))
+			values := make([]jsonQuantile, len(all.Supported))
 			for i, estimate := range estimatePercentiles(e.Stat) {
 				values[i].Cumulative = &estimate
 			}
@@ -155,30 +155,8 @@ func (s selection) writeJSON(w io.Writer) {
 	_ = json.NewEncoder(w).Encode(map[string][]jsonStat{"stats": list})
 }
 
-// percentiles are those that Envoy reports.
-var percentiles = [...]float64{0, 25, 50, 75, 90, 95, 99, 99.5, 99.9, 100}
-
 // estimatePercentiles returns nil for a histogram with no observations.
-func estimatePercentiles(histogram *stats.Histogram) (estimates []float64) {
+func estimatePercentiles(histogram *stats.Histogram) []float64 {
 	buckets, count, _ := histogram.Snapshot()
-	if count == 0 {
-		return nil
-	}
-	for _, percentile := range percentiles {
-		estimates = append(estimates, valueAtRank(buckets, percentile/100*float64(count)))
-	}
-	return estimates
-}
-
-// valueAtRank takes the observations in a bucket to be evenly spread.
-func valueAtRank(buckets []stats.Bucket, rank float64) float64 {
-	var below stats.Bucket
-	for _, bucket := range buckets {
-		if bucket.Count > below.Count && float64(bucket.Count) >= rank {
-			share := (rank - float64(below.Count)) / float64(bucket.Count-below.Count)
-			return below.UpperBound + share*(bucket.UpperBound-below.UpperBound)
-		}
-		below = bucket
-	}
-	return below.UpperBound
+	return stats.Estimate(buckets, count)
 }

@@ -20,6 +20,8 @@ import (
 type Context struct {
 	compile.Scope
 	Discovery *xds.Client
+	// ServiceCluster is the node's cluster.
+	ServiceCluster string
 	// Stats has no prefix.
 	Stats stats.Scope
 	// Admit is extension.Services.Admit.
@@ -30,8 +32,8 @@ type Context struct {
 func Tables() []support.Table {
 	return []support.Table{
 		support.Honour(&bootstrapv3.LayeredRuntime{}, "layers"),
-		support.Honour(&bootstrapv3.RuntimeLayer{}, "name", "static_layer", "admin_layer", "rtds_layer").
-			Refused("use an rtds_layer with a path_config_source, which follows one file", "disk_layer"),
+		support.Honour(&bootstrapv3.RuntimeLayer{}, "name", "static_layer", "admin_layer", "rtds_layer", "disk_layer"),
+		support.Honour(&bootstrapv3.RuntimeLayer_DiskLayer{}, "symlink_root", "subdirectory", "append_service_cluster"),
 		support.Honour(&bootstrapv3.RuntimeLayer_AdminLayer{}),
 		support.Honour(&bootstrapv3.RuntimeLayer_RtdsLayer{}, "name", "rtds_config"),
 		support.Honour(&runtimev3.Runtime{}, "name", "layer"),
@@ -65,6 +67,9 @@ func (st *Store) Configure(ctx Context, cfg *bootstrapv3.LayeredRuntime) {
 	for i, layerCfg := range cfg.GetLayers() {
 		if rtds := layerCfg.GetRtdsLayer(); rtds != nil {
 			st.subscribe(ctx.Field("layers").Index(i).Field("rtds_layer"), rtds, layers[i])
+		}
+		if disk := layerCfg.GetDiskLayer(); disk != nil {
+			st.readDisk(ctx.Field("layers").Index(i).Field("disk_layer"), disk, layers[i])
 		}
 	}
 }

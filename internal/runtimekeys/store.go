@@ -24,6 +24,9 @@ type Store struct {
 	gates []*warmup.Gate
 	// admin is nil if no layer is the admin port's.
 	admin *layer
+	// closed ends the goroutines that follow disk layers.
+	closed    chan struct{}
+	following sync.WaitGroup
 
 	mu sync.Mutex
 	// layers override those before them.
@@ -36,7 +39,7 @@ type layer struct {
 	name string
 	// entries is replaced, never changed, under both the store's lock and the discovery client's.
 	entries entries
-	// noted keeps the notes on an admin or RTDS layer listed. It may be nil.
+	// noted keeps the notes on an admin, disk or RTDS layer listed. It may be nil.
 	noted *compile.Resource
 }
 
@@ -54,7 +57,9 @@ type follower struct {
 }
 
 // New returns a store with no layers, in which no key is set.
-func New() *Store { return &Store{followers: make(map[*follower]struct{})} }
+func New() *Store {
+	return &Store{followers: make(map[*follower]struct{}), closed: make(chan struct{})}
+}
 
 // Gates returns what to wait for before CDS is asked: the first answer for each RTDS layer.
 func (st *Store) Gates() []*warmup.Gate { return st.gates }

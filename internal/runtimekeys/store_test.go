@@ -143,7 +143,7 @@ func TestProblems(t *testing.T) {
 		"[{name: a, static_layer: {}}, {name: a, admin_layer: {}}]": "layers[1].name: another layer has this name",
 		"[{name: a, admin_layer: {}}, {name: b, admin_layer: {}}]":  "layers[1].admin_layer: there is already",
 		"[{name: a, static_layer: {x: {z: [1]}}}]":                  `static_layer["x.z"]: the value is empty or a list`,
-		"[{name: a, disk_layer: {symlink_root: /a}}]":               "disk_layer: this field is not supported; use an rtds_layer",
+		"[{name: a, disk_layer: {}}]":                               "disk_layer: no folder is named",
 		"[{name: a, rtds_layer: {name: a}}]":                        "rtds_layer: no source is given",
 		"[{name: a, rtds_layer: {}}]":                               "rtds_layer.name: no resource is named",
 	} {

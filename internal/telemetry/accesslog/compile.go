@@ -12,6 +12,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	filev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/file/v3"
 	grpcv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/grpc/v3"
+	otelv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/open_telemetry/v3"
 	streamv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/stream/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -28,7 +29,7 @@ const defaultFormat = `[%START_TIME%] "%REQ(:METHOD)% %REQ(X-ENVOY-ORIGINAL-PATH
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return append(slices.Concat(format.Tables(), otlp.Tables(), filterTables(), grpcTables()),
+	return append(slices.Concat(format.Tables(), otlp.Tables(), filterTables(), grpcTables(), otelTables()),
 		support.Honour(&accesslogv3.AccessLog{}, "name", "filter", "typed_config"),
 		support.Honour(&filev3.FileAccessLog{}, "path", "format", "json_format", "typed_json_format", "log_format"),
 		support.Honour(&streamv3.StdoutAccessLog{}, "log_format"),
@@ -44,7 +45,7 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 		s := s.Index(i)
 		l := &logger{tokens: &ss.tokens}
 		if cfg.GetFilter() != nil {
-			l.accepts = CompileFilter(s.Field("filter"), cfg.GetFilter())
+			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter(), ss.node)
 		}
 		if l.output = ss.compileOutput(s, cfg.GetTypedConfig()); l.output != nil {
 			loggers = append(loggers, l)
@@ -102,20 +103,22 @@ func (ss *Sinks) compileOutput(log compile.Scope, packed *anypb.Any) output {
 		stderr streamv3.StderrAccessLog
 		http   grpcv3.HttpGrpcAccessLogConfig
 		tcp    grpcv3.TcpGrpcAccessLogConfig
+		otel   otelv3.OpenTelemetryAccessLogConfig
 	)
-	const fix = `set "@type" to a FileAccessLog, StdoutAccessLog, StderrAccessLog, HttpGrpcAccessLogConfig or TcpGrpcAccessLogConfig`
+	const fix = `set "@type" to a FileAccessLog, StdoutAccessLog, StderrAccessLog, OpenTelemetryAccessLogConfig, ` +
+		`HttpGrpcAccessLogConfig or TcpGrpcAccessLogConfig`
 	switch s := log.Field("typed_config"); {
 	case packed.MessageIs(&file):
 		if compile.Unpack(s, packed, &file) {
-			return ss.attach(log, compilePath(s.Field("path"), file.GetPath()), compileFileLayout(s, &file))
+			return ss.attach(log, compilePath(s.Field("path"), file.GetPath()), ss.compileFileLayout(s, &file))
 		}
 	case packed.MessageIs(&stdout):
 		if compile.Unpack(s, packed, &stdout) {
-			return ss.attach(log, stdoutPath, compileLayout(s.Field("log_format"), stdout.GetLogFormat()))
+			return ss.attach(log, stdoutPath, ss.compileLayout(s.Field("log_format"), stdout.GetLogFormat()))
 		}
 	case packed.MessageIs(&stderr):
 		if compile.Unpack(s, packed, &stderr) {
-			return ss.attach(log, stderrPath, compileLayout(s.Field("log_format"), stderr.GetLogFormat()))
+			return ss.attach(log, stderrPath, ss.compileLayout(s.Field("log_format"), stderr.GetLogFormat()))
 		}
 	case packed.MessageIs(&http):
 		if compile.Unpack(s, packed, &http) {
@@ -124,6 +127,10 @@ func (ss *Sinks) compileOutput(log compile.Scope, packed *anypb.Any) output {
 	case packed.MessageIs(&tcp):
 		if compile.Unpack(s, packed, &tcp) {
 			return ss.compileService(s.Field("common_config"), tcp.GetCommonConfig(), &grpcOutput{tcp: true})
+		}
+	case packed.MessageIs(&otel):
+		if compile.Unpack(s, packed, &otel) {
+			return ss.compileOpenTelemetry(s, &otel)
 		}
 	case packed.GetTypeUrl() == "":
 		s.Fail("no type is given", fix)
@@ -152,21 +159,21 @@ func compilePath(s compile.Scope, path string) string {
 	return path
 }
 
-func compileFileLayout(s compile.Scope, cfg *filev3.FileAccessLog) layout {
+func (ss *Sinks) compileFileLayout(s compile.Scope, cfg *filev3.FileAccessLog) layout {
 	switch {
 	case cfg.GetFormat() != "":
-		return compileText(s.Field("format"), cfg.GetFormat(), format.Options{})
+		return compileText(s.Field("format"), cfg.GetFormat(), ss.formatOptions(s, nil))
 	case cfg.GetJsonFormat() != nil:
-		return format.CompileJSON(s.Field("json_format"), cfg.GetJsonFormat(), format.Options{})
+		return format.CompileJSON(s.Field("json_format"), cfg.GetJsonFormat(), ss.formatOptions(s, nil))
 	case cfg.GetTypedJsonFormat() != nil:
-		return format.CompileJSON(s.Field("typed_json_format"), cfg.GetTypedJsonFormat(), format.Options{})
+		return format.CompileJSON(s.Field("typed_json_format"), cfg.GetTypedJsonFormat(), ss.formatOptions(s, nil))
 	}
-	return compileLayout(s.Field("log_format"), cfg.GetLogFormat())
+	return ss.compileLayout(s.Field("log_format"), cfg.GetLogFormat())
 }
 
-func compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatString) layout {
-	format.CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
-	opts := format.Options{OmitEmpty: cfg.GetOmitEmptyValues()}
+func (ss *Sinks) compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatString) layout {
+	opts := ss.formatOptions(s, cfg.GetFormatters())
+	opts.OmitEmpty = cfg.GetOmitEmptyValues()
 	switch chosen := cfg.GetFormat().(type) {
 	case *corev3.SubstitutionFormatString_TextFormat:
 		return compileText(s.Field("text_format"), chosen.TextFormat, opts)
@@ -178,6 +185,13 @@ func compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatString) layout
 		return format.CompileJSON(s.Field("json_format"), chosen.JsonFormat, opts)
 	}
 	return format.Compile(s, defaultFormat)
+}
+
+// formatOptions takes the formatters of the message at s.
+func (ss *Sinks) formatOptions(s compile.Scope, formatters []*corev3.TypedExtensionConfig) format.Options {
+	opts := format.CheckFormatters(s.Field("formatters"), formatters)
+	opts.ForLog, opts.CEL.Node = true, ss.node
+	return opts
 }
 
 func compileText(s compile.Scope, text string, opts format.Options) layout {

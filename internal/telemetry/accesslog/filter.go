@@ -6,9 +6,12 @@ import (
 	"strconv"
 
 	accesslogv3 "github.com/envoyproxy/go-control-plane/envoy/config/accesslog/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
+	celv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/filters/cel/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
+	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
@@ -24,7 +27,9 @@ func filterTables() []support.Table {
 	return []support.Table{
 		support.Honour(&accesslogv3.AccessLogFilter{}, "status_code_filter", "duration_filter",
 			"response_flag_filter", "header_filter", "not_health_check_filter", "runtime_filter", "and_filter", "or_filter",
-			"traceable_filter", "grpc_status_filter", "metadata_filter", "log_type_filter"),
+			"traceable_filter", "grpc_status_filter", "metadata_filter", "log_type_filter", "extension_filter"),
+		support.Honour(&accesslogv3.ExtensionFilter{}, "name", "typed_config"),
+		support.Honour(&celv3.ExpressionFilter{}, "expression", "cel_config"),
 		support.Honour(&accesslogv3.TraceableFilter{}),
 		support.Honour(&accesslogv3.GrpcStatusFilter{}, "statuses", "exclude"),
 		support.Honour(&accesslogv3.MetadataFilter{}, "matcher", "match_if_key_not_found"),
@@ -43,6 +48,11 @@ func filterTables() []support.Table {
 
 // CompileFilter compiles cfg, which stands at s.
 func CompileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) Filter {
+	return compileFilter(s, cfg, nil)
+}
+
+// compileFilter refuses an expression that reads xds.node if node is nil.
+func compileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter, node *corev3.Node) Filter {
 	switch f := cfg.GetFilterSpecifier().(type) {
 	case *accesslogv3.AccessLogFilter_StatusCodeFilter:
 		c := compileComparison(s, f.StatusCodeFilter.GetComparison())
@@ -58,10 +68,10 @@ func CompileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) Filter {
 	case *accesslogv3.AccessLogFilter_HeaderFilter:
 		return compileHeaderFilter(s.Field("header_filter").Field("header"), f.HeaderFilter.GetHeader())
 	case *accesslogv3.AccessLogFilter_AndFilter:
-		all := compileFilters(s.Field("and_filter"), f.AndFilter.GetFilters())
+		all := compileFilters(s.Field("and_filter"), f.AndFilter.GetFilters(), node)
 		return func(in format.Input) bool { return !slices.ContainsFunc(all, func(f Filter) bool { return !f(in) }) }
 	case *accesslogv3.AccessLogFilter_OrFilter:
-		some := compileFilters(s.Field("or_filter"), f.OrFilter.GetFilters())
+		some := compileFilters(s.Field("or_filter"), f.OrFilter.GetFilters(), node)
 		return func(in format.Input) bool { return slices.ContainsFunc(some, func(f Filter) bool { return f(in) }) }
 	case *accesslogv3.AccessLogFilter_NotHealthCheckFilter:
 		return func(in format.Input) bool { return !in.Info.HealthCheck }
@@ -71,11 +81,26 @@ func CompileFilter(s compile.Scope, cfg *accesslogv3.AccessLogFilter) Filter {
 		return compileGRPCStatusFilter(f.GrpcStatusFilter)
 	case *accesslogv3.AccessLogFilter_MetadataFilter:
 		return compileMetadataFilter(s.Field("metadata_filter"), f.MetadataFilter)
+	case *accesslogv3.AccessLogFilter_ExtensionFilter:
+		return compileExpression(s.Field("extension_filter").Field("typed_config"), f.ExtensionFilter, node)
 	case *accesslogv3.AccessLogFilter_LogTypeFilter:
 		types, exclude := f.LogTypeFilter.GetTypes(), f.LogTypeFilter.GetExclude()
 		return func(in format.Input) bool { return slices.Contains(types, in.Occasion()) != exclude }
 	}
 	return func(format.Input) bool { return false } // The walk has refused it.
+}
+
+// compileExpression takes an expression that cannot be evaluated for false, as Envoy does.
+func compileExpression(s compile.Scope, extension *accesslogv3.ExtensionFilter, node *corev3.Node) Filter {
+	var cfg celv3.ExpressionFilter
+	if !compile.Unpack(s, extension.GetTypedConfig(), &cfg) {
+		return nil
+	}
+	expression := cel.CompileText(s.Field("expression"), cfg.GetExpression(), cel.Options{Config: cfg.GetCelConfig(), Node: node})
+	return func(in format.Input) bool {
+		holds, _ := expression.Match(in.CEL())
+		return holds
+	}
 }
 
 func compileGRPCStatusFilter(cfg *accesslogv3.GrpcStatusFilter) Filter {
@@ -110,10 +135,10 @@ func compileMetadataFilter(s compile.Scope, cfg *accesslogv3.MetadataFilter) Fil
 	}
 }
 
-func compileFilters(s compile.Scope, list []*accesslogv3.AccessLogFilter) []Filter {
+func compileFilters(s compile.Scope, list []*accesslogv3.AccessLogFilter, node *corev3.Node) []Filter {
 	filters := make([]Filter, len(list))
 	for i, cfg := range list {
-		filters[i] = CompileFilter(s.Field("filters").Index(i), cfg)
+		filters[i] = compileFilter(s.Field("filters").Index(i), cfg, node)
 	}
 	return filters
 }

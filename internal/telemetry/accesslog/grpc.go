@@ -10,6 +10,8 @@ import (
 	grpcv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/access_loggers/grpc/v3"
 	servicev3 "github.com/envoyproxy/go-control-plane/envoy/service/accesslog/v3"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
@@ -27,10 +29,9 @@ func grpcTables() []support.Table {
 		support.Honour(&grpcv3.HttpGrpcAccessLogConfig{}, "common_config",
 			"additional_request_headers_to_log", "additional_response_headers_to_log", "additional_response_trailers_to_log"),
 		support.Honour(&grpcv3.TcpGrpcAccessLogConfig{}, "common_config"),
-		support.Honour(&grpcv3.CommonGrpcAccessLogConfig{}, "log_name", "grpc_service", "buffer_flush_interval", "buffer_size_bytes").
+		support.Honour(&grpcv3.CommonGrpcAccessLogConfig{}, "log_name", "grpc_service", "buffer_flush_interval", "buffer_size_bytes",
+			"filter_state_objects_to_log", "custom_tags").
 			Only("transport_api_version", "AUTO", "V3").
-			Harmless("there is no filter state to log", "filter_state_objects_to_log").
-			Harmless("entries carry no tags", "custom_tags").
 			Harmless("a stream is reopened whenever there is something to send", "grpc_stream_retry_policy"),
 	}
 }
@@ -60,7 +61,7 @@ func (o *grpcOutput) write(in format.Input, scratch *[]byte) {
 	}
 	var entry proto.Message
 	if o.tcp {
-		entry = in.TCPEntry()
+		entry = in.TCPEntry(o.extra)
 	} else {
 		entry = in.HTTPEntry(o.extra)
 	}
@@ -87,14 +88,8 @@ func lowerCase(names []string) []string {
 }
 
 func (ss *Sinks) compileService(s compile.Scope, cfg *grpcv3.CommonGrpcAccessLogConfig, o *grpcOutput) output {
-	o.patience = patience{
-		size:     int(compile.Uint32(cfg.GetBufferSizeBytes(), defaultBatchSize)),
-		interval: compile.Duration(cfg.GetBufferFlushInterval(), defaultFlushInterval),
-	}
-	if o.patience.size > maxMessage {
-		o.patience.size = maxMessage
-		s.Field("buffer_size_bytes").Harmless(fmt.Sprintf("entries are sent once they fill %d MiB", maxMessage>>20))
-	}
+	o.patience = compilePatience(s, cfg.GetBufferSizeBytes(), cfg.GetBufferFlushInterval())
+	o.extra.StateKeys, o.extra.Tags = cfg.GetFilterStateObjectsToLog(), format.CompileTags(s.Field("custom_tags"), cfg.GetCustomTags())
 	srv := ss.dialer.GRPC(s.Field("grpc_service"), cfg.GetGrpcService())
 	if srv == nil {
 		return nil
@@ -116,6 +111,16 @@ func (ss *Sinks) compileService(s compile.Scope, cfg *grpcv3.CommonGrpcAccessLog
 		}
 	})
 	return o
+}
+
+// compilePatience takes the fields of the message at s.
+func compilePatience(s compile.Scope, size *wrapperspb.UInt32Value, interval *durationpb.Duration) patience {
+	p := patience{size: int(compile.Uint32(size, defaultBatchSize)), interval: compile.Duration(interval, defaultFlushInterval)}
+	if p.size > maxMessage {
+		p.size = maxMessage
+		s.Field("buffer_size_bytes").Harmless(fmt.Sprintf("entries are sent once they fill %d MiB", maxMessage>>20))
+	}
+	return p
 }
 
 func (ss *Sinks) acquireStream(key streamKey, srv *controlplane.Service) (*stream, error) {

@@ -38,15 +38,16 @@ type Sinks struct {
 	// dialer is nil before UseGRPC.
 	dialer *controlplane.Dialer
 	node   *corev3.Node
-	// sending counts the goroutines of gRPC streams, released ones too.
+	// sending counts the goroutines of gRPC streams and OTLP pipelines, released ones too.
 	sending sync.WaitGroup
 	// tokens is replaced under mu.
 	tokens atomic.Pointer[format.TokenPlaces]
 
-	mu     sync.Mutex
-	closed bool
-	byPath map[string]*sink
-	byKey  map[streamKey]*stream
+	mu        sync.Mutex
+	closed    bool
+	byPath    map[string]*sink
+	byKey     map[streamKey]*stream
+	pipelines map[string]*pipeline
 	// running also holds the sinks that were released and are still flushing.
 	running map[*sink]struct{}
 }
@@ -69,10 +70,11 @@ func NewSinks(stdout, stderr io.Writer, log *slog.Logger, root stats.Scope) *Sin
 			dropped:      scope.Counter("write_dropped"),
 			reopenFailed: scope.Counter("reopen_failed"),
 		},
-		root:    root,
-		byKey:   make(map[streamKey]*stream),
-		byPath:  make(map[string]*sink),
-		running: make(map[*sink]struct{}),
+		root:      root,
+		byKey:     make(map[streamKey]*stream),
+		pipelines: make(map[string]*pipeline),
+		byPath:    make(map[string]*sink),
+		running:   make(map[*sink]struct{}),
 	}
 }
 
@@ -93,6 +95,9 @@ func (ss *Sinks) Close() {
 	running := slices.Collect(maps.Keys(ss.running))
 	for _, st := range ss.byKey {
 		st.stop()
+	}
+	for _, p := range ss.pipelines {
+		p.stop()
 	}
 	ss.mu.Unlock()
 

@@ -20,8 +20,8 @@ type Body struct {
 
 // CompileBody compiles cfg, which stands at s.
 func CompileBody(s compile.Scope, cfg *corev3.SubstitutionFormatString) *Body {
-	CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
-	opts := Options{OmitEmpty: cfg.GetOmitEmptyValues()}
+	opts := CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
+	opts.OmitEmpty = cfg.GetOmitEmptyValues()
 	if object := cfg.GetJsonFormat(); object != nil {
 		return &Body{json: CompileJSON(s.Field("json_format"), object, opts), contentType: cmp.Or(cfg.GetContentType(), "application/json")}
 	}

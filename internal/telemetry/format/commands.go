@@ -5,6 +5,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/google/uuid"
+
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -12,6 +14,7 @@ import (
 // call is one use of a command: %NAME(argument)%.
 type call struct {
 	scope          compile.Scope
+	opts           Options
 	name, argument string
 }
 
@@ -24,7 +27,7 @@ func (c call) compile() reader {
 	if build := commandWithArgument(c.name); build != nil {
 		return build(c)
 	}
-	for _, find := range []func(string) reader{exchangeCommand, upstreamCommand, addressCommand, tlsCommand} {
+	for _, find := range []func(string) reader{exchangeCommand, connectionCommand, upstreamCommand, addressCommand, tlsCommand} {
 		read := find(c.name)
 		if read == nil {
 			continue
@@ -33,6 +36,9 @@ func (c call) compile() reader {
 			c.fail("takes no argument", "remove the parentheses")
 		}
 		return read
+	}
+	if isUnrecorded(c.name) {
+		return c.unrecorded("")
 	}
 	if strings.ContainsAny(c.name, "0123456789") && !strings.Contains(c.name, "_") {
 		// This is no command's name, but it may be a piece of a percent-encoded key.
@@ -45,7 +51,7 @@ func (c call) compile() reader {
 
 func commandWithArgument(name string) func(call) reader {
 	switch name {
-	case "REQ", "REQUEST_HEADER":
+	case "REQ", "REQUEST_HEADER", "STREAM_INFO_REQ":
 		return headerCommand(requestHeader)
 	case "RESP", "RESPONSE_HEADER":
 		return headerCommand(responseHeader)
@@ -71,6 +77,10 @@ func commandWithArgument(name string) func(call) reader {
 		return compileFilterState
 	case "METADATA":
 		return compileMetadata
+	case "CEL", "TYPED_CEL":
+		return compileCEL
+	case "COMMON_DURATION":
+		return compileCommonDuration
 	case "ENVIRONMENT":
 		return compileEnvironment
 	case "START_TIME":
@@ -81,7 +91,7 @@ func commandWithArgument(name string) func(call) reader {
 		return timeCommand(time.UTC, Input.end)
 	case "EMIT_TIME_LOCAL":
 		return timeCommand(time.Local, Input.end)
-	case "DOWNSTREAM_PEER_CERT_V_START", "DOWNSTREAM_PEER_CERT_V_END":
+	case "DOWNSTREAM_PEER_CERT_V_START", "DOWNSTREAM_PEER_CERT_V_END", "UPSTREAM_PEER_CERT_V_START", "UPSTREAM_PEER_CERT_V_END":
 		return compileValidity
 	}
 	return nil
@@ -115,10 +125,18 @@ func exchangeCommand(name string) reader {
 		return ofRoute(message.Route.VirtualHostName)
 	case "STREAM_ID":
 		return func(in Input) value { return requestHeader(in, "x-request-id") }
-	case "CONNECTION_ID":
-		return ofConn(func(conn *message.Conn) value { return number(int64(conn.ID)) })
-	case "CONNECTION_TERMINATION_DETAILS":
-		return terminationDetails
+	case "UNIQUE_ID":
+		return func(Input) value { return text(uuid.NewString()) }
+	case "TRACE_ID":
+		return func(in Input) value { traceID, _ := in.TraceIDs(); return nonEmpty(traceID) }
+	case "SPAN_ID":
+		return func(in Input) value { _, spanID := in.TraceIDs(); return nonEmpty(spanID) }
+	case "REQUEST_HEADERS_BYTES":
+		return func(in Input) value { return number(int64(in.requestHeaderBytes())) }
+	case "RESPONSE_HEADERS_BYTES":
+		return func(in Input) value { return number(int64(in.responseHeaderBytes())) }
+	case "RESPONSE_TRAILERS_BYTES":
+		return func(in Input) value { return number(int64(headerBytes(in.Trailer))) }
 	case "LOCAL_REPLY_BODY":
 		return func(in Input) value { return value{kind: bodyKind, text: in.LocalReplyBody} }
 	case "ACCESS_LOG_TYPE":
@@ -128,6 +146,33 @@ func exchangeCommand(name string) reader {
 		return constant(nonEmpty(hostname))
 	}
 	return nil
+}
+
+func connectionCommand(name string) reader {
+	switch name {
+	case "CONNECTION_ID":
+		return ofConn(func(conn *message.Conn) value { return number(int64(conn.ID)) })
+	case "CONNECTION_TERMINATION_DETAILS":
+		return terminationDetails
+	case "FILTER_CHAIN_NAME":
+		return ofConn(func(conn *message.Conn) value { return nonEmpty(conn.ChainName) })
+	case "TLS_JA3_FINGERPRINT":
+		return ofConn(func(conn *message.Conn) value { return nonEmpty(conn.JA3) })
+	case "TLS_JA4_FINGERPRINT":
+		return ofConn(func(conn *message.Conn) value { return nonEmpty(conn.JA4) })
+	}
+	return nil
+}
+
+// TraceIDs returns the request's trace and span in hexadecimal. Either may be empty.
+func (in Input) TraceIDs() (traceID, spanID string) {
+	if in.Info.Trace == nil {
+		return "", ""
+	}
+	if span, ok := in.Info.Trace.(interface{ SpanID() string }); ok {
+		spanID = span.SpanID()
+	}
+	return in.Info.Trace.TraceID(), spanID
 }
 
 func upstreamCommand(name string) reader {

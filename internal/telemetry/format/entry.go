@@ -3,25 +3,35 @@ package format
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"maps"
+	"slices"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
+	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/tlstext"
 )
 
-// ExtraFields names, in lower case, what an entry holds besides the usual headers.
-type ExtraFields struct{ RequestHeaders, ResponseHeaders, ResponseTrailers []string }
+// ExtraFields is what an entry holds besides the usual.
+type ExtraFields struct {
+	// These are names in lower case.
+	RequestHeaders, ResponseHeaders, ResponseTrailers []string
+	// StateKeys name filter state.
+	StateKeys []string
+	Tags      Tags
+}
 
 // TCPEntry returns the entry of a gRPC access log for a connection.
-func (in Input) TCPEntry() *datav3.TCPAccessLogEntry {
+func (in Input) TCPEntry(extra ExtraFields) *datav3.TCPAccessLogEntry {
 	return &datav3.TCPAccessLogEntry{
-		CommonProperties: in.commonProperties(),
+		CommonProperties: in.commonProperties(extra),
 		ConnectionProperties: &datav3.ConnectionProperties{
 			ReceivedBytes: uint64(in.Info.BytesReceived.Load()),
 			SentBytes:     uint64(in.Info.BytesSent.Load()),
@@ -32,50 +42,64 @@ func (in Input) TCPEntry() *datav3.TCPAccessLogEntry {
 // HTTPEntry returns the entry of a gRPC access log for an exchange, redacted as a line of text is.
 func (in Input) HTTPEntry(extra ExtraFields) *datav3.HTTPAccessLogEntry {
 	entry := &datav3.HTTPAccessLogEntry{
-		CommonProperties: in.commonProperties(),
+		CommonProperties: in.commonProperties(extra),
 		ProtocolVersion:  httpVersion(in.Info.Protocol),
 		Request:          in.requestProperties(extra.RequestHeaders),
 		Response: &datav3.HTTPResponseProperties{
-			ResponseBodyBytes:   uint64(in.Info.BytesSent.Load()),
-			ResponseCodeDetails: validText(in.Info.Details),
-			ResponseHeaders:     in.namedFields(responseHeader, extra.ResponseHeaders),
-			ResponseTrailers:    in.namedFields(responseTrailer, extra.ResponseTrailers),
+			ResponseHeadersBytes: in.responseHeaderBytes(),
+			ResponseBodyBytes:    uint64(in.Info.BytesSent.Load()),
+			ResponseCodeDetails:  validText(in.Info.Details),
+			ResponseHeaders:      in.namedFields(responseHeader, extra.ResponseHeaders),
+			ResponseTrailers:     in.namedFields(responseTrailer, extra.ResponseTrailers),
 		},
 	}
 	if in.Response != nil {
 		entry.Response.ResponseCode = wrapperspb.UInt32(uint32(in.Response.Status))
-		entry.Response.ResponseHeadersBytes = headerBytes(&in.Response.Header) + uint64(len(":status")+len("200"))
 	}
 	return entry
 }
 
 func (in Input) requestProperties(extra []string) *datav3.HTTPRequestProperties {
 	header := func(name string) string { return in.entryText(requestHeader(in, name)) }
-	properties := &datav3.HTTPRequestProperties{
-		RequestMethod:    corev3.RequestMethod(corev3.RequestMethod_value[header(":method")]),
-		Scheme:           header(":scheme"),
-		Authority:        header(":authority"),
-		Path:             header(":path"),
-		UserAgent:        header("user-agent"),
-		Referer:          header("referer"),
-		ForwardedFor:     header("x-forwarded-for"),
-		RequestId:        header("x-request-id"),
-		OriginalPath:     header(originalPath),
-		RequestBodyBytes: uint64(in.Info.BytesReceived.Load()),
-		RequestHeaders:   in.namedFields(requestHeader, extra),
+	return &datav3.HTTPRequestProperties{
+		RequestHeadersBytes: in.requestHeaderBytes(),
+		RequestMethod:       corev3.RequestMethod(corev3.RequestMethod_value[header(":method")]),
+		Scheme:              header(":scheme"),
+		Authority:           header(":authority"),
+		Path:                header(":path"),
+		UserAgent:           header("user-agent"),
+		Referer:             header("referer"),
+		ForwardedFor:        header("x-forwarded-for"),
+		RequestId:           header("x-request-id"),
+		OriginalPath:        header(originalPath),
+		RequestBodyBytes:    uint64(in.Info.BytesReceived.Load()),
+		RequestHeaders:      in.namedFields(requestHeader, extra),
 	}
-	if in.Request != nil {
-		properties.RequestHeadersBytes = headerBytes(&in.Request.Header)
-		for _, name := range [...]string{":method", ":scheme", ":authority", ":path"} {
-			if value, found := in.Request.Lookup(name); found {
-				properties.RequestHeadersBytes += uint64(len(name) + len(value))
-			}
+}
+
+func (in Input) requestHeaderBytes() (size uint64) {
+	if in.Request == nil {
+		return 0
+	}
+	for _, name := range [...]string{":method", ":scheme", ":authority", ":path"} {
+		if value, found := in.Request.Lookup(name); found {
+			size += uint64(len(name) + len(value))
 		}
 	}
-	return properties
+	return size + headerBytes(&in.Request.Header)
+}
+
+func (in Input) responseHeaderBytes() uint64 {
+	if in.Response == nil {
+		return 0
+	}
+	return uint64(len(":status")+len("200")) + headerBytes(&in.Response.Header)
 }
 
 func headerBytes(header *message.Header) (size uint64) {
+	if header == nil {
+		return 0
+	}
 	for _, field := range header.Fields() {
 		size += uint64(len(field.Name) + len(field.Value))
 	}
@@ -108,11 +132,13 @@ func httpVersion(protocol message.Protocol) datav3.HTTPAccessLogEntry_HTTPVersio
 		return datav3.HTTPAccessLogEntry_HTTP11
 	case message.HTTP2:
 		return datav3.HTTPAccessLogEntry_HTTP2
+	case message.HTTP3:
+		return datav3.HTTPAccessLogEntry_HTTP3
 	}
 	return datav3.HTTPAccessLogEntry_PROTOCOL_UNSPECIFIED
 }
 
-func (in Input) commonProperties() *datav3.AccessLogCommon {
+func (in Input) commonProperties(extra ExtraFields) *datav3.AccessLogCommon {
 	info := in.Info
 	common := &datav3.AccessLogCommon{
 		AccessLogType:                  in.Occasion(),
@@ -143,6 +169,18 @@ func (in Input) commonProperties() *datav3.AccessLogCommon {
 	if len(info.Metadata) > 0 {
 		common.Metadata = &corev3.Metadata{FilterMetadata: info.Metadata}
 	}
+	common.IntermediateLogEntry = slices.Contains([]datav3.AccessLogType{
+		datav3.AccessLogType_TcpPeriodic, datav3.AccessLogType_DownstreamPeriodic, datav3.AccessLogType_UpstreamPeriodic, datav3.AccessLogType_UdpPeriodic,
+	}, common.AccessLogType)
+	if len(extra.Tags) > 0 {
+		common.CustomTags = maps.Collect(extra.Tags.All(in))
+	}
+	for key, text := range in.States(extra.StateKeys) {
+		if common.FilterStateObjects == nil {
+			common.FilterStateObjects = make(map[string]*anypb.Any)
+		}
+		common.FilterStateObjects[key] = compile.Pack(wrapperspb.String(text))
+	}
 	return common
 }
 
@@ -163,7 +201,19 @@ func responseFlags(flags message.Flags) *datav3.ResponseFlags {
 		return nil
 	}
 	has := func(flag message.Flags) bool { return flags&flag != 0 }
+	var unauthorized *datav3.ResponseFlags_Unauthorized
+	if has(message.UnauthorizedExternalService) {
+		unauthorized = &datav3.ResponseFlags_Unauthorized{Reason: datav3.ResponseFlags_Unauthorized_EXTERNAL_SERVICE}
+	}
 	return &datav3.ResponseFlags{
+		UnauthorizedDetails:              unauthorized,
+		FailedLocalHealthcheck:           has(message.FailedLocalHealthCheck),
+		DelayInjected:                    has(message.DelayInjected),
+		FaultInjected:                    has(message.FaultInjected),
+		RateLimited:                      has(message.RateLimited),
+		RateLimitServiceError:            has(message.RateLimitServiceError),
+		ResponseFromCacheFilter:          has(message.ResponseFromCache),
+		OverloadManager:                  has(message.Overloaded),
 		NoHealthyUpstream:                has(message.NoHealthyUpstream),
 		UpstreamRequestTimeout:           has(message.UpstreamRequestTimeout),
 		LocalReset:                       has(message.LocalReset),
@@ -197,7 +247,8 @@ func tlsProperties(conn *message.Conn) *datav3.TLSProperties {
 		TlsCipherSuite:             wrapperspb.UInt32(uint32(conn.TLS.CipherSuite)),
 		TlsSniHostname:             validText(conn.TLS.ServerName),
 		LocalCertificateProperties: certificateProperties(localCertificate(conn)),
-		PeerCertificateProperties:  certificateProperties(peerCertificate(conn)),
+		PeerCertificateProperties:  certificateProperties(peerCertificate(conn.TLS)),
+		Ja3Fingerprint:             conn.JA3,
 	}
 }
 

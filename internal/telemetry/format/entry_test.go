@@ -52,12 +52,15 @@ func TestTCPEntryHasTLSAndEveryFlag(t *testing.T) {
 	end, other := net.Pipe()
 	defer other.Close()
 	info := &message.Info{Conn: &message.Conn{Conn: end, TLS: &tls.ConnectionState{Version: tls.VersionTLS13, ServerName: "a.test"}}}
-	got := format.Input{Info: info}.TCPEntry().GetCommonProperties().GetTlsProperties()
+	got := format.Input{Info: info}.TCPEntry(format.ExtraFields{}).GetCommonProperties().GetTlsProperties()
 	if got.GetTlsVersion() != datav3.TLSProperties_TLSv1_3 || got.GetTlsSniHostname() != "a.test" {
 		t.Errorf("TLS properties = %v", got)
 	}
 	for info.Flags = 1; info.Flags.String() != ""; info.Flags <<= 1 {
-		if flags := (format.Input{Info: info}).TCPEntry().GetCommonProperties().GetResponseFlags(); proto.Size(flags) == 0 {
+		if info.Flags&(message.DropOverload|message.UnconditionalDropOverload) != 0 {
+			continue // The message has no field for these.
+		}
+		if flags := (format.Input{Info: info}).TCPEntry(format.ExtraFields{}).GetCommonProperties().GetResponseFlags(); proto.Size(flags) == 0 {
 			t.Errorf("flag %s is not in the entry", info.Flags)
 		}
 	}

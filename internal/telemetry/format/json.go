@@ -9,21 +9,6 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
-// Options vary how a log's line is written.
-type Options struct {
-	// OmitEmpty leaves a missing value out, and in JSON its key too.
-	OmitEmpty bool
-}
-
-// CompileText is [Compile] with options.
-func CompileText(s compile.Scope, text string, opts Options) *Template {
-	t := Compile(s, text)
-	if opts.OmitEmpty {
-		t.absent = ""
-	}
-	return t
-}
-
 // JSON is a compiled JSON object whose strings are templates. It is safe for concurrent use.
 type JSON struct {
 	root jsonNode

@@ -18,6 +18,13 @@ func routeMetadata(in Input) namespaces {
 	return in.Info.Route.Metadata()
 }
 
+func virtualHostMetadata(in Input) namespaces {
+	if route, ok := in.Info.Route.(interface{ VirtualHostMetadata() namespaces }); ok {
+		return route.VirtualHostMetadata()
+	}
+	return nil
+}
+
 func clusterMetadata(in Input) namespaces { return in.Info.Upstream.ClusterMetadata }
 func hostMetadata(in Input) namespaces    { return in.Info.Upstream.HostMetadata }
 
@@ -33,8 +40,12 @@ func compileMetadata(c call) reader {
 		return metadataCommand(clusterMetadata)(c)
 	case "UPSTREAM_HOST":
 		return metadataCommand(hostMetadata)(c)
+	case "VIRTUAL_HOST":
+		return metadataCommand(virtualHostMetadata)(c)
+	case "LISTENER", "LISTENER_FILTER_CHAIN":
+		return c.unrecorded(kind)
 	}
-	c.fail("has an unsupported kind of metadata", "write DYNAMIC, ROUTE, CLUSTER or UPSTREAM_HOST, as in %METADATA(DYNAMIC:namespace:key)%")
+	c.fail("has an unknown kind of metadata", "write DYNAMIC, ROUTE, VIRTUAL_HOST, CLUSTER or UPSTREAM_HOST, as in %METADATA(DYNAMIC:namespace:key)%")
 	return nil
 }
 

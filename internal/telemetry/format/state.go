@@ -1,6 +1,7 @@
 package format
 
 import (
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -18,21 +19,34 @@ func compileFilterState(c call) reader {
 		c.fail("needs a key, and then PLAIN, TYPED, FIELD:ip or FIELD:port", "write %FILTER_STATE(key:PLAIN)%")
 		return nil
 	}
-	return func(in Input) value {
-		i := slices.IndexFunc(in.Info.State, func(entry message.StateEntry) bool { return entry.Key == key })
-		if i < 0 {
-			return value{}
+	return func(in Input) value { return in.state(key, render) }
+}
+
+func (in Input) state(key string, render func(string) value) value {
+	i := slices.IndexFunc(in.Info.State, func(entry message.StateEntry) bool { return entry.Key == key })
+	if i < 0 {
+		return value{}
+	}
+	entry := in.Info.State[i]
+	v := render(entry.Value)
+	switch {
+	case v.kind == missingKind:
+	case entry.Secret:
+		v.secrecy = injected
+	default:
+		v.secrecy = mayHoldQuery // It may have been made from a path.
+	}
+	return v
+}
+
+// States yields the filter state that there is of these keys, redacted and in valid UTF-8.
+func (in Input) States(keys []string) iter.Seq2[string, string] {
+	return func(yield func(key, text string) bool) {
+		for _, key := range keys {
+			if v := in.state(key, text); v.kind != missingKind && !yield(key, in.entryText(v)) {
+				return
+			}
 		}
-		entry := in.Info.State[i]
-		v := render(entry.Value)
-		switch {
-		case v.kind == missingKind:
-		case entry.Secret:
-			v.secrecy = injected
-		default:
-			v.secrecy = mayHoldQuery // It may have been made from a path.
-		}
-		return v
 	}
 }
 

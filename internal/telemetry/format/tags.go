@@ -49,7 +49,7 @@ func CompileTags(s compile.Scope, list []*tracingv3.CustomTag) (tags Tags) {
 		case *tracingv3.CustomTag_Metadata_:
 			t.template, t.fallback = templateOf(metadataTag(kind.Metadata)), kind.Metadata.GetDefaultValue()
 		case *tracingv3.CustomTag_Value:
-			t.template = CompileText(s.Index(i).Field("value"), kind.Value, Options{OmitEmpty: true})
+			t.template = CompileText(s.Index(i).Field("value"), kind.Value, Options{OmitEmpty: true, ForLog: true})
 		}
 		tags = append(tags, t)
 	}

@@ -10,6 +10,7 @@ import (
 
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
 
+	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -31,6 +32,9 @@ type Input struct {
 	LocalReplyBody string
 	// LogType is the occasion of a log's entry. It may be left out for the end of an exchange or of a TCP connection.
 	LogType datav3.AccessLogType
+
+	// forLog tells a command that redacts for itself to do so.
+	forLog bool
 }
 
 // Occasion returns the LogType, or the one that its absence stands for.
@@ -72,8 +76,24 @@ var commandSyntax = regexp.MustCompile(`^%([A-Z0-9_]+)(?:\((.*?)\))?(?::([0-9]+)
 const percentFix = "write %% for a literal percent sign"
 
 // Compile parses text, and reports at s what is wrong with it.
-func Compile(s compile.Scope, text string) *Template {
+func Compile(s compile.Scope, text string) *Template { return CompileText(s, text, Options{}) }
+
+// Options vary how a format is read and written.
+type Options struct {
+	// OmitEmpty leaves a missing value out, and in JSON its key too.
+	OmitEmpty bool
+	// ForLog accepts, with a note, the commands whose values the proxy does not record.
+	ForLog bool
+	// CEL is for %CEL% and %TYPED_CEL%.
+	CEL cel.Options
+}
+
+// CompileText is [Compile] with options.
+func CompileText(s compile.Scope, text string, opts Options) *Template {
 	t := &Template{absent: "-"}
+	if opts.OmitEmpty {
+		t.absent = ""
+	}
 	for rest := text; rest != ""; {
 		percent := strings.IndexByte(rest, '%')
 		if percent < 0 {
@@ -94,7 +114,7 @@ func Compile(s compile.Scope, text string) *Template {
 				"the %% at position %d starts no format command", len(text)-len(rest)+1)
 			break
 		}
-		t.addCommand(call{scope: s, name: match[1], argument: match[2]}, match[3])
+		t.addCommand(call{scope: s, opts: opts, name: match[1], argument: match[2]}, match[3])
 		rest = rest[len(match[0]):]
 	}
 	return t
@@ -207,6 +227,7 @@ func (t *Template) appendEscaped(dst []byte, in Input, style escaping) []byte {
 
 // logged redacts before it cuts, so that a cut cannot hide what marks a secret.
 func (p *part) logged(in Input) value {
+	in.forLog = true
 	v := in.redact(p.read(in))
 	if v.secrecy == injected || v.secrecy == confidential {
 		return v

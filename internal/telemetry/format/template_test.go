@@ -88,6 +88,10 @@ func wantLog(t *testing.T, text string, in format.Input, want string) {
 func TestCommands(t *testing.T) {
 	// bare is for an Info that holds nothing.
 	tests := []struct{ text, want, bare string }{
+		{"%COMMON_DURATION(DS_RX_BEG:US_RX_BEG)% %COMMON_DURATION(US_RX_BEG:DS_TX_END:us)% %COMMON_DURATION(DS_TX_END:DS_RX_BEG)%", "30 15000 -", "- - -"},
+		{"%RESPONSE_HEADERS_BYTES% %RESPONSE_TRAILERS_BYTES%", "18 12", "0 0"},
+		{"%ACCESS_LOG_TYPE%", "DownstreamEnd", "TcpConnectionEnd"},
+		{"%CEL(request.method):3%", "POS", "-"},
 		{"100%% sure", "100% sure", "100% sure"},
 		{"%REQ(:METHOD)% %REQUEST_HEADER(Host)% %REQ(accept)%", "POST shop.test a,b", "- - -"},
 		{"%REQ(nope?:PATH)% %REQ(x-request-id?:path)% %REQ(:path):5% %REQ(nope):0%", "/v2/pay?to=a%20b r-1 /v2/p -", "- - - -"},
@@ -224,23 +228,26 @@ func TestConstant(t *testing.T) {
 
 func TestProblems(t *testing.T) {
 	for text, want := range map[string]string{
-		"50% off":                     "position 3 starts no format command; write %% for a literal percent sign",
-		"%REQ(a)":                     "starts no format command",
-		"%CEL(request.id)%":           "%CEL% is unknown or not supported",
-		"%DOWNSTREAM_PEER_NOPE%":      "%DOWNSTREAM_PEER_NOPE% is unknown",
-		"a%2FK3Y%3D":                  "the text between two percent signs is no format command",
-		"%PROTOCOL(x)%":               "takes no argument",
-		"%REQ%":                       "needs a valid header name",
-		"%REQ(a?b?c)%":                "more than one alternative",
-		"%PATH(XQ)%":                  "unknown option",
-		"%PATH(NQ:X)%":                "unknown source",
-		"%GRPC_STATUS(x)%":            "unknown argument",
-		"%START_TIME(%n)%":            `unsupported conversion "%n"`,
-		"%START_TIME(%)%":             `unsupported conversion "%"`,
-		"%METADATA(ROUTE:a)%":         "dynamic metadata only",
-		"%DYNAMIC_METADATA([])%":      "names no namespace",
-		"%ENVIRONMENT%":               "names no variable",
-		"%PATH:99999999999999999999%": "too large",
+		"50% off":                                "position 3 starts no format command; write %% for a literal percent sign",
+		"%REQ(a)":                                "starts no format command",
+		"%CEL(request.)%":                        "this is not a CEL expression",
+		"%REQUEST_DURATION%":                     "does not record",
+		"%COMMON_DURATION(DS_RX_BEG:US_TX_END)%": "needs US_TX_END",
+		"%COMMON_DURATION(DS_RX_BEG:DS_TX_END:s)%": "ms, us or ns",
+		"%DOWNSTREAM_PEER_NOPE%":                   "%DOWNSTREAM_PEER_NOPE% is unknown",
+		"a%2FK3Y%3D":                               "the text between two percent signs is no format command",
+		"%PROTOCOL(x)%":                            "takes no argument",
+		"%REQ%":                                    "needs a valid header name",
+		"%REQ(a?b?c)%":                             "more than one alternative",
+		"%PATH(XQ)%":                               "unknown option",
+		"%PATH(NQ:X)%":                             "unknown source",
+		"%GRPC_STATUS(x)%":                         "unknown argument",
+		"%START_TIME(%n)%":                         `unsupported conversion "%n"`,
+		"%START_TIME(%)%":                          `unsupported conversion "%"`,
+		"%METADATA(NOPE:a)%":                       "unknown kind of metadata",
+		"%DYNAMIC_METADATA([])%":                   "names no namespace",
+		"%ENVIRONMENT%":                            "names no variable",
+		"%PATH:99999999999999999999%":              "too large",
 	} {
 		resource := compiletest.NewResource(t)
 		format.Compile(resource.Scope(), text)

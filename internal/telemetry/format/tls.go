@@ -14,32 +14,65 @@ import (
 )
 
 func tlsCommand(name string) reader {
-	switch name {
-	case "REQUESTED_SERVER_NAME":
+	if name == "REQUESTED_SERVER_NAME" {
 		return ofConn(func(conn *message.Conn) value {
 			if conn.TLS != nil {
 				return nonEmpty(conn.TLS.ServerName)
 			}
 			return nonEmpty(conn.ServerName)
 		})
-	case "DOWNSTREAM_TLS_VERSION":
-		return ofTLS(func(state *tls.ConnectionState) string { return tlstext.VersionName(state.Version) })
-	case "DOWNSTREAM_TLS_CIPHER":
-		return ofTLS(func(state *tls.ConnectionState) string { return tlstext.CipherName(state.CipherSuite) })
-	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_256":
-		return ofPeerChain(tlstext.Fingerprint)
-	case "DOWNSTREAM_PEER_CHAIN_FINGERPRINTS_1":
-		return ofPeerChain(fingerprintSHA1)
-	case "DOWNSTREAM_PEER_CHAIN_SERIALS":
-		return ofPeerChain(serial)
-	}
-	if field, ok := strings.CutPrefix(name, "DOWNSTREAM_PEER_"); ok {
-		return ofCertificate(peerCertificate, peerField(field))
 	}
 	if field, ok := strings.CutPrefix(name, "DOWNSTREAM_LOCAL_"); ok {
-		return ofCertificate(localCertificate, identityField(field))
+		return ofCertificate(func(in Input) *x509.Certificate { return localCertificate(in.Info.Conn) }, identityField(field))
+	}
+	side, name := sideOf(name)
+	if side == nil {
+		return nil
+	}
+	switch name {
+	case "TLS_VERSION":
+		return side.read(func(state *tls.ConnectionState) string { return tlstext.VersionName(state.Version) })
+	case "TLS_CIPHER":
+		return side.read(func(state *tls.ConnectionState) string { return tlstext.CipherName(state.CipherSuite) })
+	case "PEER_CHAIN_FINGERPRINTS_256":
+		return side.chain(tlstext.Fingerprint)
+	case "PEER_CHAIN_FINGERPRINTS_1":
+		return side.chain(fingerprintSHA1)
+	case "PEER_CHAIN_SERIALS":
+		return side.chain(serial)
+	}
+	if field, ok := strings.CutPrefix(name, "PEER_"); ok {
+		return ofCertificate(side.peer, peerField(field))
 	}
 	return nil
+}
+
+// tlsSide finds the state of the client's or the upstream's connection, or nil for plaintext.
+type tlsSide func(Input) *tls.ConnectionState
+
+// sideOf returns nil for a command that names no side.
+func sideOf(command string) (side tlsSide, rest string) {
+	switch prefix, rest, _ := strings.Cut(command, "_"); prefix {
+	case "DOWNSTREAM":
+		return downstreamTLS, rest
+	case "UPSTREAM":
+		return upstreamTLS, rest
+	}
+	return nil, ""
+}
+
+func downstreamTLS(in Input) *tls.ConnectionState {
+	if in.Info.Conn == nil {
+		return nil
+	}
+	return in.Info.Conn.TLS
+}
+
+func upstreamTLS(in Input) *tls.ConnectionState {
+	if in.Info.Upstream.TLS == nil {
+		return nil
+	}
+	return new(in.Info.Upstream.TLS.ConnectionState())
 }
 
 func peerField(name string) func(*x509.Certificate) string {
@@ -84,41 +117,43 @@ func join[T any](items []T, render func(T) string) string {
 	return strings.Join(texts, ",")
 }
 
-func ofTLS(read func(*tls.ConnectionState) string) reader {
-	return ofConn(func(conn *message.Conn) value {
-		if conn.TLS == nil {
-			return value{}
+func (side tlsSide) read(field func(*tls.ConnectionState) string) reader {
+	return func(in Input) value {
+		if state := side(in); state != nil {
+			return nonEmpty(field(state))
 		}
-		return nonEmpty(read(conn.TLS))
-	})
+		return value{}
+	}
 }
 
-func ofPeerChain(field func(*x509.Certificate) string) reader {
-	return ofTLS(func(state *tls.ConnectionState) string { return join(state.PeerCertificates, field) })
+func (side tlsSide) chain(field func(*x509.Certificate) string) reader {
+	return side.read(func(state *tls.ConnectionState) string { return join(state.PeerCertificates, field) })
 }
+
+func (side tlsSide) peer(in Input) *x509.Certificate { return peerCertificate(side(in)) }
 
 // ofCertificate returns nil if field is nil.
-func ofCertificate(find func(*message.Conn) *x509.Certificate, field func(*x509.Certificate) string) reader {
+func ofCertificate(find func(Input) *x509.Certificate, field func(*x509.Certificate) string) reader {
 	if field == nil {
 		return nil
 	}
-	return ofConn(func(conn *message.Conn) value {
-		if cert := find(conn); cert != nil {
+	return func(in Input) value {
+		if cert := find(in); cert != nil {
 			return nonEmpty(field(cert))
 		}
 		return value{}
-	})
+	}
 }
 
-func peerCertificate(conn *message.Conn) *x509.Certificate {
-	if conn.TLS == nil || len(conn.TLS.PeerCertificates) == 0 {
+func peerCertificate(state *tls.ConnectionState) *x509.Certificate {
+	if state == nil || len(state.PeerCertificates) == 0 {
 		return nil
 	}
-	return conn.TLS.PeerCertificates[0]
+	return state.PeerCertificates[0]
 }
 
 func localCertificate(conn *message.Conn) *x509.Certificate {
-	if conn.LocalCertificate == nil {
+	if conn == nil || conn.LocalCertificate == nil {
 		return nil
 	}
 	return conn.LocalCertificate.Leaf
@@ -129,7 +164,8 @@ func localCertificate(conn *message.Conn) *x509.Certificate {
 func compileValidity(c call) reader {
 	layout := compileTimeLayout(c, time.UTC)
 	start := strings.HasSuffix(c.name, "_START")
-	return ofCertificate(peerCertificate, func(cert *x509.Certificate) string {
+	side, _ := sideOf(c.name)
+	return ofCertificate(side.peer, func(cert *x509.Certificate) string {
 		if start {
 			return string(layout.append(nil, cert.NotBefore))
 		}

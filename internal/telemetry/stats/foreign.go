@@ -14,6 +14,6 @@ func (s Scope) ForeignCounter(family string, labels []Label) (counter *Counter, 
 		pairs[i] = label.Name + "=" + strings.ReplaceAll(strconv.Quote(label.Value), ":", `\x3a`)
 	}
 	name := family + "{" + strings.Join(pairs, ",") + "}"
-	counter, _ = s.store.counters.get(Identity{Name: name, Family: family, Labels: labels, Foreign: true})
+	counter, _ = s.store.counters.get(Identity{Name: name, Family: family, Labels: labels, Foreign: true}, &s.store.rules)
 	return counter, func() { s.store.counters.remove(name) }
 }

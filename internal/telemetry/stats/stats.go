@@ -13,7 +13,27 @@ import (
 )
 
 // Label is a variable part of a statistic's name, such as a cluster's.
-type Label struct{ Name, Value string }
+type Label struct {
+	Name, Value string
+	// start and end bound what a family's name leaves out. They are zero for a label that a scope did not make.
+	start, end int32
+}
+
+// labelAt returns a label that takes up length bytes after prefix.
+func labelAt(name, value, prefix string, length int) Label {
+	return Label{name, value, int32(len(prefix)), int32(len(prefix) + length)}
+}
+
+// Span returns the part of the statistic's name that the label stands for.
+func (l Label) Span() (start, end int) { return int(l.start), int(l.end) }
+
+// Tag returns the label's name as Envoy has it outside Prometheus: envoy.cluster_name.
+func (l Label) Tag() string {
+	if rest, ok := strings.CutPrefix(l.Name, "envoy_"); ok && l.end > 0 {
+		return "envoy." + rest
+	}
+	return l.Name
+}
 
 // Identity names a statistic.
 type Identity struct {
@@ -44,6 +64,8 @@ type Store struct {
 	histograms table[Histogram]
 	texts      table[Text]
 
+	rules Rules
+
 	mu     sync.Mutex
 	groups map[string]*group
 }
@@ -51,24 +73,25 @@ type Store struct {
 // Root returns the scope with no prefix.
 func (s *Store) Root() Scope { return Scope{store: s} }
 
-// Counters returns every counter, sorted by name.
-func (s *Store) Counters() []Entry[Counter] { return s.counters.sorted() }
+// Counters returns every shown counter, sorted by name.
+func (s *Store) Counters() []Entry[Counter] { return s.counters.list(&s.rules) }
 
-// Gauges returns every gauge, sorted by name.
-func (s *Store) Gauges() []Entry[Gauge] { return s.gauges.sorted() }
+// Gauges returns every shown gauge, sorted by name.
+func (s *Store) Gauges() []Entry[Gauge] { return s.gauges.list(&s.rules) }
 
-// Histograms returns every histogram, sorted by name.
-func (s *Store) Histograms() []Entry[Histogram] { return s.histograms.sorted() }
+// Histograms returns every shown histogram, sorted by name.
+func (s *Store) Histograms() []Entry[Histogram] { return s.histograms.list(&s.rules) }
 
-// Texts returns every text readout, sorted by name.
-func (s *Store) Texts() []Entry[Text] { return s.texts.sorted() }
+// Texts returns every shown text readout, sorted by name.
+func (s *Store) Texts() []Entry[Text] { return s.texts.list(&s.rules) }
 
 type table[T Kind] struct {
 	mu      sync.Mutex
 	entries map[string]Entry[T]
+	views   views
 }
 
-func (t *table[T]) get(id Identity) (stat *T, isNew bool) {
+func (t *table[T]) get(id Identity, rules *Rules) (stat *T, isNew bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	entry, ok := t.entries[id.Name]
@@ -77,6 +100,9 @@ func (t *table[T]) get(id Identity) (stat *T, isNew bool) {
 			t.entries = make(map[string]Entry[T])
 		}
 		entry = Entry[T]{Identity: id, Stat: new(T)}
+		if histogram, ok := any(entry.Stat).(*Histogram); ok {
+			histogram.follow(rules, id.Name)
+		}
 		t.entries[id.Name] = entry
 	}
 	return entry.Stat, !ok
@@ -113,8 +139,8 @@ func (s Scope) Sub(name string) Scope {
 // Labelled returns the scope below a variable part, which Prometheus shows as a label.
 func (s Scope) Labelled(label, value string) Scope {
 	value = sanitise(value)
+	s.prefix.Labels = append(slices.Clip(s.prefix.Labels), labelAt(label, value, s.prefix.Name, len(value)+1))
 	s.prefix.Name += value + "."
-	s.prefix.Labels = append(slices.Clip(s.prefix.Labels), Label{label, value})
 	return s
 }
 
@@ -124,8 +150,8 @@ func (s Scope) Counter(name string) *Counter { return lookUp(s, &s.store.counter
 // LabelledCounter returns the counter NAME.VALUE, whose last part Prometheus shows as a label.
 func (s Scope) LabelledCounter(name, label, value string) *Counter {
 	id, value := s.identity(name), sanitise(value)
+	id.Labels = append(slices.Clip(id.Labels), labelAt(label, value, id.Name, len(value)+1))
 	id.Name += "." + value
-	id.Labels = append(slices.Clip(id.Labels), Label{label, value})
 	return lookUp(s, &s.store.counters, id)
 }
 

@@ -12,7 +12,7 @@ type StatusClasses [5]*Counter
 func (s Scope) StatusClasses(name string) *StatusClasses {
 	var classes StatusClasses
 	for i := range classes {
-		classes[i] = s.statusCounter(name, "_xx", Label{"envoy_response_code_class", strconv.Itoa(i + 1)}, "xx")
+		classes[i] = s.statusCounter(name, "_xx", Label{Name: "envoy_response_code_class", Value: strconv.Itoa(i + 1)}, "xx")
 	}
 	return &classes
 }
@@ -39,8 +39,8 @@ func (c *StatusCodes) Count(status int) {
 	pair, ok := c.counters.Load(status)
 	if !ok {
 		pair, _ = c.counters.LoadOrStore(status, &[2]*Counter{
-			c.scope.statusCounter(c.name, "", Label{"envoy_response_code", strconv.Itoa(status)}, ""),
-			c.scope.statusCounter(c.name, "_xx", Label{"envoy_response_code_class", strconv.Itoa(status / 100)}, "xx"),
+			c.scope.statusCounter(c.name, "", Label{Name: "envoy_response_code", Value: strconv.Itoa(status)}, ""),
+			c.scope.statusCounter(c.name, "_xx", Label{Name: "envoy_response_code_class", Value: strconv.Itoa(status / 100)}, "xx"),
 		})
 	}
 	for _, counter := range pair.(*[2]*Counter) {
@@ -50,6 +50,11 @@ func (c *StatusCodes) Count(status int) {
 
 func (s Scope) statusCounter(name, familySuffix string, label Label, nameSuffix string) *Counter {
 	id := s.identity(name)
+	if familySuffix == "" {
+		label = labelAt(label.Name, label.Value, id.Name, len(label.Value)+1)
+	} else {
+		label = labelAt(label.Name, label.Value, id.Name+"_", len(label.Value))
+	}
 	id.Name += "_" + label.Value + nameSuffix
 	id.Family += familySuffix
 	id.Labels = append([]Label{label}, id.Labels...)

@@ -1,10 +1,6 @@
 package stats
 
-import (
-	"slices"
-	"sync/atomic"
-	"time"
-)
+import "sync/atomic"
 
 // Counter only goes up, unless an operator resets it.
 type Counter struct{ value atomic.Uint64 }
@@ -73,38 +69,3 @@ func (t *Text) Value() string {
 
 // Used reports whether the readout was ever written.
 func (t *Text) Used() bool { return t.value.Load() != nil }
-
-// bucketBounds are Envoy's default upper bounds, in milliseconds.
-var bucketBounds = [...]float64{
-	0.5, 1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000, 300000, 600000, 1800000, 3600000,
-}
-
-// Histogram counts durations in fixed buckets.
-type Histogram struct {
-	buckets [len(bucketBounds) + 1]atomic.Uint64
-	sum     atomic.Int64
-}
-
-// Observe records one duration.
-func (h *Histogram) Observe(d time.Duration) {
-	i, _ := slices.BinarySearch(bucketBounds[:], milliseconds(d))
-	h.buckets[i].Add(1)
-	h.sum.Add(d.Microseconds())
-}
-
-// Bucket is how many observations were at most UpperBound milliseconds.
-type Bucket struct {
-	UpperBound float64
-	Count      uint64
-}
-
-// Snapshot returns the cumulative buckets, the number of observations, and their sum in milliseconds.
-func (h *Histogram) Snapshot() (buckets []Bucket, count uint64, sum float64) {
-	for i, bound := range bucketBounds {
-		count += h.buckets[i].Load()
-		buckets = append(buckets, Bucket{bound, count})
-	}
-	return buckets, count + h.buckets[len(bucketBounds)].Load(), float64(h.sum.Load()) / 1000
-}
-
-func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
