@@ -6,6 +6,7 @@ import (
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	injectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
 	httprbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/rbac/v3"
 	networkrbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
@@ -91,6 +92,12 @@ func dry[Config proto.Message](r *rehearsal, cfg Config) Config {
 			if m.GetCredential().GetTypedConfig().MessageIs(&oauth2v3.OAuth2{}) {
 				m.Credential.TypedConfig = compile.Pack(&genericv3.Generic{Credential: standIn})
 			}
+		case *routev3.RouteConfiguration: // A mirror changes nothing for the request itself.
+			m.RequestMirrorPolicies = nil
+		case *routev3.VirtualHost:
+			m.RequestMirrorPolicies = nil
+		case *routev3.RouteAction:
+			m.RequestMirrorPolicies = nil
 		case *egressv1.Gate:
 			m.Audit = ""
 		case *egressv1.CallerProof:

@@ -128,10 +128,10 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 			return c.witnessed(req, refuseTunnel(req)), nil
 		}
 	}
-	c.startTimers(req, entry)
+	c.startTimers(req, entry, req.Info.Start)
 	c.answerExpect(req)
 	if req.Body == nil || req.IsTunnel() {
-		return chain.RoundTrip(req)
+		return c.runChain(chain, req)
 	}
 
 	c.inbound.underscores.applyToTrailer(req)
@@ -142,7 +142,7 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		req.Body = message.OnEnd(req.Body, stop)
 		req.SetDeadline(message.RequestTimeout, req.Info.Start.Add(c.requestTimeout))
 	}
-	return chain.RoundTrip(req)
+	return c.runChain(chain, req)
 }
 
 func (c *connection) witnessed(req *message.Request, refusal *message.Response) *message.Response {
@@ -182,7 +182,7 @@ func refuseTunnel(req *message.Request) *message.Response {
 	return message.LocalReply(req, 403, "", "upgrade_failed")
 }
 
-func (c *connection) startTimers(req *message.Request, entry *route.Entry) {
+func (c *connection) startTimers(req *message.Request, entry *route.Entry, since time.Time) {
 	idle, maxDuration := c.options.StreamIdleTimeout, c.maxStreamDuration
 	if entry != nil {
 		if override, ok := entry.IdleTimeout(); ok {
@@ -192,9 +192,9 @@ func (c *connection) startTimers(req *message.Request, entry *route.Entry) {
 			maxDuration = override
 		}
 	}
-	req.SetIdleTimeout(idle, req.Info.Start)
+	req.SetIdleTimeout(idle, since)
 	if maxDuration > 0 {
-		req.SetDeadline(message.MaxDurationTimeout, req.Info.Start.Add(maxDuration))
+		req.SetDeadline(message.MaxDurationTimeout, since.Add(maxDuration))
 	}
 }
 

@@ -36,6 +36,8 @@ type Recording struct {
 	err     error
 	trailer *message.Header
 	closed  bool
+	// whole means that Whole has succeeded, so attempts need no longer take turns.
+	whole bool
 }
 
 // Record keeps up to limit bytes of source, and calls onOverflow if there are more.
@@ -45,10 +47,13 @@ func Record(source message.Body, limit int, onOverflow func()) *Recording {
 	return r
 }
 
-// Replay returns the body from its start. Any call but the first must follow a Rewind.
+// Replay returns the body from its start. Any call but the first must follow a Rewind or a Whole.
 func (r *Recording) Replay() message.Body {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.whole {
+		return r.stored()
+	}
 	r.current = &replay{recording: r}
 	return r.current
 }
@@ -67,10 +72,43 @@ func (r *Recording) Rewind() bool {
 	if r.final {
 		return false
 	}
-	r.current = nil
-	r.changed.Broadcast()
+	if !r.whole {
+		r.current = nil
+		r.changed.Broadcast()
+	}
 	return true
 }
+
+// Whole reads what is left of the source, and returns a body that is independent of every
+// attempt. It returns false if the source fails, or has more than the limit.
+func (r *Recording) Whole() (message.Body, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for r.err == nil && !r.final {
+		if r.reading {
+			r.changed.Wait()
+		} else {
+			chunk := r.read()
+			r.data = append(r.data, chunk...)
+		}
+	}
+	if r.final || !errors.Is(r.err, io.EOF) {
+		return nil, false
+	}
+	r.whole = true
+	return r.stored(), true
+}
+
+func (r *Recording) stored() message.Body {
+	return &storedBody{Body: message.BytesBody(slices.Clip(r.data)), trailer: cloneHeader(r.trailer)}
+}
+
+type storedBody struct {
+	message.Body
+	trailer *message.Header
+}
+
+func (b *storedBody) Trailer() *message.Header { return b.trailer }
 
 // Stop leaves the current attempt to stream the rest.
 func (r *Recording) Stop() {

@@ -34,6 +34,7 @@ func Compile(ctx extension.Context, cfg *routev3.RouteConfiguration, opts Option
 		maxBody:          compile.Uint32(cfg.GetMaxDirectResponseBodySizeBytes(), defaultMaxDirectResponseBody),
 		matchOptions:     matchOptions{ignorePathParameters: cfg.GetIgnorePathParametersInPathMatching(), dice: newDice()},
 		mirrorDice:       newDice(),
+		plugins:          cfg.GetClusterSpecifierPlugins(),
 	}}
 	if cfg.GetVhds() != nil && !opts.CallerFollowsVHDS {
 		ctx.Field("vhds").Fail("only a route configuration that comes from RDS can discover virtual hosts",
@@ -68,6 +69,7 @@ type settings struct {
 	matchOptions     matchOptions
 	// mirrorDice are apart from those that pick the route, so that a share is one of that route's requests.
 	mirrorDice dice
+	plugins    []*routev3.ClusterSpecifierPlugin
 }
 
 type compiler struct {
@@ -145,10 +147,15 @@ func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, 
 			reply: &Reply{status: 301, redirect: true, location: location{scheme: "https"}},
 		}
 	}
-	for i, route := range cfg.GetRoutes() {
-		host.rules = append(host.rules, c.rule(ctx.Field("routes").Index(i), route, in))
-	}
+	host.rules, host.tree = c.rules(ctx, cfg.GetRoutes(), in), c.ruleTree(ctx, cfg, in)
 	return host
+}
+
+func (c *compiler) rules(ctx extension.Context, routes []*routev3.Route, in inherited) (rules []rule) {
+	for i, route := range routes {
+		rules = append(rules, c.rule(ctx.Field("routes").Index(i), route, in))
+	}
+	return rules
 }
 
 func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited) rule {
@@ -175,9 +182,12 @@ func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited)
 		}
 		in.mirrors = c.mirrors(at, action.Route.GetRequestMirrorPolicies(), in.mirrors)
 		entry.forwarding = compileForwarding(at.Scope, cfg, r.match, in)
-		if weighted := action.Route.GetWeightedClusters(); weighted != nil {
-			r.entry, r.weighted = nil, c.weighted(at.Field("weighted_clusters"), weighted, entry)
-		} else {
+		switch specifier := action.Route.GetClusterSpecifier().(type) {
+		case *routev3.RouteAction_WeightedClusters:
+			r.entry, r.choose = nil, c.weighted(at.Field("weighted_clusters"), specifier.WeightedClusters, entry).pick
+		case *routev3.RouteAction_ClusterSpecifierPlugin, *routev3.RouteAction_InlineClusterSpecifierPlugin:
+			r.entry, r.choose = nil, c.specifiedEntries(at, action.Route, entry)
+		default:
 			c.setCluster(at.Field("cluster"), entry.forwarding, action.Route.GetCluster(), action.Route.GetClusterHeader())
 		}
 	}

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"cmp"
 	"math"
 	"strings"
 
@@ -30,6 +31,10 @@ type Forwarding struct {
 	// These ask for x-envoy-attempt-count and x-envoy-is-timeout-retry.
 	AttemptCountInRequest, AttemptCountInResponse, TimeoutRetryHeader bool
 	Mirrors                                                           []*Mirror
+	// Redirects is nil if every redirect goes to the client.
+	Redirects *RedirectPolicy
+	// Hedged lets an attempt go on, beside its retry, once its per-try timeout has passed.
+	Hedged bool
 	// CORS is the older cors field of the route and its virtual host, or nil.
 	CORS *cors.Policy
 
@@ -158,6 +163,8 @@ func compileForwarding(s compile.Scope, cfg *routev3.Route, match *Match, in inh
 		limits:                 compileTimeLimits(action, in.retry),
 		bufferLimit:            in.bufferLimit,
 		Mirrors:                in.mirrors,
+		Redirects:              compileRedirectPolicy(s, action),
+		Hedged:                 cmp.Or(action.GetHedgePolicy(), in.host.GetHedgePolicy()).GetHedgeOnPerTryTimeout(),
 		CORS:                   compileCORS(s, action.GetCors(), in.cors),
 		hashPolicies:           hashpolicy.Compile(s.Field("hash_policy"), action.GetHashPolicy()),
 		subset:                 Subset(nil, action.GetMetadataMatch()),

@@ -93,11 +93,6 @@ func compileMatch(s compile.Scope, cfg *routev3.RouteMatch, opts matchOptions) *
 	if presented := cfg.GetTlsContext().GetPresented(); presented != nil {
 		add(func(req *message.Request) bool { return hasClientCertificate(req) == presented.GetValue() })
 	}
-	if validated := cfg.GetTlsContext().GetValidated(); validated != nil {
-		add(func(req *message.Request) bool {
-			return (req.Info.Conn != nil && req.Info.Conn.PeerVerified) == validated.GetValue()
-		})
-	}
 	for i, metadata := range cfg.GetDynamicMetadata() {
 		matches := matcher.CompileMetadata(s.Field("dynamic_metadata").Index(i), metadata)
 		add(func(req *message.Request) bool { return matches(req.Info.Metadata) })

@@ -17,7 +17,7 @@ import (
 
 // Tables lists the fields that this package handles.
 func Tables() []support.Table {
-	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables(), selectionTables(),
+	return slices.Concat(levelTables(), matchTables(), actionTables(), retryTables(), selectionTables(), redirectTables(), matcherTables(),
 		hashpolicy.Tables(), headeredit.Tables(), uritemplate.Tables())
 }
 
@@ -32,14 +32,13 @@ func levelTables() []support.Table {
 		honourLevel(&routev3.RouteConfiguration{},
 			"name", "virtual_hosts", "vhds", "internal_only_headers", "most_specific_header_mutations_wins", "validate_clusters",
 			"max_direct_response_body_size_bytes", "ignore_port_in_host_matching", "ignore_path_parameters_in_path_matching",
-			"request_mirror_policies", "vhost_header").
+			"request_mirror_policies", "vhost_header", "cluster_specifier_plugins").
 			Harmless(unreadMetadata, "metadata"),
 		honourLevel(&routev3.VirtualHost{},
 			"name", "domains", "routes", "require_tls", "retry_policy", "include_request_attempt_count",
 			"include_attempt_count_in_response", "include_is_timeout_retry_header",
 			"per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata",
-			"virtual_clusters", "rate_limits", "cors", "request_mirror_policies").
-			Refused("list the routes under routes", "matcher"),
+			"virtual_clusters", "rate_limits", "cors", "request_mirror_policies", "hedge_policy", "matcher"),
 		honourLevel(&routev3.Route{},
 			"name", "match", "route", "redirect", "direct_response", "per_request_buffer_limit_bytes", "request_body_buffer_limit", "metadata",
 			"stat_prefix", "decorator", "tracing"),
@@ -62,7 +61,8 @@ func matchTables() []support.Table {
 			"headers", "query_parameters", "cookies", "grpc", "tls_context", "dynamic_metadata", "filter_state", "path_match_policy"),
 		support.Honour(&routev3.RouteMatch_ConnectMatcher{}),
 		support.Honour(&routev3.RouteMatch_GrpcRouteMatchOptions{}),
-		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented", "validated"),
+		support.Honour(&routev3.RouteMatch_TlsContextMatchOptions{}, "presented").
+			Refused("match on presented, and let the listener refuse certificates that it does not trust", "validated"),
 		support.Honour(&routev3.QueryParameterMatcher{}, "name", "string_match", "present_match"),
 		support.Honour(&routev3.CookieMatcher{}, "name", "string_match", "invert_match"),
 	}
@@ -76,7 +76,8 @@ func actionTables() []support.Table {
 			"host_rewrite_header", "host_rewrite_path_regex", "host_rewrite", "append_x_forwarded_host",
 			"timeout", "idle_timeout", "max_stream_duration", "max_grpc_timeout", "grpc_timeout_offset",
 			"priority", "retry_policy", "upgrade_configs", "rate_limits", "include_vh_rate_limits", "cors",
-			"hash_policy", "metadata_match", "request_mirror_policies").
+			"hash_policy", "metadata_match", "request_mirror_policies", "hedge_policy", "cluster_specifier_plugin", "inline_cluster_specifier_plugin",
+			"internal_redirect_policy", "internal_redirect_action", "max_internal_redirects").
 			Harmless("nothing is ever sent as TLS early data", "early_data_policy").
 			Harmless("the idle timeout also ends a response that the client does not read", "flush_timeout"),
 		support.Honour(&routev3.WeightedCluster{}, "clusters", "header_name", "runtime_key_prefix", "use_hash_policy").
@@ -99,6 +100,8 @@ func retryTables() []support.Table {
 			"retry_on", "num_retries", "per_try_timeout", "per_try_idle_timeout", "retriable_status_codes",
 			"retriable_headers", "retriable_request_headers", "retry_back_off", "rate_limited_retry_back_off",
 			"retry_host_predicate", "retry_priority", "host_selection_retry_max_attempts"),
+		support.Honour(&routev3.HedgePolicy{}, "hedge_on_per_try_timeout").
+			Refused("remove it; Envoy does not act on it either", "initial_requests", "additional_request_chance"),
 		support.Honour(&routev3.RetryPolicy_RetryBackOff{}, "base_interval", "max_interval"),
 		support.Honour(&routev3.RetryPolicy_RateLimitedRetryBackOff{}, "reset_headers", "max_interval"),
 		support.Honour(&routev3.RetryPolicy_ResetHeader{}, "name", "format"),

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -43,8 +44,12 @@ func (t *Table) Match(req *message.Request) message.Route {
 	if host.needsTLS(req) {
 		return host.tlsRedirect
 	}
-	for i := range host.rules {
-		if rule := &host.rules[i]; rule.match.Matches(req) {
+	rules := host.rules
+	if host.tree != nil {
+		rules, _ = host.tree.Match(unified.Data{Request: req})
+	}
+	for i := range rules {
+		if rule := &rules[i]; rule.match.Matches(req) {
 			return rule.pick(req)
 		}
 	}
@@ -56,6 +61,8 @@ func (t *Table) InternalOnlyHeaders() []string { return t.internalOnly }
 
 type virtualHost struct {
 	rules []rule
+	// tree, if not nil, picks the rules to try.
+	tree *unified.Matcher[[]rule]
 	// tlsRedirect answers plaintext requests. It is nil if they are welcome.
 	tlsRedirect       *Entry
 	internalPlaintext bool
@@ -68,16 +75,16 @@ func (h *virtualHost) needsTLS(req *message.Request) bool {
 	return req.Header.Get("x-forwarded-proto") != "https"
 }
 
-// rule is one configured route. It has either one entry or a weighted choice of them.
+// rule is one configured route. It has either one entry or a choice of them.
 type rule struct {
-	match    *Match
-	entry    *Entry
-	weighted *weightedEntries
+	match  *Match
+	entry  *Entry
+	choose func(*message.Request) *Entry
 }
 
 func (r *rule) pick(req *message.Request) *Entry {
-	if r.weighted != nil {
-		return r.weighted.pick(req)
+	if r.choose != nil {
+		return r.choose(req)
 	}
 	return r.entry
 }

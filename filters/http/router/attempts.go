@@ -17,7 +17,7 @@ import (
 type attempts struct {
 	exchange
 	clock *clock
-	// recording is nil if there is no body, or nothing to retry on.
+	// recording is nil if there is no body, or no call to send it again.
 	recording *replay.Recording
 	// interimSent ends retries, since the client has heard from one upstream already.
 	interimSent bool
@@ -26,6 +26,8 @@ type attempts struct {
 	timedOut        bool
 	// releaseRetry, if not nil, gives the current retry's place back to the circuit breaker.
 	releaseRetry func()
+	// answered is the attempt whose outcome stands.
+	answered *message.Request
 }
 
 func newAttempts(x exchange) *attempts {
@@ -36,18 +38,33 @@ func newAttempts(x exchange) *attempts {
 	if !x.req.IsTunnel() {
 		x.req.Body = message.OnEnd(x.req.Body, a.clock.requestEnded)
 	}
-	if x.plan.retryOn != 0 {
-		abandoned := func() { x.cluster.Count(extension.RetryAbandoned) }
+	if x.plan.retryOn != 0 || x.plan.redirects != nil {
+		abandoned := func() {
+			if x.plan.retryOn != 0 {
+				x.cluster.Count(extension.RetryAbandoned)
+			}
+		}
 		a.recording = replay.Record(x.req.Body, x.forwarding.BufferLimit(x.req), abandoned)
 	}
 	return a
 }
 
 func (a *attempts) run() (*message.Response, error) {
-	resp, err := a.retryUntilDone()
+	untilDone := (*attempts).retryUntilDone
+	if a.plan.hedged {
+		untilDone = (*attempts).hedgeUntilDone
+	}
+	resp, err := untilDone(a)
 	a.endRetry()
+	redirection := a.redirect(resp)
 	if a.recording != nil {
 		a.recording.Stop()
+	}
+	if redirection != nil {
+		a.clock.stop()
+		a.discard(a.answered, resp)
+		a.req.Info.Details = "internal_redirect"
+		return nil, redirection
 	}
 	a.clock.stopWith(resp)
 	return a.finish(resp, err, a.clock.started())
@@ -59,9 +76,7 @@ func (a *attempts) retryUntilDone() (*message.Response, error) {
 		resp, err := a.try(attempt)
 		a.endRetry()
 		if !a.shouldRetry(resp, err) {
-			if resp != nil && resp.Body != nil && a.plan.perTryIdle > 0 && !a.req.AcceptsTunnel(resp.Status) {
-				resp.Body = &watchedBody{Body: resp.Body, attempts: a, attempt: attempt}
-			}
+			a.accept(attempt, resp)
 			return resp, err
 		}
 		wait := a.plan.delay(a.sent, resp)
@@ -69,6 +84,14 @@ func (a *attempts) retryUntilDone() (*message.Response, error) {
 		if err := a.prepareRetry(wait); err != nil {
 			return nil, err
 		}
+	}
+}
+
+// accept takes the outcome of an attempt, whose response may be nil, as the last.
+func (a *attempts) accept(attempt *message.Request, resp *message.Response) {
+	a.answered = attempt
+	if resp != nil && resp.Body != nil && a.plan.perTryIdle > 0 && !a.req.AcceptsTunnel(resp.Status) {
+		resp.Body = &watchedBody{Body: resp.Body, attempts: a, attempt: attempt}
 	}
 }
 
@@ -98,6 +121,11 @@ func (a *attempts) try(attempt *message.Request) (*message.Response, error) {
 	a.clock.awaitHeaders(attempt)
 	resp, err := a.send(attempt, a.clock.elapsed())
 	a.clock.pause(attempt)
+	return a.review(attempt, resp, err)
+}
+
+// review returns an attempt's true outcome, and notes what later attempts depend on.
+func (a *attempts) review(attempt *message.Request, resp *message.Response, err error) (*message.Response, error) {
 	if err == nil && !resp.Local {
 		// A deadline that passed as the headers arrived has doomed the body.
 		if err = attempt.Err(); err != nil {
@@ -149,7 +177,14 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 		return false
 	case a.recording != nil && !a.recording.Replayable():
 		return false
-	case a.sent > a.plan.policy.Retries:
+	}
+	// The last attempt may still be reading, and have passed the limit by now.
+	return a.reserveRetry() && (a.recording == nil || a.recording.Rewind())
+}
+
+// reserveRetry asks the policy's limit and the circuit breaker.
+func (a *attempts) reserveRetry() bool {
+	if a.sent > a.plan.policy.Retries {
 		a.req.Info.Flags |= message.UpstreamRetryLimitExceeded
 		a.cluster.Count(extension.RetryLimitExceeded)
 		a.meters.Count(route.RetryLimitExceeded)
@@ -162,8 +197,7 @@ func (a *attempts) shouldRetry(resp *message.Response, err error) bool {
 		return false
 	}
 	a.releaseRetry = release
-	// The last attempt may still be reading, and have passed the limit by now.
-	return a.recording == nil || a.recording.Rewind()
+	return true
 }
 
 func (a *attempts) endRetry() {
@@ -181,14 +215,22 @@ func (a *attempts) discard(attempt *message.Request, resp *message.Response) {
 	_ = a.req.Unwatch(&attempt.Lifetime) // The wait that follows reports a cancelled request.
 }
 
-func (a *attempts) prepareRetry(wait time.Duration) error {
+func (a *attempts) countRetry() {
 	a.cluster.Count(extension.RetryStarted)
 	a.meters.Count(route.Retried)
+}
+
+func (a *attempts) prepareRetry(wait time.Duration) error {
+	a.countRetry()
 	if err := backoff.Sleep(a.req.Context(), wait); err != nil {
 		return err
 	}
-	// The cluster may have been replaced, or removed, in the meantime.
-	cluster, ok := a.router.clusters.Get(a.cluster.Name())
+	return a.refreshCluster()
+}
+
+// refreshCluster is for after a wait, in which the cluster may have been replaced or removed.
+func (a *attempts) refreshCluster() error {
+	cluster, ok := a.router.cluster(a.cluster.Name())
 	if !ok {
 		return message.ErrNoHealthyUpstream
 	}

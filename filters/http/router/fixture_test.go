@@ -24,7 +24,7 @@ import (
 
 type step = message.HandlerFunc
 
-// fakeCluster is the only cluster, "c". It plays its script a step an attempt, and repeats the last.
+// fakeCluster is the cluster "c", or its mirror "m". It plays its script a step an attempt, and repeats the last.
 type fakeCluster struct {
 	extension.Cluster
 	script      []step
@@ -41,9 +41,12 @@ type fakeCluster struct {
 func (*fakeCluster) Name() string { return "c" }
 
 func (c *fakeCluster) Send(req *message.Request, opts extension.SendOptions) (*message.Response, error) {
+	c.mu.Lock()
 	c.options = opts
 	c.attempts++
-	return c.script[min(c.attempts, len(c.script))-1](req)
+	next := c.script[min(c.attempts, len(c.script))-1]
+	c.mu.Unlock()
+	return next(req)
 }
 
 func (c *fakeCluster) ReserveRetry(bool) (func(), bool) {
@@ -64,10 +67,13 @@ func (*fakeCluster) CountFailure(int) {}
 
 type fakeClusters struct {
 	extension.Clusters
-	only *fakeCluster
+	only, mirror *fakeCluster
 }
 
 func (c fakeClusters) Get(name string) (extension.Cluster, bool) {
+	if name == "m" {
+		return c.mirror, true
+	}
 	return c.only, name == "c" && !c.only.removed
 }
 
@@ -76,10 +82,11 @@ type config struct{ router, host, route, action string }
 
 type fixture struct {
 	*fakeCluster
-	t     *testing.T
-	table *route.Table
-	chain message.Handler
-	stats stats.Store
+	mirror fakeCluster
+	t      *testing.T
+	table  *route.Table
+	chain  message.Handler
+	stats  stats.Store
 }
 
 func newFixture(t *testing.T, cfg config, script ...step) *fixture {
@@ -100,7 +107,7 @@ func newFixture(t *testing.T, cfg config, script ...step) *fixture {
 	}
 	checker.Check(resource.Scope(), routes)
 	checker.Check(resource.Scope(), filter)
-	services := &extension.Services{Registry: registry, Clusters: fakeClusters{only: f.fakeCluster}}
+	services := &extension.Services{Registry: registry, Clusters: fakeClusters{only: f.fakeCluster, mirror: &f.mirror}}
 	ctx := extension.Context{Scope: resource.Scope(), Services: services, Stats: f.stats.Root()}
 	f.table = route.Compile(ctx, routes, route.Options{})
 	f.chain = registry.CompileHTTPChain(ctx, []*hcmv3.HttpFilter{filter})

@@ -22,6 +22,7 @@ const (
 	retryGRPCOnHeader     = "x-envoy-retry-grpc-on"
 	maxRetriesHeader      = "x-envoy-max-retries"
 	retryStatusesHeader   = "x-envoy-retriable-status-codes"
+	hedgeHeader           = "x-envoy-hedge-on-per-try-timeout"
 	retryHeadersHeader    = "x-envoy-retriable-header-names"
 )
 
@@ -30,7 +31,7 @@ func isControl(f message.Field) bool {
 	switch f.Name {
 	case timeoutHeader, perTryTimeoutHeader, altResponseHeader,
 		retryOnHeader, retryGRPCOnHeader, maxRetriesHeader, retryStatusesHeader, retryHeadersHeader,
-		"x-envoy-hedge-on-per-try-timeout", "x-envoy-upstream-alt-stat-name", "x-envoy-upstream-stream-duration-ms":
+		hedgeHeader, "x-envoy-upstream-alt-stat-name", "x-envoy-upstream-stream-duration-ms":
 		return true
 	}
 	return false
@@ -46,6 +47,9 @@ type plan struct {
 	policy  *route.RetryPolicy
 	// retryHeaders are response headers whose presence adds to the policy's matchers.
 	retryHeaders []string
+	hedged       bool
+	// redirects is nil if none is followed.
+	redirects *route.RedirectPolicy
 }
 
 // timeouts are off when zero.
@@ -55,9 +59,11 @@ type timeouts struct{ route, perTry, perTryIdle time.Duration }
 func (r *router) makePlan(req *message.Request, forwarding *route.Forwarding) plan {
 	policy := forwarding.Retry
 	p := plan{
-		timeouts: timeouts{route: forwarding.Timeout(req), perTry: policy.PerTryTimeout, perTryIdle: policy.PerTryIdleTimeout},
-		retryOn:  policy.On,
-		policy:   policy,
+		timeouts:  timeouts{route: forwarding.Timeout(req), perTry: policy.PerTryTimeout, perTryIdle: policy.PerTryIdleTimeout},
+		retryOn:   policy.On,
+		policy:    policy,
+		hedged:    forwarding.Hedged,
+		redirects: forwarding.Redirects,
 	}
 	if slices.ContainsFunc(req.Header.Fields(), isControl) {
 		p.obeyTimeoutHeaders(&req.Header)
@@ -73,16 +79,28 @@ func (r *router) makePlan(req *message.Request, forwarding *route.Forwarding) pl
 	if len(policy.RequestHeaders) > 0 && !policy.RequestHeaders.MatchAny(req) {
 		p.retryOn = 0
 	}
+	if (p.hedged || p.redirects != nil) && (req.IsTunnel() || forwarding.Terminates(req)) {
+		p.hedged, p.redirects = false, nil // A tunnel's contents cannot be sent twice.
+	}
+	if p.hedged && p.retryOn == 0 {
+		p.perTry = 0 // It would only start a retry.
+	}
+	p.hedged = p.hedged && p.perTry > 0
 	return p
 }
 
 // needsForks reports whether an attempt may end before the request does.
-func (p *plan) needsForks() bool { return p.retryOn != 0 || p.perTry > 0 || p.perTryIdle > 0 }
+func (p *plan) needsForks() bool {
+	return p.retryOn != 0 || p.perTry > 0 || p.perTryIdle > 0 || p.redirects != nil
+}
 
 func (p *plan) obeyTimeoutHeaders(header *message.Header) {
 	p.route = milliseconds(header, timeoutHeader, p.route)
 	p.perTry = milliseconds(header, perTryTimeoutHeader, p.perTry)
 	p.quietTimeout = header.Has(altResponseHeader)
+	if value := header.Get(hedgeHeader); value == "true" || value == "false" {
+		p.hedged = value == "true"
+	}
 }
 
 func (p *plan) obeyRetryHeaders(header *message.Header) {

@@ -20,9 +20,10 @@ func Extension() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{
 			support.Honour(&routerv3.Router{},
-				"suppress_envoy_headers", "start_child_span", "upstream_http_filters", "respect_expected_rq_timeout", "strict_check_headers").
-				Harmless("clusters always count responses by status", "dynamic_stats", "suppress_grpc_request_failure_code_stats").
-				Refused("use the connection manager's access_log", "upstream_log", "upstream_log_options"),
+				"suppress_envoy_headers", "start_child_span", "upstream_http_filters", "respect_expected_rq_timeout", "strict_check_headers",
+				"upstream_log", "upstream_log_options").
+				Harmless("clusters always count responses by status", "dynamic_stats", "suppress_grpc_request_failure_code_stats"),
+			support.Honour(&routerv3.Router_UpstreamAccessLogOptions{}, "flush_upstream_log_on_upstream_stream", "upstream_log_flush_interval"),
 		},
 		Terminal:   true,
 		HTTPFilter: extension.NewFactory(newRouter),
@@ -38,14 +39,23 @@ type router struct {
 	strictHeaders          []string
 	// serving ends when the router is released, and takes with it the mirrored requests still under way.
 	serving context.Context
+	// log is nil without an upstream_log.
+	log *upstreamLog
 
 	total, noRoute, noCluster, redirects, directResponses *stats.Counter
+	passthroughs                                          map[route.Passthrough]*stats.Counter
 }
 
 func newRouter(ctx extension.Context, cfg *routerv3.Router) message.Filter {
 	serving, stop := context.WithCancel(context.Background())
 	ctx.OnRelease(stop)
+	passthroughs := make(map[route.Passthrough]*stats.Counter)
+	for _, why := range []route.Passthrough{route.BadLocation, route.UnsafeScheme, route.TooManyRedirects, route.NoTargetRoute, route.PredicateRefused} {
+		passthroughs[why] = ctx.Stats.Counter("passthrough_internal_redirect_" + string(why))
+	}
 	return &router{
+		passthroughs:           passthroughs,
+		log:                    compileUpstreamLog(ctx, cfg),
 		serving:                serving,
 		clusters:               ctx.Clusters,
 		upstreamFilters:        ctx.Registry.CompileUpstreamChain(ctx.Field("upstream_http_filters"), cfg.GetUpstreamHttpFilters()),
@@ -89,9 +99,17 @@ func (r *router) respond(req *message.Request, reply *route.Reply) *message.Resp
 	return resp
 }
 
+func (r *router) cluster(name string) (extension.Cluster, bool) {
+	cluster, ok := r.clusters.Get(name)
+	if ok && r.log != nil {
+		cluster = loggedCluster{cluster, r.log}
+	}
+	return cluster, ok
+}
+
 func (r *router) forward(req *message.Request, entry *route.Entry) (*message.Response, error) {
 	forwarding := entry.Forwarding()
-	cluster, ok := r.clusters.Get(forwarding.Cluster(req))
+	cluster, ok := r.cluster(forwarding.Cluster(req))
 	if !ok {
 		r.noCluster.Inc()
 		req.Info.Flags |= message.NoClusterFound

@@ -8,6 +8,7 @@ import (
 	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/hashpolicy"
@@ -26,9 +27,9 @@ func Extension() extension.Extension {
 		Tables: []support.Table{
 			support.Honour(&tcpproxyv3.TcpProxy{}, "stat_prefix", "cluster", "weighted_clusters", "idle_timeout",
 				"max_downstream_connection_duration", "max_connect_attempts", "access_log", "tunneling_config",
-				"hash_policy", "metadata_match").
-				Harmless("a connection is logged once, when it ends",
-					"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
+				"hash_policy", "metadata_match", "backoff_options", "max_downstream_connection_duration_jitter_percentage",
+				"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
+			support.Honour(&tcpproxyv3.TcpProxy_TcpAccessLogOptions{}, "access_log_flush_interval", "flush_access_log_on_connected", "flush_access_log_on_start"),
 			support.Honour(&tcpproxyv3.TcpProxy_TunnelingConfig{}, "hostname", "use_post", "post_path", "headers_to_add"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster{}, "clusters"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight", "metadata_match"),
@@ -46,6 +47,7 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 		loggers:     ctx.LogSinks.Compile(ctx.Scope.Field("access_log"), cfg.GetAccessLog()),
 		tunneling:   compileTunneling(ctx.Scope.Field("tunneling_config"), cfg.GetTunnelingConfig()),
 		hash:        hashpolicy.CompileTCP(cfg.GetHashPolicy()),
+		progress:    compileProgress(ctx.Scope, cfg),
 		stats: filterStats{
 			connections: scope.Counter("downstream_cx_total"),
 			noRoute:     scope.Counter("downstream_cx_no_route"),
@@ -54,6 +56,13 @@ func build(ctx extension.Context, cfg *tcpproxyv3.TcpProxy) message.NetworkFilte
 			idled:       scope.Counter("idle_timeout"),
 			expired:     scope.Counter("max_downstream_connection_duration"),
 		},
+	}
+	f.jitter = time.Duration(float64(f.maxDuration) * cfg.GetMaxDownstreamConnectionDurationJitterPercentage().GetValue() / 100)
+	if options := cfg.GetBackoffOptions(); options != nil {
+		base := options.GetBaseInterval().AsDuration()
+		if f.backOff = (backoff.Policy{Base: base, Max: compile.Duration(options.GetMaxInterval(), 10*base)}); f.backOff.Max < base {
+			ctx.Field("backoff_options").Field("max_interval").Fail("it is shorter than base_interval", "raise it, or remove it to get ten times base_interval")
+		}
 	}
 	if f.idleTimeout < 0 {
 		ctx.Field("idle_timeout").Fail("the timeout is negative", "write 0s to turn it off")

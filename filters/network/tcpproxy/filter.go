@@ -7,8 +7,10 @@ import (
 	"net"
 	"time"
 
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/relay"
@@ -28,13 +30,18 @@ type filter struct {
 
 	// A zero duration means no limit.
 	idleTimeout, maxDuration time.Duration
-	maxAttempts              uint32
+	// jitter is the most that is added to maxDuration.
+	jitter      time.Duration
+	maxAttempts uint32
+	// backOff is zero if attempts follow each other at once.
+	backOff backoff.Policy
 
 	// tunneling is nil if the bytes go to the endpoint as they are.
 	tunneling *tunneling
 
-	loggers accesslog.Loggers
-	stats   filterStats
+	loggers  accesslog.Loggers
+	progress progress
+	stats    filterStats
 }
 
 type choice struct {
@@ -62,7 +69,10 @@ func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 	defer context.AfterFunc(conn.Closing, func() { life.Cancel(context.Cause(conn.Closing)) })()
 	life.SetIdleTimeout(f.idleTimeout, info.Start)
 	if f.maxDuration > 0 {
-		life.SetDeadline(message.MaxDurationTimeout, info.Start.Add(f.maxDuration))
+		life.SetDeadline(message.MaxDurationTimeout, info.Start.Add(f.maxDuration+rand.N(max(f.jitter, 1))))
+	}
+	if f.progress.atStart {
+		f.loggers.Log(format.Input{Info: info, LogType: datav3.AccessLogType_TcpConnectionStart})
 	}
 
 	if f.tunneling != nil {
@@ -106,7 +116,8 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 		upstream, err = cluster.Dial(life.Context(), info, sel)
 		return err
 	}
-	if f.connect(info, dial) {
+	if f.connect(life, info, dial) {
+		defer f.logWhileRelaying(info)()
 		life.Touch()
 		relay.Conns(life, info.Conn.Conn, upstream, f.meters(info))
 		_ = upstream.Close()
@@ -115,7 +126,7 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 
 // connect makes attempts until one succeeds. It records in info why none did, unless
 // that was because the connection's life ended.
-func (f *filter) connect(info *message.Info, attempt func(extension.Cluster, extension.Selection) error) bool {
+func (f *filter) connect(life *message.Lifetime, info *message.Info, attempt func(extension.Cluster, extension.Selection) error) bool {
 	chosen := f.pickCluster()
 	cluster, ok := f.clusters.Get(chosen.cluster)
 	if !ok {
@@ -127,7 +138,10 @@ func (f *filter) connect(info *message.Info, attempt func(extension.Cluster, ext
 	if f.hash != nil {
 		sel.Hash, sel.Hashed = f.hash(info)
 	}
-	for range f.maxAttempts {
+	for n := range f.maxAttempts {
+		if n > 0 && f.backOff.Base > 0 && backoff.Sleep(life.Context(), f.backOff.Delay(int(n))) != nil {
+			return false
+		}
 		err := attempt(cluster, sel)
 		if err == nil {
 			return true

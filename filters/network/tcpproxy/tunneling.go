@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
@@ -75,10 +74,11 @@ func (f *filter) relayInTunnel(life *message.Lifetime, info *message.Info) {
 		return err
 	}
 	stopWatching := watchForReset(life, info.Conn)
-	opened := f.connect(info, open)
+	opened := f.connect(life, info, open)
 	stopWatching()
 	if opened {
 		defer tunnel.Close()
+		defer f.logWhileRelaying(info)()
 		life.Touch()
 		tunnel.Relay(info.Conn.Conn, f.meters(info))
 	}
@@ -103,24 +103,9 @@ func (t *tunneling) open(life *message.Lifetime, cluster extension.Cluster, sel 
 // watchForReset cancels life if the client aborts while nothing reads from it. Unlike a
 // dial, the wait for a tunnel's answer has no limit but the idle timeout.
 func watchForReset(life *message.Lifetime, conn *message.Conn) (stop func()) {
-	stopped := make(chan struct{})
-	var watcher sync.WaitGroup
-	watcher.Go(func() {
-		ticker := time.NewTicker(resetPollInterval)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-stopped:
-				return
-			case <-ticker.C:
-				if socket.PendingError(conn.Conn) != nil {
-					life.Cancel(message.ErrClientClosed)
-				}
-			}
+	return every(resetPollInterval, func() {
+		if socket.PendingError(conn.Conn) != nil {
+			life.Cancel(message.ErrClientClosed)
 		}
 	})
-	return func() {
-		close(stopped)
-		watcher.Wait()
-	}
 }
