@@ -14,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/support"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // label is the per-route configuration of a filter that takes a StringValue.
@@ -36,7 +37,7 @@ func newContext(resource *compile.Resource) extension.Context {
 			return label(ctx.FilterName + "=" + cfg.GetValue())
 		}),
 	})
-	return extension.Context{Scope: resource.Scope(), Services: &extension.Services{Registry: registry, Clusters: knownClusters{}}}
+	return extension.Context{Scope: resource.Scope(), Services: &extension.Services{Registry: registry, Clusters: knownClusters{}, RootStats: new(stats.Store).Root()}}
 }
 
 // tryTable checks and compiles a route configuration in the protobuf text format.

@@ -368,7 +368,7 @@ func TestWeightedClusters(t *testing.T) {
 	r.start(`weighted_clusters { clusters { name: "a" weight: 1 } clusters { name: "b" weight: 3 } }`)
 	picks := map[string]int{}
 	for range 20000 {
-		picks[r.filter.(*filter).pickCluster()]++
+		picks[r.filter.(*filter).pickCluster().cluster]++
 	}
 	if picks["a"] < 4500 || picks["a"] > 5500 || picks["a"]+picks["b"] != 20000 {
 		t.Errorf("picks = %v, want about 1 to 3", picks)
