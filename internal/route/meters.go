@@ -30,16 +30,15 @@ const (
 type Meters [2]*meter
 
 type meter struct {
-	events  [meteredEvents]*stats.Counter
-	classes *stats.StatusClasses
-	codes   *stats.StatusCodes
-	time    *stats.Histogram
+	events [meteredEvents]*stats.Counter
+	codes  *stats.StatusCodes
+	time   *stats.Histogram
 }
 
 // newMeter takes the kind as it stands in a statistic's name, and the label that holds the name.
 func newMeter(ctx extension.Context, host, kind, label, name string) *meter {
 	scope := ctx.HoldStats(ctx.RootStats.Sub("vhost").Labelled("envoy_virtual_host", host).Sub(kind).Labelled(label, name))
-	m := &meter{classes: scope.StatusClasses("upstream_rq"), codes: scope.StatusCodes("upstream_rq"), time: scope.Histogram("upstream_rq_time")}
+	m := &meter{codes: scope.StatusCodes("upstream_rq"), time: scope.Histogram("upstream_rq_time")}
 	for event, name := range [meteredEvents]string{"total", "retry", "retry_limit_exceeded", "retry_overflow", "retry_success", "timeout", "completed"} {
 		m.events[event] = scope.Counter("upstream_rq_" + name)
 	}
@@ -96,7 +95,6 @@ func (ms Meters) CountAnswer(status int, since time.Time) {
 			continue
 		}
 		m.events[completed].Inc()
-		m.classes.Count(status)
 		m.codes.Count(status)
 		if !since.IsZero() {
 			m.time.Observe(time.Since(since))
