@@ -532,3 +532,52 @@ func TestCalloutsShareAConnectionAndWaitForTheirCluster(t *testing.T) {
 	t.Cleanup(server.Stop)
 	c.get("/restarted").want(t, 200, "ok")
 }
+
+func TestExtAuthzGuardsATunnel(t *testing.T) {
+	t.Parallel()
+	u := startUpstream(t, nil)
+	a := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodConnect || r.Header.Get("Authorization") == "" {
+			http.Error(w, "who?", http.StatusForbidden)
+		}
+	})
+	p := startProxy(t, gateway(listener{
+		filters: []string{extension("authz", authzType, "with_request_body: {max_request_bytes: 9}", "http_service: {server_uri: {uri: authz.test, cluster: authz, timeout: 60s}}")},
+		routes:  []string{"{match: {connect_matcher: {}}, route: {cluster: up, upgrade_configs: [{upgrade_type: CONNECT, connect_config: {}}]}}"},
+	}, u.cluster(h1), cluster{name: "authz", endpoints: []string{a.address()}}))
+	const connect = "CONNECT api.test:80 HTTP/1.1\r\nHost: api.test:80\r\n"
+	dialRaw(t, p.address("in")).send(connect+"\r\n").reply().want(t, 403, "who?\n")
+	wantEqual(t, "connections upstream", u.connections.Load(), 0)
+	conn := dialRaw(t, p.address("in")).send(connect + "Authorization: mine\r\n\r\n")
+	wantEqual(t, "status", must(http.ReadResponse(conn.reader, &http.Request{Method: http.MethodConnect}))(t).StatusCode, 200)
+	conn.send("GET / HTTP/1.1\r\nHost: api.test\r\n\r\n").reply().want(t, 200, "ok")
+	wantEqual(t, "the checked host", a.last(t).Host, "api.test:80")
+}
+
+func TestCalloutMistakesAreRefused(t *testing.T) {
+	t.Parallel()
+	const (
+		proc = "filters.http.ext_proc.v3.ExternalProcessor"
+		web  = "{uri: a.test, cluster: authz, timeout: 1s}"
+	)
+	var filters, wanted []string
+	for i, tt := range [][3]string{
+		{authzType, "", "no server is given; set grpc_service or http_service"},
+		{authzType, "grpc_service: {envoy_grpc: {cluster_name: nowhere}}", `there is no cluster named "nowhere"`},
+		{authzType, "http_service: {server_uri: " + web + ", path_prefix: check}", "path_prefix: this is not a path"},
+		{authzType, "http_service: {server_uri: " + web + ", path_prefix: /a, path_override: /b}", "path_prefix and path_override are both set"},
+		{authzType, authzService + ", status_on_error: {code: Continue}", "not the status of a final response"},
+		{authzType, authzService + ", typed_metadata_context_namespaces: [a]", "no metadata is kept in typed form"},
+		{proc, "", "there must be exactly one server"},
+		{proc, authzService + ", processing_mode: {request_body_mode: FULL_DUPLEX_STREAMED}", "set request_trailer_mode: SEND"},
+		{proc, authzService + ", processing_mode: {response_body_mode: GRPC}", "response_body_mode: value GRPC is not supported"},
+		{proc, authzService + ", disable_clear_route_cache: true, route_cache_action: CLEAR", "keep route_cache_action alone"},
+		{proc, "http_service: {http_service: {http_uri: " + web + "}}, processing_mode: {request_body_mode: STREAMED}", "is sent only headers"},
+	} {
+		filters, wanted = append(filters, extension(fmt.Sprint("f", i), tt[0], tt[1])), append(wanted, tt[2])
+	}
+	config := gateway(listener{filters: filters}, cluster{}, cluster{name: "authz", protocol: h2})
+	output, err := sendling(t, "--mode", "validate", "-c", writeFile(t, "envoy.yaml", config)).CombinedOutput()
+	wantEqual(t, "it is refused", err != nil, true)
+	wantContains(t, "the errors", string(output), wanted...)
+}

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -214,9 +215,10 @@ func TestExtProcBodyModes(t *testing.T) {
 			l.filters = append(l.filters, procFilter(mode, procBodies(mode)))
 		}
 		l.filters = append(l.filters, procFilter("early", procBodies("STREAMED"), "send_body_without_waiting_for_header_response: true"))
-		c := startProxy(t, gateway(l, u.cluster(up), server.cluster("proc"))).client(down)
+		const limit = 128 << 10
+		config := strings.Replace(gateway(l, u.cluster(up), server.cluster("proc")), "name: in,", fmt.Sprintf("name: in, per_connection_buffer_limit_bytes: %d,", limit), 1)
+		c := startProxy(t, config).client(down)
 		post := func(mode, body string) reply { return c.do(c.request("POST", "/"+mode, strings.NewReader(body))) }
-		const limit = 1 << 20
 		long := strings.Repeat("0123456789abcdef", 3*limit/16)
 
 		for _, mode := range append(modes, "early") {
@@ -307,7 +309,7 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 		_, _ = io.WriteString(w, protojson.Format(calloutParse(new(procv3.ProcessingResponse), answer)))
 	})
 	perRoute := func(fields string) string { return typed("filters.http.ext_proc.v3.ExtProcPerRoute", fields) }
-	routes := append(calloutRoutes("plain", "picky", "strict", "clear", "retain", "open", "hasty", "modes", "limited", "buffered", "length", "meta", "watch", "deaf", "web", "google", "duplex"),
+	routes := append(calloutRoutes("plain", "picky", "strict", "clear", "retain", "open", "hasty", "timed", "again", "modes", "limited", "buffered", "length", "meta", "watch", "deaf", "web", "google", "duplex"),
 		calloutRoute("/off", "plain", perRoute("disabled: true")),
 		calloutRoute("/own", "plain", perRoute(`overrides: {grpc_service: {envoy_grpc: {cluster_name: other}}, failure_mode_allow: true,
 			metadata_options: {receiving_namespaces: {untyped: [notes]}}, grpc_initial_metadata: [{key: x-b, value: route}]}`)),
@@ -328,7 +330,10 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 				procFilter("clear", "route_cache_action: CLEAR"),
 				procFilter("retain", "disable_clear_route_cache: true"),
 				procFilter("open", "failure_mode_allow: true", procBodies("STREAMED")),
-				calloutOff("hasty", procType, procService, "stat_prefix: hasty", "message_timeout: 1s", "max_message_timeout: 60s", "processing_mode: {response_header_mode: SKIP}"),
+				calloutOff("hasty", procType, procService, "stat_prefix: hasty", "message_timeout: 1s", "processing_mode: {response_header_mode: SKIP}"),
+				procFilter("timed", "max_message_timeout: 1s"),
+				calloutOff("again", procType, procPatient, procBodies("FULL_DUPLEX_STREAMED"),
+					"grpc_service: {envoy_grpc: {cluster_name: proc}, retry_policy: {retry_on: unavailable, retry_back_off: {base_interval: 0.001s}}}"),
 				procFilter("modes", "allow_mode_override: true"),
 				procFilter("limited", "allow_mode_override: true", "allowed_override_modes: [{response_header_mode: SKIP}]"),
 				procFilter("buffered", procBodies("BUFFERED")),
@@ -485,6 +490,20 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 	server.during(t, procAnswers("request_headers", "response_body {}"), func() { c.get("/open").want(t, 200, "") })
 	server.during(t, procSilent, func() { c.get("/hasty", "X-Case", "slow").want(t, 504, "") })
 	wantEqual(t, "log", logged("slow"), "slow ext_proc_error_per-message_timeout_exceeded - - -")
+	server.during(t, func(s *procStream) error {
+		s.next()
+		s.say("override_message_timeout {nanos: 1000000}")
+		return procSilent(s)
+	},
+		func() { c.get("/timed").want(t, 504, "") })
+	var refusedOnce atomic.Bool
+	server.during(t, func(s *procStream) error {
+		if !refusedOnce.Swap(true) {
+			return down(s)
+		}
+		return procShout(s)
+	}, func() { post("/again", "hello").want(t, 200, "HELLO") })
+	wantEqual(t, "what the second stream was sent", receive(t, "its end", server.ended).body("request_body"), "hello")
 
 	t.Log("an HTTP processor")
 	got = c.get("/web")
@@ -494,7 +513,7 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 	for name, want := range map[string]int{
 		"open.failure_mode_allowed": 2, "open.streams_failed": 1, "open.spurious_msgs_received": 1, "hasty.message_timeouts": 1,
 		"retain.clear_route_cache_disabled": 1, "retain.stream_msgs_sent": 2, "retain.stream_msgs_received": 2, "retain.streams_closed": 1,
-		"web.http_not_ok_resp_received": 1,
+		"web.http_not_ok_resp_received": 1, "timed.override_message_timeout_received": 1,
 	} {
 		wantEqual(t, name, p.stat("http.in.ext_proc."+name), want)
 	}
