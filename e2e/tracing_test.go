@@ -390,7 +390,8 @@ func TestTracingWithZipkin(t *testing.T) {
 			zipkin("in", "", legacy, "collector_hostname: zipkin.test"),
 			zipkin("split", "", legacy, "split_spans_for_request: true"),
 			zipkin("wide", "spawn_upstream_span: true",
-				"collector_service: {http_uri: {uri: /spans, cluster: web, timeout: 5s}, request_headers_to_add: [{header: {key: x-tenant, value: one}}]}",
+				"collector_service: {http_uri: {uri: /spans, cluster: web, timeout: 5s}, request_headers_to_add: "+
+					"[{header: {key: x-tenant, value: one}}, {header: {key: authorization, value: "+newSecret()+"}}]}",
 				"collector_endpoint_version: HTTP_PROTO, trace_id_128bit: true, timestamp_trace_ids: true, shared_span_context: false",
 				"trace_context_option: USE_B3_WITH_W3C_PROPAGATION"),
 		},
@@ -454,6 +455,7 @@ func TestTracingNeverWaitsForACollector(t *testing.T) {
 			tracingListener("in", "provider: "+tracingProvider("OpenTelemetry",
 				"max_cache_size: 2, http_service: {http_uri: {uri: 'http://a/', cluster: stuck, timeout: 3600s}}")),
 			tracingListener("absent", "provider: "+tracingProvider("Zipkin", "collector_cluster: absent, collector_endpoint: /")),
+			tracingListener("lightstep", "provider: "+tracingProvider("Lightstep", "collector_cluster: stuck, access_token: "+inline(newSecret()))),
 			tracingListener("vendor", "provider: "+tracingProvider("Datadog", "collector_cluster: stuck, service_name: shop")),
 		},
 		clusters: []cluster{u.cluster(h1), {name: "stuck", endpoints: []string{stuck.address()}}, {name: "absent", endpoints: []string{closedAddress(t)}}},
