@@ -88,7 +88,7 @@ func (r *requestRules) describePeer(conn *message.Conn) peer {
 func (r *requestRules) screen(req *message.Request, p *peer) *message.Response {
 	header := &req.Header
 	switch {
-	case r.forwarding.isFirstHop() && req.Scheme == "https" && p.scheme != "https" && req.Info.Protocol != message.HTTP2:
+	case r.forwarding.isFirstHop() && req.Scheme == "https" && p.scheme != "https" && req.Info.Protocol < message.HTTP2:
 		return refuse(req, breach(req, 403, "https_url_on_plaintext_connection"))
 	case !r.underscores.apply(header):
 		return refuse(req, underscoreBreach(req))
@@ -127,8 +127,11 @@ func (r *requestRules) complete(req *message.Request, p *peer, internalOnly []st
 // breach describes what Envoy's codec would have refused.
 func breach(req *message.Request, status int, why string) *codec.BadRequest {
 	prefix := "http1."
-	if req.Info.Protocol == message.HTTP2 {
+	switch req.Info.Protocol {
+	case message.HTTP2:
 		prefix = "http2."
+	case message.HTTP3:
+		prefix = "http3."
 	}
 	return &codec.BadRequest{Status: status, Body: http.StatusText(status), Details: prefix + why}
 }
