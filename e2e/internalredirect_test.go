@@ -15,7 +15,7 @@ func TestInternalRedirects(t *testing.T) {
 	// The client says where the upstream is to redirect to, and with which status.
 	redirecting := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
 		status, _ := strconv.Atoi(r.Header.Get("X-Status"))
-		w.Header().Set("Location", strings.ReplaceAll(r.Header.Get("X-To"), "ECHO", r.Header.Get("Authorization")))
+		w.Header().Set("Location", strings.NewReplacer("ECHO", r.Header.Get("Authorization"), "QUERY", r.URL.RawQuery).Replace(r.Header.Get("X-To")))
 		w.Header().Set("X-Hint", "hint")
 		w.WriteHeader(status)
 	})
@@ -33,7 +33,9 @@ func TestInternalRedirects(t *testing.T) {
 	final := func(name, filters string) string {
 		return fmt.Sprintf("{name: %s, match: {prefix: /%[1]s}, route: {cluster: target}, typed_per_filter_config: %s}", name, mapping(noInjection, filters))
 	}
-	token := newSecret()
+	token, keyed := newSecret(), redirecting.cluster(h1)
+	keyed.name, keyed.filters = "keyed", []string{injectorOf("overwrite: true",
+		`{name: own, typed_config: {"@type": type.googleapis.com/sendling.injector.v1.Credential, secret: {name: key}, query: {name: key}, allow_echo: true}}`)}
 	p := startProxy(t, bootstrap{
 		listeners: []listener{{
 			manager: "normalize_path: true",
@@ -52,12 +54,13 @@ func TestInternalRedirects(t *testing.T) {
 				from("state", predicate("filter_state.v3.FilterStateConfig", "redirect_enabled_key: follow, redirect_if_absent: true")),
 				"{match: {prefix: /older}, route: {cluster: up, internal_redirect_action: HANDLE_INTERNAL_REDIRECT, max_internal_redirects: 2}}",
 				"{match: {prefix: /small}, request_body_buffer_limit: 2, route: {cluster: up, internal_redirect_policy: {}}}",
+				"{match: {prefix: /keyed}, route: {cluster: keyed, internal_redirect_policy: {}}}",
 				final("end", ""), final("other", ""),
 				final("denied", "rbac: "+typed("filters.http.rbac.v3.RBACPerRoute", "rbac: {rules: {}}")),
 			},
 		}},
-		clusters: []cluster{redirecting.cluster(h2), {name: "target", endpoints: []string{target.address()}}},
-		secrets:  []string{staticToken("token", inline(token))},
+		clusters: []cluster{redirecting.cluster(h2), keyed, {name: "target", endpoints: []string{target.address()}}},
+		secrets:  []string{staticToken("token", inline(token)), staticToken("key", inline(newSecret()))},
 	}.String())
 	tests := []struct {
 		path, status, to, follow string
@@ -71,6 +74,8 @@ func TestInternalRedirects(t *testing.T) {
 		{path: "/plain", to: "/end", want: "302 "},
 		{path: "/plain", to: "http://u@b/end", want: "302 "},
 		{path: "/plain", to: "http://b/end?k=ECHO", want: "302 "},
+		{path: "/keyed?a=1", to: "http://b/end?QUERY", want: "302 "},
+		{path: "/keyed?a=1", to: "http://b/end?a=1", want: "200 POST b/end?a=1 abc "},
 		{path: "/plain", to: "https://b/end", want: "302 "},
 		{path: "/plain", to: "http://b/nowhere", want: "302 "},
 		{path: "/codes", to: "https://b/end", status: "307", want: "200 POST b/end abc hint"},
@@ -99,7 +104,7 @@ func TestInternalRedirects(t *testing.T) {
 		}
 	}
 	wantEqual(t, "original URL", target.last(t).Header.Get("X-Envoy-Original-Url"), "http://a/state")
-	for reason, want := range map[string]int{"bad_location": 3, "unsafe_scheme": 1, "no_route": 1, "too_many_redirects": 2, "predicate": 4} {
+	for reason, want := range map[string]int{"bad_location": 4, "unsafe_scheme": 1, "no_route": 1, "too_many_redirects": 2, "predicate": 4} {
 		wantEqual(t, reason, p.stat("http.in.passthrough_internal_redirect_"+reason), 2*want)
 	}
 	wantEqual(t, "followed", p.stat("cluster.up.upstream_internal_redirect_succeeded_total"), 2*15)

@@ -75,6 +75,7 @@ func (m *Mirror) Copy(req *message.Request) *message.Request {
 		State:       slices.DeleteFunc(slices.Clone(req.Info.State), func(e message.StateEntry) bool { return e.Secret }),
 		Metadata:    req.Info.Metadata, // Lent to the mutations, and replaced below.
 	}
+	info.SchemeFollowsUpstream = req.Info.SchemeFollowsUpstream
 	mirrored := &message.Request{
 		Method:        req.Method,
 		Scheme:        req.Scheme,

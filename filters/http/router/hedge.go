@@ -145,7 +145,7 @@ func detach(info *message.Info) *message.Info {
 		Start: info.Start, Protocol: info.Protocol, Conn: info.Conn, ClientIP: info.ClientIP,
 		Internal: info.Internal, StatedScheme: info.StatedScheme, HealthCheck: info.HealthCheck, BufferLimit: info.BufferLimit,
 		Route: info.Route, Upstream: info.Upstream, Metadata: maps.Clone(info.Metadata), State: info.State,
-		Preferred: info.Preferred, Trace: info.Trace,
+		Preferred: info.Preferred, Trace: info.Trace, SchemeFollowsUpstream: info.SchemeFollowsUpstream,
 	}
 	own.RequestEnded.Store(info.RequestEnded.Load())
 	for namespace, values := range own.Metadata {
