@@ -156,6 +156,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		p.clusters.AllowLate()
 	}
 	p.clusters.Configure(ctx.Scope.Field("cluster_manager"), cfg.GetClusterManager())
+	p.clusters.ConfigureReports(ctx.Field("cluster_manager"), cfg.GetClusterManager())
 	ads := dynamicAt.Field("ads_config").NewPart()
 	p.resources = append(p.resources, ads)
 	if dynamic.GetAdsConfig() != nil {

@@ -40,6 +40,7 @@ type Cluster struct {
 	eds           *edsFeed
 	onDemand      onDemand
 	aggregate     *aggregate
+	ledger        *ledger
 	weighing      *weighing
 	stopDiscovery func()
 	checker       *health.Checker

@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -31,20 +32,22 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 		metadata:  cfg.GetMetadata().GetFilterMetadata(),
 		stats:     newClusterStats(ctx.Stats),
 		connector: compileConnector(ctx, cfg, deps.Log, m.binding),
+		ledger:    m.compileLedger(ctx.Scope.Field("lrs_report_endpoint_metrics"), cfg.GetLrsReportEndpointMetrics()),
 		limits:    breaker.Compile(ctx.Scope.Field("circuit_breakers"), cfg.GetCircuitBreakers()),
 	}
 	c.sockets = c.compileSockets(ctx.Scope, cfg, deps)
 	c.http.compile(ctx, cfg, c.sockets.haveTLS())
 	c.matchQUIC()
 	c.sockets.sharePools(pool.Config{
-		Group:          m.group,
-		Stats:          pool.NewStats(ctx.Stats),
-		NewClient:      c.http.newClient,
-		StreamsPerConn: c.http.streamsPerConn(),
-		Severable:      cfg.GetCloseConnectionsOnHostHealthFailure(),
+		Group:           m.group,
+		Stats:           pool.NewStats(ctx.Stats),
+		NewClient:       c.http.newClient,
+		StreamsPerConn:  c.http.streamsPerConn(),
+		PreconnectRatio: cfg.GetPreconnectPolicy().GetPerUpstreamPreconnectRatio().GetValue(),
+		Severable:       cfg.GetCloseConnectionsOnHostHealthFailure(),
 	})
 
-	c.compileMembership(ctx.Scope, cfg)
+	c.compileMembership(ctx.Scope, cfg, ctx.LogSinks)
 	c.joinZones(compileLocality(ctx.Node.GetLocality()))
 	checkOriginalDstFields(ctx.Scope, cfg)
 	switch {
@@ -86,7 +89,7 @@ func (c *Cluster) warnOfExposedCredential(s compile.Scope) {
 }
 
 // compileMembership comes before the source of the endpoints, and so is released after it.
-func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
+func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster, sinks *accesslog.Sinks) {
 	if isDynamic(cfg) || isOriginalDst(cfg) || isAggregate(cfg) {
 		checkProvidedBalancing(s, cfg)
 		cfg = compile.Without(cfg, "lb_policy", "load_balancing_policy", "lb_subset_config")
@@ -113,6 +116,7 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		c.members.forEach(func(e *endpoint) { e.pool.Drain() })
 	})
 	c.outliers = outlier.Compile(s.Field("outlier_detection"), cfg.GetOutlierDetection(), c.stats.scope, c.connector.log)
+	c.outliers.LogEvents(c.manager.outlierEvents, c.name)
 	if checks := cfg.GetHealthChecks(); len(checks) > 0 && checks[0].GetTransportSocketMatchCriteria() != nil {
 		c.checkSocket = c.sockets.match(checks[0].GetTransportSocketMatchCriteria(), nil)
 	}
@@ -123,6 +127,7 @@ func (c *Cluster) compileMembership(s compile.Scope, cfg *clusterv3.Cluster) {
 		HTTP3:     c.http.http3,
 		Stats:     c.stats.scope,
 		Log:       c.connector.log,
+		Sinks:     sinks,
 		NewClient: c.http.newClient,
 	})
 }

@@ -58,6 +58,7 @@ func (c *Cluster) shed(info *message.Info) message.Flags {
 		info.Upstream = message.UpstreamInfo{Cluster: c.name, ClusterMetadata: c.metadata}
 		c.stats.scope.Counter("upstream_rq_drop_overload").Inc()
 		c.stats.countStatus(503)
+		c.ledger.countDrop(category.name)
 		return flag
 	}
 	return 0

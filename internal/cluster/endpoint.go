@@ -45,6 +45,7 @@ type endpoint struct {
 	monitor  *health.Monitor
 	record   *outlier.Host
 	outcomes outcomes
+	account  account
 	// scale is nil unless the policy goes by load reports, and stopReports unless they are streamed.
 	scale       *orca.Scale
 	stopReports context.CancelFunc
@@ -65,8 +66,8 @@ type endpoint struct {
 // placement is an endpoint's place in its cluster as requests see it, without the membership's lock.
 type placement struct {
 	metadata metadata
-	priority uint32
-	health   balancer.Health
+	place
+	health balancer.Health
 	// status is its health as override_host_status names it.
 	status corev3.HealthStatus
 	// gone is true once it has left the cluster.
@@ -88,7 +89,7 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 		e.passed = e.socket.passthrough.collect(t.metadata)
 	}
 	e.moveTo(addresses)
-	e.placement.Store(&placement{metadata: t.metadata})
+	e.placement.Store(&placement{metadata: t.metadata, place: t.place})
 	e.pool = pool.New(&e.socket.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
 	e.watchHealth()
@@ -183,6 +184,7 @@ func (s *sender) send(req *message.Request) (*message.Response, error) {
 	if s.internal {
 		s.describeCaller(&key, req.Info)
 	}
+	c.breakers.For(s.highPriority).CountRequest()
 	start := time.Now()
 	resp, err := s.pool.RoundTrip(req, key)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/core/v3"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
@@ -42,6 +43,13 @@ func (e *endpoint) watchHealth() {
 		},
 		Changed: c.members.healthChanged,
 		Passed:  e.record.CheckPassed,
+		Describe: func(event *datav3.HealthCheckEvent) {
+			listed := e.placement.Load()
+			event.Host, event.Locality = addressOf(e.location.Load().addresses[0]), localityOf(listed.locality)
+			if listed.metadata != nil {
+				event.Metadata = &corev3.Metadata{FilterMetadata: listed.metadata}
+			}
+		},
 	})
 }
 
@@ -54,13 +62,26 @@ func (e *endpoint) answered(req *message.Request, resp *message.Response) {
 	}
 	if e.record != nil {
 		e.record.Observe(outlier.Answered(req, resp))
+		e.record.Inspect(resp)
 		if resp.Body != nil {
 			resp.Body = e.record.WatchBody(resp.Body)
 		}
 	}
 	e.monitor.Inspect(resp)
-	if e.scale != nil && e.stopReports == nil {
-		orca.Inspect(resp, e.scale.Take)
+	if e.weighsResponses() || e.cluster.ledger.wantsReports() {
+		orca.Inspect(resp, e.takeReport)
+	}
+}
+
+func (e *endpoint) weighsResponses() bool { return e.scale != nil && e.stopReports == nil }
+
+// takeReport takes the load that came with a response.
+func (e *endpoint) takeReport(report *orca.Report) {
+	if e.weighsResponses() {
+		e.scale.Take(report)
+	}
+	if l := e.cluster.ledger; l.wantsReports() {
+		l.enter(&e.account, report)
 	}
 }
 
@@ -71,6 +92,8 @@ func (e *endpoint) unanswered(err error) {
 		e.outcomes.failed.Add(1)
 	} else if failure, ok := errors.AsType[*message.UpstreamError](err); ok && failure.Reason != message.Overflow {
 		e.outcomes.failed.Add(1)
+	} else if ok {
+		e.cluster.ledger.countDrop("")
 	}
 	e.record.Observe(outlier.Failed(err))
 }
@@ -83,7 +106,7 @@ func (e *endpoint) health() balancer.Health {
 		return balancer.Excluded
 	case e.listedAsDown(), checked.Failed, e.record.Ejected():
 		return balancer.Unhealthy
-	case e.status == corev3.HealthStatus_DEGRADED, checked.Degraded:
+	case e.status == corev3.HealthStatus_DEGRADED, checked.Degraded, e.record.Degraded():
 		return balancer.Degraded
 	}
 	return balancer.Healthy

@@ -19,6 +19,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -37,6 +38,9 @@ type Manager struct {
 	allowLate    bool
 	localCluster string
 	binding      binding
+	reportsLoad  bool
+	// outlierEvents is nil without an event log.
+	outlierEvents *accesslog.EventLog
 
 	// fleet is the local cluster's latest membership.
 	fleet atomic.Pointer[balancer.Fleet]
@@ -66,6 +70,17 @@ func (m *Manager) Configure(s compile.Scope, cfg *bootstrapv3.ClusterManager) {
 	if m.localCluster = cfg.GetLocalClusterName(); m.localCluster != "" && !m.isDeclared(m.localCluster) {
 		s.Field("local_cluster_name").Failf("define it under static_resources.clusters, since CDS cannot send the local cluster",
 			"there is no cluster named %q", m.localCluster)
+	}
+}
+
+// ConfigureReports takes what the same message says of load reports and the outlier event log.
+// Call it beside [Manager.Configure].
+func (m *Manager) ConfigureReports(ctx extension.Context, cfg *bootstrapv3.ClusterManager) {
+	if path := cfg.GetOutlierDetection().GetEventLogPath(); path != "" {
+		m.outlierEvents = ctx.LogSinks.CompileEventLog(ctx.Scope.Field("outlier_detection").Field("event_log_path"), path)
+	}
+	if source := cfg.GetLoadStatsConfig(); source != nil {
+		m.compileLoadReports(ctx.Field("load_stats_config"), source)
 	}
 }
 

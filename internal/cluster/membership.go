@@ -241,7 +241,7 @@ func (m *membership) publish() {
 			Locality: e.locality, LocalityWeight: m.assignment.localityWeights[e.place],
 			Address: e.location.Load().text, Hostname: e.hostname, Labels: e.metadata[balancer.Namespace],
 		}
-		e.placement.Store(&placement{metadata: e.metadata, priority: e.priority, health: health, status: e.statusAt(health)})
+		e.placement.Store(&placement{metadata: e.metadata, place: e.place, health: health, status: e.statusAt(health)})
 	}
 	options := m.options
 	options.Failover = m.assignment.failover

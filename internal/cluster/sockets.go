@@ -31,6 +31,8 @@ type transportSocket struct {
 	labels map[string]*structpb.Value
 	// fallback is true for the cluster's own transport_socket.
 	fallback bool
+	// matcher is set on that one, if the cluster has a transport_socket_matcher.
+	matcher *socketMatcher
 	// scope is where it is configured.
 	scope   compile.Scope
 	matched *stats.Counter
@@ -56,7 +58,7 @@ type transportSocket struct {
 type generation struct{ endpoint, peer transport.Generation }
 
 // transportSockets are those of transport_socket_matches, and then the cluster's own. They
-// end with the first that has no labels, since no endpoint gets past it.
+// end with the first that has no labels, since without a matcher no endpoint gets past it.
 type transportSockets []*transportSocket
 
 func (c *Cluster) compileSockets(s compile.Scope, cfg *clusterv3.Cluster, deps transport.Deps) (all transportSockets) {
@@ -75,7 +77,11 @@ func (c *Cluster) compileSockets(s compile.Scope, cfg *clusterv3.Cluster, deps t
 	add(s.Field("transport_socket"), "default", nil, cfg.GetTransportSocket())
 	all[len(all)-1].fallback = true
 
-	all = all[:1+slices.IndexFunc(all, func(s *transportSocket) bool { return len(s.labels) == 0 })]
+	if matcher := cfg.GetTransportSocketMatcher(); matcher != nil {
+		all.useMatcher(s, matcher, c.manager.root)
+	} else {
+		all = all[:1+slices.IndexFunc(all, func(s *transportSocket) bool { return len(s.labels) == 0 })]
+	}
 	for _, s := range all {
 		if s.matched = new(stats.Counter); len(cfg.GetTransportSocketMatches()) > 0 {
 			s.matched = deps.Stats.Sub(s.name).Counter("total_match_count")
@@ -132,12 +138,18 @@ func (all transportSockets) sharePools(shared pool.Config) {
 }
 
 func (all transportSockets) choose(t *target) *transportSocket {
+	if s := all.byMatcher(t.metadata, t.localityMetadata); s != nil {
+		return s
+	}
 	return all.match(t.metadata[matchNamespace], t.localityMetadata[matchNamespace])
 }
 
 // match asks the locality only if no entry of transport_socket_matches suits the endpoint.
 // As in Envoy, an entry without labels suits them all.
 func (all transportSockets) match(endpoint, locality *structpb.Struct) *transportSocket {
+	if s := all.byMatcher(metadata{matchNamespace: endpoint}, metadata{matchNamespace: locality}); s != nil {
+		return s
+	}
 	for _, labels := range []*structpb.Struct{endpoint, locality} {
 		for _, s := range all {
 			if !s.fallback && s.suits(labels) {

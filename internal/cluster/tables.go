@@ -12,6 +12,7 @@ import (
 	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
 	originaldstv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/original_dst/v3"
 	providedv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/load_balancing_policies/cluster_provided/v3"
+	socketv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/matching/common_inputs/transport_socket/v3"
 	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
@@ -35,10 +36,10 @@ func Tables() []support.Table {
 
 func clusterTables() []support.Table {
 	return []support.Table{
-		support.Honour(&bootstrapv3.ClusterManager{}, "local_cluster_name", "upstream_bind_config").
-			Harmless("ejections go to the proxy's own log", "outlier_detection").
-			Harmless("load is not reported", "load_stats_config").
+		support.Honour(&bootstrapv3.ClusterManager{}, "local_cluster_name", "upstream_bind_config", "outlier_detection", "load_stats_config").
 			Harmless("a cluster exists once, not once for each thread", "enable_deferred_cluster_creation"),
+		support.Honour(&bootstrapv3.ClusterManager_OutlierDetection{}, "event_log_path").
+			Harmless("events go to a file and to the proxy's own log", "event_service"),
 		support.Honour(&clusterv3.Cluster{},
 			"name", "alt_stat_name", "cluster_type", "load_assignment", "eds_cluster_config", "circuit_breakers",
 			"health_checks", "outlier_detection", "ignore_health_on_host_removal", "close_connections_on_host_health_failure",
@@ -46,15 +47,17 @@ func clusterTables() []support.Table {
 			"metadata", "cleanup_interval", "original_dst_lb_config",
 			"load_balancing_policy", "common_lb_config", "round_robin_lb_config", "least_request_lb_config",
 			"lb_policy", "ring_hash_lb_config", "maglev_lb_config", "lb_subset_config",
+			"preconnect_policy", "lrs_report_endpoint_metrics", "transport_socket_matcher",
 			"typed_extension_protocol_options", "common_http_protocol_options", "upstream_http_protocol_options",
 			"http_protocol_options", "http2_protocol_options", "protocol_selection", "max_requests_per_connection",
 			"dns_lookup_family", "dns_refresh_rate", "dns_failure_refresh_rate", "dns_jitter", "respect_dns_ttl",
 			"typed_dns_resolver_config", "dns_resolution_config", "dns_resolvers", "use_tcp_for_dns_lookups", "wait_for_warm_on_init").
 			Only("type", "STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS", "ORIGINAL_DST").
 			Harmless("bodies are pulled, so a connection holds only a small buffer", "per_connection_buffer_limit_bytes").
-			Harmless("connections are opened when a request needs one", "preconnect_policy").
-			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets").
-			Refused("use transport_socket_matches", "transport_socket_matcher"),
+			Harmless("load is reported to the cluster manager's load_stats_config", "lrs_server").
+			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets"),
+		support.Honour(&clusterv3.Cluster_PreconnectPolicy{}, "per_upstream_preconnect_ratio").
+			Harmless("only an endpoint that has requests is connected to ahead of need", "predictive_preconnect_ratio", "preconnect_enabled_metadata"),
 		support.Honour(&clusterv3.Cluster_OriginalDstLbConfig{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
 		support.Honour(&dynamicv3.ClusterConfig{}, "dns_cache_config", "allow_insecure_cluster_options").
 			Harmless("each host has connections of its own", "allow_coalesced_connections").
@@ -77,7 +80,8 @@ func endpointTables() []support.Table {
 		support.Honour(&endpointv3.ClusterLoadAssignment{}, "cluster_name", "endpoints", "policy"),
 		support.Honour(&endpointv3.ClusterLoadAssignment_Policy{}, "overprovisioning_factor", "weighted_priority_health", "endpoint_stale_after", "drop_overloads"),
 		support.Honour(&endpointv3.ClusterLoadAssignment_Policy_DropOverload{}, "category", "drop_percentage"),
-		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight", "metadata"),
+		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight", "metadata").
+			Harmless("it bears on no choice, in Envoy either", "proximity"),
 		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight", "metadata"),
 		support.Honour(&endpointv3.Endpoint{}, "address", "hostname", "health_check_config").
 			Harmless("endpoints are shown by their addresses", "observability_name"),
@@ -87,6 +91,7 @@ func endpointTables() []support.Table {
 func socketTables() []support.Table {
 	return []support.Table{
 		support.Honour(&clusterv3.Cluster_TransportSocketMatch{}, "name", "match", "transport_socket"),
+		support.Honour(&socketv3.TransportSocketNameAction{}, "name"),
 		support.Honour(&hbonev1.Upstream{}, "certificate", "ca_bundle", "peer_identities", "bearer_token",
 			"peer_address", "peer_port", "sni", "authority", "use_hostname", "transport_socket", "pool"),
 		support.Honour(&hbonev1.Pool{}, "max_tunnels_per_connection", "idle_timeout", "stream_window", "connection_window",

@@ -16,6 +16,8 @@ type Breakers struct {
 
 	connectionsPerHost atomic.Int64
 	retries            retryLimit
+	// recent is nil unless the retry budget has an interval.
+	recent atomic.Pointer[window]
 	// tracked is true once any version has asked for the gauges of what remains.
 	tracked bool
 }
@@ -102,6 +104,9 @@ func (b *Breakers) ReleaseRetry() { b.changeRetries(-1) }
 func (b *Breakers) changeRetries(change int64) bool {
 	r := &b.retries
 	underWay := b.Requests.used.Load() + b.Pending.used.Load()
+	if w := b.recent.Load(); w != nil {
+		underWay = w.add(0)
+	}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()

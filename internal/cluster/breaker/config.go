@@ -3,6 +3,7 @@ package breaker
 import (
 	"cmp"
 	"math"
+	"time"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -29,7 +30,7 @@ func Tables() []support.Table {
 		support.Honour(&clusterv3.CircuitBreakers_Thresholds{}, "priority", "max_connections",
 			"max_pending_requests", "max_requests", "max_retries", "retry_budget", "track_remaining").
 			Harmless("the number of idle pools has a fixed bound", "max_connection_pools"),
-		support.Honour(&clusterv3.CircuitBreakers_Thresholds_RetryBudget{}, "budget_percent", "min_retry_concurrency"),
+		support.Honour(&clusterv3.CircuitBreakers_Thresholds_RetryBudget{}, "budget_percent", "budget_interval", "min_retry_concurrency"),
 	}
 }
 
@@ -61,6 +62,7 @@ type thresholds struct {
 	connections, pending, requests, retries, connectionsPerHost uint32
 	// budget is nil if the number of retries is fixed.
 	budget         *typev3.Percent
+	budgetInterval time.Duration
 	trackRemaining bool
 }
 
@@ -92,6 +94,7 @@ func compilePriority(all *clusterv3.CircuitBreakers, priority corev3.RoutingPrio
 	}
 	if budget := cfg.GetRetryBudget(); budget != nil {
 		t.retries = compile.Uint32(budget.GetMinRetryConcurrency(), defaultRetries)
+		t.budgetInterval = compile.Duration(budget.GetBudgetInterval(), 0)
 		t.budget = cmp.Or(budget.GetBudgetPercent(), &typev3.Percent{Value: defaultBudgetPercent})
 	}
 	return t
@@ -112,6 +115,11 @@ func (b *Breakers) apply(t thresholds, scope stats.Scope) {
 	b.Pending.apply(t.pending, gaugesFor("rq_pending_open", "remaining_pending"))
 	b.Requests.apply(t.requests, gaugesFor("rq_open", "remaining_rq"))
 
+	if t.budgetInterval <= 0 {
+		b.recent.Store(nil)
+	} else if w, old := newWindow(t.budgetInterval), b.recent.Load(); old == nil || old.part != w.part {
+		b.recent.Store(w)
+	}
 	b.retries.mu.Lock()
 	b.retries.floor, b.retries.budgetPercent = int64(t.retries), t.budget.GetValue()
 	b.retries.gauges = gaugesFor("rq_retry_open", "remaining_retries")

@@ -17,6 +17,7 @@ import (
 
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/warmup"
 )
@@ -33,6 +34,8 @@ type Cluster struct {
 	Stats stats.Scope
 	// Log names the cluster.
 	Log *slog.Logger
+	// Sinks open the event logs.
+	Sinks *accesslog.Sinks
 	// NewClient starts a codec, with the cluster's options, on a dialled connection.
 	NewClient func(conn net.Conn, http2 bool, owner codec.ConnOwner) codec.ClientConn
 }
@@ -43,8 +46,9 @@ type Checker struct {
 	// source tells whether a predecessor's results answer the same question.
 	source *corev3.HealthCheck
 	schedule
-	newProbe func(Target) probe
-	stats    checkerStats
+	newProbe  func(Target) probe
+	stats     checkerStats
+	eventLogs []*accesslog.EventLog
 
 	ctx     context.Context
 	running sync.WaitGroup
@@ -83,6 +87,7 @@ func Compile(s compile.Scope, list []*corev3.HealthCheck, cluster Cluster) *Chec
 		firstRound: warmup.NewGate("the first health checks of cluster " + strconv.Quote(cluster.Name)),
 	}
 	c.newProbe = c.compileProbe(s.Index(0), list[0])
+	c.eventLogs = compileEventLogs(s.Index(0), list[0], cluster.Sinks)
 	s.Await(c.firstRound)
 	s.OnStart(func() error {
 		others := slices.DeleteFunc(slices.Clone(s.Gates()), func(g *warmup.Gate) bool { return g == c.firstRound })

@@ -128,7 +128,7 @@ func (e *expectation) judge(resp *message.Response) (result, error) {
 	default:
 		return e.judgeService(resp), nil
 	}
-	r.exclude = resp.Header.Has(immediateFailHeader)
+	r.exclude, r.status = resp.Header.Has(immediateFailHeader), uint32(resp.Status)
 	return r, nil
 }
 

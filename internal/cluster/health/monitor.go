@@ -155,6 +155,7 @@ func (m *Monitor) record(r result) (undecided bool) {
 	c.mu.Unlock()
 
 	m.log(before, after, r)
+	m.writeEvents(before, after, r)
 	if after != before {
 		m.target.Changed()
 	}

@@ -40,6 +40,8 @@ type result struct {
 	// reason is logged, so it quotes no text of the endpoint's, which could echo a secret.
 	reason            string
 	degraded, exclude bool
+	// status is that of an HTTP check's wrong answer.
+	status uint32
 }
 
 func refusal(format string, args ...any) result {

@@ -3,6 +3,7 @@ package health
 import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	filesinkv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/health_check/event_sinks/file/v3"
 
 	"github.com/sendling/sendling/internal/support"
 )
@@ -17,8 +18,8 @@ func Tables() []support.Table {
 			"interval", "initial_jitter", "interval_jitter", "interval_jitter_percent",
 			"unhealthy_interval", "unhealthy_edge_interval", "healthy_edge_interval",
 			"no_traffic_interval", "no_traffic_healthy_interval",
-			"always_log_health_check_failures", "always_log_health_check_success").
-			Harmless("events go to the proxy's own log", "event_log_path", "event_logger", "event_service").
+			"always_log_health_check_failures", "always_log_health_check_success", "event_log_path", "event_logger").
+			Harmless("events go to files and to the proxy's own log", "event_service").
 			Refused("set port_value in each endpoint's health_check_config", "alt_port").
 			Refused("use http_health_check, tcp_health_check or grpc_health_check", "custom_health_check"),
 		support.Honour(&corev3.HealthCheck_HttpHealthCheck{},
@@ -27,6 +28,7 @@ func Tables() []support.Table {
 			Only("codec_client_type", "HTTP1", "HTTP2", "HTTP3"),
 		support.Honour(&corev3.HealthCheck_TcpHealthCheck{}, "send", "receive"),
 		support.Honour(&corev3.HealthCheck_GrpcHealthCheck{}, "service_name", "authority", "initial_metadata"),
+		support.Honour(&filesinkv3.HealthCheckEventFileSink{}, "event_log_path"),
 		support.Honour(&corev3.HealthCheck_Payload{}, "text", "binary"),
 		support.Honour(&corev3.HealthCheck_TlsOptions{}, "alpn_protocols"),
 		support.Honour(&endpointv3.Endpoint_HealthCheckConfig{}, "port_value", "hostname", "address", "disable_active_health_check"),

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/core/v3"
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -29,6 +30,8 @@ type Target struct {
 	Changed func()
 	// Passed, if not nil, is called after each check that passes and leaves the endpoint healthy.
 	Passed func()
+	// Describe says in an event which endpoint this is. It is called only if there is an event log.
+	Describe func(*datav3.HealthCheckEvent)
 }
 
 // Override is an endpoint's health_check_config. The zero value changes nothing. Compare

@@ -4,6 +4,7 @@ package orca
 
 import (
 	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -92,13 +93,8 @@ type Metric func(*Report) float64
 
 // MetricNamed takes a field's name, or a map's and a key as in named_metrics.queue. It returns nil for any other.
 func MetricNamed(name string) Metric {
-	switch field, key, _ := strings.Cut(name, "."); field {
-	case "named_metrics":
-		return func(r *Report) float64 { return r.GetNamedMetrics()[key] }
-	case "utilization":
-		return func(r *Report) float64 { return r.GetUtilization()[key] }
-	case "request_cost":
-		return func(r *Report) float64 { return r.GetRequestCost()[key] }
+	if field, key, _ := strings.Cut(name, "."); slices.Contains([]string{"named_metrics", "utilization", "request_cost"}, field) {
+		return func(r *Report) float64 { return MapNamed(r, field)[key] }
 	}
 	return map[string]Metric{
 		"cpu_utilization":         (*Report).GetCpuUtilization,
@@ -107,6 +103,19 @@ func MetricNamed(name string) Metric {
 		"eps":                     (*Report).GetEps,
 		"rps_fractional":          (*Report).GetRpsFractional,
 	}[name]
+}
+
+// MapNamed returns one of a report's maps, or nil.
+func MapNamed(r *Report, field string) map[string]float64 {
+	switch field {
+	case "named_metrics":
+		return r.GetNamedMetrics()
+	case "utilization":
+		return r.GetUtilization()
+	case "request_cost":
+		return r.GetRequestCost()
+	}
+	return nil
 }
 
 // weigh returns requests a second for each unit of utilization, or 0 if the report does not tell.

@@ -46,6 +46,7 @@ type config struct {
 	alwaysEjectOne               bool
 	splitOrigins                 bool
 	checkRestores                bool
+	detectDegraded               bool
 
 	// enforcing is the chance, in percent, that breaking a rule leads to ejection.
 	enforcing [rules]uint32
@@ -67,6 +68,7 @@ func compileConfig(s compile.Scope, cfg *clusterv3.OutlierDetection) config {
 		alwaysEjectOne: cfg.GetAlwaysEjectOneHost().GetValue(),
 		splitOrigins:   cfg.GetSplitExternalLocalOriginErrors(),
 		checkRestores:  compile.Bool(cfg.GetSuccessfulActiveHealthCheckUnejectHost(), true),
+		detectDegraded: cfg.GetDetectDegradedHosts().GetValue(),
 		enforcing: [rules]uint32{
 			consecutive5xx:            compile.Uint32(cfg.GetEnforcingConsecutive_5Xx(), 100),
 			consecutiveGatewayFailure: compile.Uint32(cfg.GetEnforcingConsecutiveGatewayFailure(), 0),
@@ -104,7 +106,7 @@ func Tables() []support.Table {
 		support.Honour(&clusterv3.OutlierDetection{},
 			"interval", "base_ejection_time", "max_ejection_time", "max_ejection_time_jitter",
 			"max_ejection_percent", "always_eject_one_host", "split_external_local_origin_errors",
-			"successful_active_health_check_uneject_host",
+			"successful_active_health_check_uneject_host", "detect_degraded_hosts",
 			"consecutive_5xx", "enforcing_consecutive_5xx",
 			"consecutive_gateway_failure", "enforcing_consecutive_gateway_failure",
 			"consecutive_local_origin_failure", "enforcing_consecutive_local_origin_failure",

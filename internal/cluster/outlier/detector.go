@@ -13,8 +13,10 @@ import (
 	"time"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/cluster/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -23,6 +25,9 @@ type Detector struct {
 	config
 	log   *slog.Logger
 	stats detectorStats
+	// events is nil without an event log.
+	events      *accesslog.EventLog
+	clusterName string
 	// bodies holds spare *watchedBody values.
 	bodies sync.Pool
 
@@ -32,6 +37,7 @@ type Detector struct {
 	ejected int
 	// thresholds are the success rates below which the last sweep ejected.
 	thresholds [origins]Rate
+	means      [origins]float64
 }
 
 // Compile returns nil if cfg is. The detector runs from the start of s's resource to its
@@ -64,7 +70,7 @@ func Compile(s compile.Scope, cfg *clusterv3.OutlierDetection, cluster stats.Sco
 // Watch adds an endpoint, which logs call by address.
 //
 // changed is called after each ejection and return, with no lock of this package held, and
-// should read [Host.Ejected] afresh. Only [Host.Observe] and [Host.CheckPassed] call it on
+// should read [Host.Ejected] afresh. Only [Host.Observe], [Host.Inspect] and [Host.CheckPassed] call it on
 // their caller's goroutine, so everything else may be called under a lock that changed
 // takes. It must not take the configuration lock.
 func (d *Detector) Watch(address string, changed func()) *Host {
@@ -99,9 +105,12 @@ func (d *Detector) eject(h *Host, broken rule) bool {
 	}
 	d.stats.countEligible(broken)
 	if rand.Uint32N(100) >= d.enforcing[broken] {
+		d.writeEjection(h, broken, false)
 		return false
 	}
 	d.stats.countEnforced(broken)
+	h.ejections++
+	d.writeEjection(h, broken, true)
 	if h.penalty < d.maxTime+d.baseTime {
 		h.penalty += d.baseTime
 	}
@@ -128,6 +137,7 @@ func (d *Detector) restore(h *Host, now time.Time, reason string) {
 	h.ejected.Store(false)
 	d.ejected--
 	d.stats.active.Add(-1)
+	d.writeEvent(h, &datav3.OutlierDetectionEvent{Action: datav3.Action_UNEJECT})
 	d.log.Info("ejected endpoint is back", "upstream", h.address, "reason", reason)
 }
 

@@ -12,9 +12,9 @@ type Host struct {
 	address  string
 	changed  func()
 
-	ejected atomic.Bool
-	streaks [streakRules]atomic.Uint32
-	tallies [origins]tally
+	ejected, degraded atomic.Bool
+	streaks           [streakRules]atomic.Uint32
+	tallies           [origins]tally
 
 	// The detector's lock guards the rest.
 	stopped bool
@@ -23,6 +23,12 @@ type Host struct {
 	penalty         time.Duration
 	until, returned time.Time
 	rates           [origins]Rate
+	// degradedFor is to a degradation what penalty is to an ejection.
+	degradedFor   time.Duration
+	degradedUntil time.Time
+	// These are for the event log.
+	ejections  uint32
+	lastAction time.Time
 }
 
 // Ejected reports whether the endpoint is to count as unhealthy.

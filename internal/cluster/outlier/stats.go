@@ -3,9 +3,9 @@ package outlier
 import "github.com/sendling/sendling/internal/telemetry/stats"
 
 type detectorStats struct {
-	detected, enforced      [rules]*stats.Counter
-	enforcedTotal, overflow *stats.Counter
-	active                  *stats.Gauge
+	detected, enforced                [rules]*stats.Counter
+	enforcedTotal, overflow, degraded *stats.Counter
+	active                            *stats.Gauge
 
 	// Envoy has deprecated these, but dashboards still read them.
 	oldTotal, old5xx, oldSuccessRate *stats.Counter
@@ -15,6 +15,7 @@ func newStats(scope stats.Scope) detectorStats {
 	s := detectorStats{
 		enforcedTotal:  scope.Counter("ejections_enforced_total"),
 		overflow:       scope.Counter("ejections_overflow"),
+		degraded:       scope.Counter("ejections_detected_degradation"),
 		active:         scope.Gauge("ejections_active"),
 		oldTotal:       scope.Counter("ejections_total"),
 		old5xx:         scope.Counter("ejections_consecutive_5xx"),

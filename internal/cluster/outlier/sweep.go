@@ -72,6 +72,9 @@ func (d *Detector) sweep(now time.Time) (changed []*Host) {
 			d.restore(h, now, "its time is up")
 			changed = append(changed, h)
 		}
+		if d.mend(h, now) {
+			changed = append(changed, h)
+		}
 	}
 	for from := range origins {
 		samples := d.takeSamples(from)
@@ -136,7 +139,7 @@ func (d *Detector) judgeSuccessRates(from origin, samples []sample) (ejected []*
 		squares += (s.percent() - mean) * (s.percent() - mean)
 	}
 	threshold := mean - d.deviations*math.Sqrt(squares/float64(len(samples)))
-	d.thresholds[from] = Rate{Percent: threshold, Known: true}
+	d.thresholds[from], d.means[from] = Rate{Percent: threshold, Known: true}, mean
 
 	broken := [origins]rule{successRate, localSuccessRate}[from]
 	for _, s := range samples {

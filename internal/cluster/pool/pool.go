@@ -69,6 +69,8 @@ type Config struct {
 	NewClient func(conn net.Conn, http2 bool, owner codec.ConnOwner) codec.ClientConn
 	// StreamsPerConn is how many requests a new HTTP/2 connection is expected to take.
 	StreamsPerConn int
+	// PreconnectRatio is for how many requests there should be connections, for each one at hand.
+	PreconnectRatio float64
 	// Severable lets [Pool.Sever] end connections that are in use.
 	Severable bool
 	// Refusal, if not nil, tells whether the failure of a connection that has never
@@ -170,10 +172,12 @@ func (p *Pool) acquire(req *message.Request, key laneKey) (*conn, error) {
 	l := p.laneFor(key)
 	c, err := l.reserve()
 	if c != nil || err != nil {
+		l.preconnect()
 		p.mu.Unlock()
 		return c, err
 	}
 	w, err := l.enqueue()
+	l.preconnect()
 	p.mu.Unlock()
 	if err != nil {
 		return nil, err
