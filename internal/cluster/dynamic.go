@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
 	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/dynamic_forward_proxy/v3"
 
+	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -19,11 +21,19 @@ import (
 
 // dynamic is a dynamic forward proxy: it has an endpoint for each host and port that its clients name.
 type dynamic struct {
-	*hostTable[destination]
+	*hostTable[dynamicKey]
 	cache       *dns.Cache
 	defaultPort uint16
 	// byName is true if the next hop is told the name, and resolves it.
 	byName bool
+	// subOptions is nil unless each address of a host is an endpoint.
+	subOptions *balancer.Options
+}
+
+// dynamicKey has no ip unless that is the endpoint's one address.
+type dynamicKey struct {
+	destination
+	ip netip.Addr
 }
 
 func isDynamic(cfg *clusterv3.Cluster) bool {
@@ -37,24 +47,31 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 		at.Field("dns_cache_config").Fail("there is no DNS cache", "add one, as in {name: NAME}")
 	}
 	c.refuseListing(s, cfg, "a dynamic forward proxy cluster")
-	if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
+	d, cache, cacheAt := &dynamic{defaultPort: 80}, typed.GetDnsCacheConfig(), at.Field("dns_cache_config")
+	if sub := typed.GetSubClustersConfig(); sub != nil {
+		cacheAt = at.Field("sub_clusters_config")
+		d.subOptions, cache = c.compileSubClusters(s, cfg, sub)
+	} else if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
 		s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cache_config")
 	}
 	c.http.settleDynamicNames(at, typed.GetAllowInsecureClusterOptions())
 
 	way := c.sockets.match(nil, nil)
-	d := &dynamic{defaultPort: 80, byName: way.passesNames()}
+	d.byName = way.passesNames()
 	if way.tls != nil {
 		d.defaultPort = 443
 	}
-	d.cache = c.manager.dnsCaches.Acquire(at.Field("dns_cache_config"), typed.GetDnsCacheConfig(),
-		dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)})
-	d.hostTable = newHostTable(s, c, d.cache.MaxHosts, d.cache.HostTTL, func(to destination) *endpoint {
+	d.cache = c.manager.dnsCaches.Acquire(cacheAt, cache, dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)})
+	d.hostTable = newHostTable(s, c, d.cache.MaxHosts, d.cache.HostTTL, func(key dynamicKey) *endpoint {
+		to := key.destination
 		e := c.newEndpoint(endpointKey{address: to.String()}, &target{hostname: to.authority(d.defaultPort)}, []net.Addr{to})
 		e.weight, e.destination = 1, &to
+		if key.ip.IsValid() {
+			e.moveTo(withPort([]netip.Addr{key.ip}, to.port))
+		}
 		return e
 	})
-	d.elastic, d.own = true, func(to destination) destination { return destination{to.host.Clone(), to.port} }
+	d.elastic, d.own = true, func(key dynamicKey) dynamicKey { return dynamicKey{destination{key.host.Clone(), key.port}, key.ip} }
 	c.onDemand = d
 	c.members.assign(emptyAssignment())
 }
@@ -72,7 +89,14 @@ func (o *httpOptions) settleDynamicNames(s compile.Scope, allowInsecure bool) {
 	}
 }
 
-func (d *dynamic) pick(life lifetime, info *message.Info, req *message.Request) (*endpoint, error) {
+func (d *dynamic) pick(life lifetime, info *message.Info, req *message.Request, sel extension.Selection) (*endpoint, []string, error) {
+	ch := choice{info: info, req: req, sel: sel}
+	e, err := d.choose(life, &ch)
+	return e, ch.cookies, err
+}
+
+func (d *dynamic) choose(life lifetime, ch *choice) (*endpoint, error) {
+	info, req := ch.info, ch.req
 	to, err := destinationOf(stateOf(info), info.Conn, req, d.defaultPort)
 	var ips []netip.Addr
 	if err == nil {
@@ -84,7 +108,14 @@ func (d *dynamic) pick(life lifetime, info *message.Info, req *message.Request) 
 		recordFailure(info, err)
 		return nil, err
 	}
-	e, err := d.get(to)
+	if d.subOptions != nil && len(ips) > 1 {
+		ip, err := d.spread(to, ips, ch)
+		if err != nil {
+			return nil, err
+		}
+		return d.get(dynamicKey{to, ip})
+	}
+	e, err := d.get(dynamicKey{destination: to})
 	if err == nil && !slices.Equal(e.location.Load().ips, ips) {
 		// Nothing resolves the name again, so these are what is dialled.
 		addresses := withPort(ips, to.port)
@@ -103,20 +134,24 @@ func (d *dynamic) resolve(ctx context.Context, cache *dns.Cache, host dns.Host) 
 
 // DNSCache implements [extension.Clusters].
 func (m *Manager) DNSCache(s compile.Scope, cfg *dfpv3.DnsCacheConfig) extension.DNSCache {
+	if cfg == nil {
+		return filterCache{manager: m}
+	}
 	return filterCache{m, m.dnsCaches.Acquire(s, cfg, dns.User{Mark: socket.MarkAmong(m.binding.options)})}
 }
 
 // filterCache is a DNS cache as a filter holds it.
 type filterCache struct {
 	manager *Manager
-	cache   *dns.Cache
+	// cache is nil to use each cluster's own.
+	cache *dns.Cache
 }
 
 // For implements [extension.DNSCache].
 func (f filterCache) For(cluster string) (extension.DestinationCheck, bool) {
 	if c := f.manager.inService(cluster); c != nil {
 		if d, ok := c.onDemand.(*dynamic); ok {
-			return destinationCheck{d, f.cache}, true
+			return destinationCheck{d, cmp.Or(f.cache, d.cache)}, true
 		}
 	}
 	return nil, false

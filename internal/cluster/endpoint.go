@@ -30,6 +30,7 @@ type endpoint struct {
 	proxy string
 	// destination is nil outside a dynamic forward proxy cluster.
 	destination *destination
+	subCluster  atomic.Pointer[subCluster]
 	// internal is true for an internal listener, whose connections start with the metadata in passed.
 	internal bool
 	passed   metadata

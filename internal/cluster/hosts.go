@@ -11,13 +11,14 @@ import (
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 )
 
 // onDemand takes the balancer's place in a cluster whose clients say where they are going.
 type onDemand interface {
-	// pick is given no req for a proxied TCP connection.
-	pick(life lifetime, info *message.Info, req *message.Request) (*endpoint, error)
+	// pick is given no req for a proxied TCP connection. The cookies are those that a hash policy has made.
+	pick(life lifetime, info *message.Info, req *message.Request, sel extension.Selection) (e *endpoint, cookies []string, err error)
 	forEach(do func(*endpoint))
 }
 
@@ -102,6 +103,16 @@ func (t *hostTable[Key]) get(key Key) (*endpoint, error) {
 		return h.endpoint, nil
 	}
 	return t.add(key)
+}
+
+// loadOf makes no host.
+func (t *hostTable[Key]) loadOf(key Key) int64 {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if h := t.hosts[key]; h != nil {
+		return h.Load()
+	}
+	return 0
 }
 
 func (t *hostTable[Key]) add(key Key) (*endpoint, error) {

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
@@ -97,17 +98,18 @@ func (c *Cluster) compileOriginalDst(s compile.Scope, cfg *clusterv3.Cluster) {
 	c.members.assign(emptyAssignment())
 }
 
-func (o *originalDst) pick(_ lifetime, info *message.Info, req *message.Request) (*endpoint, error) {
+func (o *originalDst) pick(_ lifetime, info *message.Info, req *message.Request, _ extension.Selection) (*endpoint, []string, error) {
 	address := o.destination(info, req)
 	if !address.IsValid() {
 		o.cluster.stats.noneHealthy.Inc()
 		o.cluster.connector.log.Debug("there is no original destination: the connection was not redirected, and nothing else names one")
-		return nil, message.ErrNoHealthyUpstream
+		return nil, nil, message.ErrNoHealthyUpstream
 	}
 	if o.port != nil {
 		address = netip.AddrPortFrom(address.Addr(), uint16(o.port.GetValue()))
 	}
-	return o.get(address)
+	e, err := o.get(address)
+	return e, nil, err
 }
 
 // destination tries Envoy's sources in Envoy's order. The address that a client connected to

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"net"
 	"slices"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
@@ -31,7 +32,7 @@ func (c *Cluster) pickFor(life lifetime, ch *choice) (e *endpoint, err error) {
 	info := ch.info
 	info.Upstream = message.UpstreamInfo{Cluster: c.name, ClusterMetadata: c.metadata, Attempts: info.Upstream.Attempts + 1}
 	if c.onDemand != nil {
-		if e, err = c.onDemand.pick(life, info, ch.req); err != nil {
+		if e, ch.cookies, err = c.onDemand.pick(life, info, ch.req, ch.sel); err != nil {
 			return nil, err
 		}
 	} else if e = c.choose(ch); e == nil {
@@ -97,8 +98,10 @@ func (m *membership) at(address string) *endpoint {
 		return e
 	}
 	// The one endpoint moves, and the balancer is not told.
-	if only := b.Members(); len(only) > 0 && only[0].Host.location.Load().text == address {
-		return only[0].Host
+	for _, only := range b.Members() {
+		if slices.ContainsFunc(only.Host.location.Load().addresses, func(one net.Addr) bool { return one.String() == address }) {
+			return only.Host
+		}
 	}
 	return nil
 }
@@ -146,9 +149,11 @@ func (c *Cluster) named(info *message.Info, req *message.Request) *endpoint {
 }
 
 func (ch *choice) rejects(e *endpoint) bool {
-	address := e.location.Load().text
-	return ch.avoid.Tried && slices.ContainsFunc(ch.tried, func(host extension.TriedHost) bool { return host.Address == address }) ||
-		ch.avoid.Rejects != nil && ch.avoid.Rejects(e.placement.Load().metadata)
+	return ch.avoid.Tried && wasTried(ch.tried, e.location.Load().text) || ch.avoid.Rejects != nil && ch.avoid.Rejects(e.placement.Load().metadata)
+}
+
+func wasTried(tried []extension.TriedHost, address string) bool {
+	return slices.ContainsFunc(tried, func(host extension.TriedHost) bool { return host.Address == address })
 }
 
 // Census implements [extension.Cluster].

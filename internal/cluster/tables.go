@@ -59,9 +59,9 @@ func clusterTables() []support.Table {
 		support.Honour(&clusterv3.Cluster_PreconnectPolicy{}, "per_upstream_preconnect_ratio").
 			Harmless("only an endpoint that has requests is connected to ahead of need", "predictive_preconnect_ratio", "preconnect_enabled_metadata"),
 		support.Honour(&clusterv3.Cluster_OriginalDstLbConfig{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
-		support.Honour(&dynamicv3.ClusterConfig{}, "dns_cache_config", "allow_insecure_cluster_options").
-			Harmless("each host has connections of its own", "allow_coalesced_connections").
-			Refused("use dns_cache_config", "sub_clusters_config"),
+		support.Honour(&dynamicv3.ClusterConfig{}, "dns_cache_config", "sub_clusters_config", "allow_insecure_cluster_options").
+			Harmless("each host has connections of its own", "allow_coalesced_connections"),
+		support.Honour(&dynamicv3.SubClustersConfig{}, "lb_policy", "max_sub_clusters", "sub_cluster_ttl", "preresolve_clusters", "dns_cluster_config"),
 		support.Honour(&originaldstv3.OriginalDstCluster{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),
 		support.Honour(&aggregatev3.ClusterConfig{}, "clusters"),
 		support.Honour(&compositev3.ClusterConfig{}, "clusters"),

@@ -104,6 +104,9 @@ func (r *rehearsal) cluster(name string) *dryCluster {
 // dnsCache returns nil unless the cluster is a dynamic forward proxy.
 func (c *dryCluster) dnsCache() *dnscachev3.DnsCacheConfig {
 	cfg, _ := unpack(c.cfg.GetClusterType().GetTypedConfig()).(*dynamicv3.ClusterConfig)
+	if cfg.GetSubClustersConfig() != nil {
+		return new(dnscachev3.DnsCacheConfig)
+	}
 	return cfg.GetDnsCacheConfig()
 }
 

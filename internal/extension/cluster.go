@@ -26,6 +26,7 @@ type Clusters interface {
 	// waits for the cluster to arrive and be warm, and fills in a missing scheme.
 	Handler(name string) message.Handler
 	// DNSCache holds the cache at s until s's release. It fails s if others configure that name differently.
+	// With a nil cfg, each cluster's own is used.
 	DNSCache(s compile.Scope, cfg *dfpv3.DnsCacheConfig) DNSCache
 }
 

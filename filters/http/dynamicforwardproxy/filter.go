@@ -19,9 +19,9 @@ import (
 func Extension() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{
-			support.Honour(&dfpv3.FilterConfig{}, "dns_cache_config", "allow_dynamic_host_from_filter_state").
-				Refused("use dns_cache_config", "sub_cluster_config").
+			support.Honour(&dfpv3.FilterConfig{}, "dns_cache_config", "sub_cluster_config", "allow_dynamic_host_from_filter_state").
 				Refused("remove it, and refuse addresses with the cache's resolved_address_filter", "save_upstream_address"),
+			support.Honour(&dfpv3.SubClusterConfig{}).Harmless("a look-up has 5 seconds", "cluster_init_timeout"),
 			support.Honour(&dfpv3.PerRouteConfig{}, "host_rewrite_literal", "host_rewrite_header"),
 		},
 		HTTPFilter:  extension.NewFactory(newFilter),
