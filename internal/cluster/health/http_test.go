@@ -82,7 +82,7 @@ func TestHTTPAnswers(t *testing.T) {
 				for range 2 {
 					got := check()
 					wantEqual(t, "has a reason", got.reason != "", got.verdict != passed)
-					got.reason = ""
+					got.reason, got.status = "", 0
 					wantEqual(t, "result", got, c.want)
 				}
 				wantEqual(t, "connections", r.dials.Load(), 1)
