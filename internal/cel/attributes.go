@@ -1,6 +1,7 @@
 package cel
 
 import (
+	"crypto/tls"
 	"crypto/x509"
 	"net"
 	"net/netip"
@@ -31,7 +32,8 @@ func attributeNames(variable string) []string {
 			"subject_local_certificate", "subject_peer_certificate", "dns_san_local_certificate", "dns_san_peer_certificate",
 			"uri_san_local_certificate", "uri_san_peer_certificate"}
 	case "upstream":
-		return []string{"address", "port", "local_address", "transport_failure_reason", "request_attempt_count"}
+		return []string{"address", "port", "local_address", "transport_failure_reason", "request_attempt_count", "tls_version",
+			"sha256_peer_certificate_digest", "subject_peer_certificate", "dns_san_peer_certificate", "uri_san_peer_certificate"}
 	case "xds":
 		return []string{"node", "cluster_name", "cluster_metadata", "route_name", "route_metadata", "virtual_host_name",
 			"virtual_host_metadata", "upstream_host_metadata", "filter_chain_name"}
@@ -147,18 +149,21 @@ func (a *attributes) connection(name string) ref.Val {
 		return types.String(strings.ToLower(conn.ServerName))
 	case conn.TLS == nil:
 		return nil
-	case name == "tls_version":
-		return types.String(tlstext.VersionName(conn.TLS.Version))
 	}
-	var peer, local *x509.Certificate
-	if len(conn.TLS.PeerCertificates) > 0 {
-		peer = conn.TLS.PeerCertificates[0]
+	if part, ok := strings.CutSuffix(name, "_local_certificate"); ok && conn.LocalCertificate != nil {
+		return certificatePart(conn.LocalCertificate.Leaf, part)
 	}
-	if conn.LocalCertificate != nil {
-		local = conn.LocalCertificate.Leaf
+	return sessionPart(conn.TLS, name)
+}
+
+// sessionPart reads what a client's and an upstream's TLS have in common.
+func sessionPart(session *tls.ConnectionState, name string) ref.Val {
+	if name == "tls_version" {
+		return types.String(tlstext.VersionName(session.Version))
 	}
-	if part, ok := strings.CutSuffix(name, "_local_certificate"); ok {
-		return certificatePart(local, part)
+	var peer *x509.Certificate
+	if len(session.PeerCertificates) > 0 {
+		peer = session.PeerCertificates[0]
 	}
 	if part, ok := strings.CutSuffix(name, "_peer_certificate"); ok {
 		return certificatePart(peer, part)
@@ -204,6 +209,10 @@ func (a *attributes) upstream(name string) ref.Val {
 		}
 	case "request_attempt_count":
 		return types.Uint(upstream.Attempts)
+	default:
+		if upstream.TLS != nil {
+			return sessionPart(new(upstream.TLS.ConnectionState()), name)
+		}
 	}
 	return nil
 }

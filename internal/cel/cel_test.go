@@ -19,6 +19,10 @@ import (
 	"github.com/sendling/sendling/internal/message"
 )
 
+type secured struct{ state *tls.ConnectionState }
+
+func (s secured) ConnectionState() tls.ConnectionState { return *s.state }
+
 func exchange(t *testing.T) cel.Input {
 	address := func(text string) net.Addr { return net.TCPAddrFromAddrPort(netip.MustParseAddrPort(text)) }
 	req := message.NewRequest(t.Context(), "POST", "api.test", "/a/b?x=1")
@@ -36,7 +40,7 @@ func exchange(t *testing.T) cel.Input {
 	}
 	info.SetMetadata("ns", "tier", structpb.NewStringValue("gold"))
 	info.State = message.State{{Key: "plain", Value: "v"}, {Key: "made", Value: "hunter2", Secret: true}}
-	info.Upstream = message.UpstreamInfo{Cluster: "c", Host: "127.0.0.4:80", Attempts: 2, HostMetadata: info.Metadata}
+	info.Upstream = message.UpstreamInfo{Cluster: "c", Host: "127.0.0.4:80", Attempts: 2, HostMetadata: info.Metadata, TLS: secured{info.Conn.TLS}}
 	info.BytesReceived.Store(5)
 	var trailer message.Header
 	trailer.Add("grpc-status", "5")
@@ -65,6 +69,7 @@ func TestValues(t *testing.T) {
 		`[connection.id, connection.mtls, connection.requested_server_name]`:                      `[7,true,"api.test"]`,
 		`[connection.tls_version, connection.uri_san_peer_certificate]`:                           `["TLSv1.3","spiffe://td/w"]`,
 		`[upstream.address, upstream.port, upstream.request_attempt_count > 1]`:                   `["127.0.0.4:80",80,true]`,
+		`[upstream.tls_version, upstream.dns_san_peer_certificate]`:                               `["TLSv1.3","a.test"]`,
 		`[xds.node.id, xds.cluster_name, xds.filter_chain_name]`:                                  `["n1","c","main"]`,
 		`xds.upstream_host_metadata.filter_metadata['ns']['tier']`:                                "gold",
 		`metadata.filter_metadata.ns.tier`:                                                        "gold",
