@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"crypto/tls"
+	"encoding/base64"
 	"fmt"
 	"io"
 	"net/http"
@@ -386,6 +387,38 @@ func TestMatcherPicksCustomResponses(t *testing.T) {
 	wantEqual(t, "redirects without a route", p.stat("http.in.custom_response_redirect_no_route"), 2)
 	p.stdout.waitLine(t, "/?status=404 410 replaced")
 	p.stdout.waitLine(t, "/shut 403 rbac_access_denied_matched_policy[none]")
+}
+
+func TestMatcherKeepsTheSafeguardsOfFiltersThatItMoves(t *testing.T) {
+	t.Parallel()
+	u := startUpstream(t, nil)
+	const customType = "filters.http.custom_response.v3.CustomResponse"
+	custom := extension("custom", customType, "custom_response_matcher: "+mapping(matcherList(matcherRule(
+		matcherIs(matcherHTTPInput("ResponseStatusCode"), "401"),
+		extension("p", "http.custom_response.local_response_policy.v3.LocalResponsePolicy", "body: "+inline("log in"))))))
+	discovered := writeFile(t, "filter.yaml", `resources: [{"@type": type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig, `+custom[1:]+"]")
+	jwt := func(header string) string {
+		keys := fmt.Sprintf(`{"keys": [{"kty": "oct", "k": %q}]}`, base64.RawURLEncoding.EncodeToString([]byte(newSecret())))
+		return extension("jwt", "filters.http.jwt_authn.v3.JwtAuthentication",
+			"providers: {idp: {local_jwks: "+inline(keys)+", claim_to_headers: [{header_name: "+header+", claim_name: sub}]}}",
+			"rules: [{match: {prefix: /}, requires: {provider_name: idp}}]")
+	}
+	onPath := func(path, action string) string {
+		return mapping(matcherList(matcherRule(matcherIs(matcherHeader(":path"), path), action)))
+	}
+	c := startProxy(t, gateway(listener{filters: []string{
+		extension("skipped", "common.matching.v3.ExtensionWithMatcher", "extension_config: "+jwt("x-user"),
+			"xds_matcher: "+onPath("/open", extension("skip", "filters.common.matcher.action.v3.SkipFilter"))),
+		extension("unchosen", "filters.http.composite.v3.Composite",
+			"matcher: "+onPath("/admin", extension("run", "filters.http.composite.v3.ExecuteFilterAction", "typed_config: "+jwt("x-admin")))),
+		"{name: custom, config_discovery: {config_source: {path_config_source: {path: " + strconv.Quote(discovered) +
+			"}}, type_urls: [type.googleapis.com/envoy.extensions." + customType + "]}}",
+	}}, u.cluster(h1))).client(h1)
+
+	c.get("/open", "X-User", "forged", "X-Admin", "forged").want(t, 200, "ok")
+	wantEqual(t, "claims upstream", u.last(t).Header.Get("X-User")+u.last(t).Header.Get("X-Admin"), "")
+	c.do(c.request(http.MethodHead, "/", nil)).want(t, 401, "")
+	c.get("/").want(t, 401, "log in")
 }
 
 func TestMatcherRefusesFiltersThatCouldNotRun(t *testing.T) {
