@@ -75,23 +75,25 @@ func TestAccessLogCommands(t *testing.T) {
 	json := extension("log", "access_loggers.stream.v3.StdoutAccessLog", `log_format: {json_format_options: {sort_properties: true},
 		json_format: {text: "%CEL(response.code)%", typed: "%TYPED_CEL(response.code)%", lower: "%CEL(request.method.lowerAscii())%"}, formatters: `+
 		list(extension("cel", "formatter.cel.v3.Cel", "cel_config: {enable_string_functions: true}"))+"}")
-	p := startProxy(t, bootstrap{
+	text := bootstrap{
 		listeners: []listener{{
 			filters: []string{injector("{name: token}", "header: x-key")},
 			virtualHosts: []string{`{name: all, domains: ["*"], metadata: {filter_metadata: {own: {of: host}}}, routes: [{match: {prefix: /}, route: {cluster: up},
 				metadata: {filter_metadata: {own: {of: route}}}, request_headers_to_add: [{header: {key: x-copy, value: "%CEL(request.headers['x-a'])%"}}]}]}`},
 			manager: "access_log: " + list(json,
 				accessLogNamed("metadata", "", "%METADATA(ROUTE:own:of)% %METADATA(VIRTUAL_HOST:own:of)% %METADATA(CLUSTER:own:of)% %CLUSTER_METADATA(own)%"),
+				accessLogNamed("endpoint", "", "%UPSTREAM_METADATA(own:of)% %METADATA(UPSTREAM_HOST:own:of)%"),
 				accessLogNamed("tls", "", "%UPSTREAM_TLS_VERSION% %UPSTREAM_PEER_DNS_SAN% %UPSTREAM_PEER_ISSUER% %DOWNSTREAM_TLS_VERSION%"),
 				accessLogNamed("cel", "", "%CEL(request.path)% %CEL(request.headers['authorization'])% %CEL(request.headers['x-key'])% %CEL(request.headers['no'])%"),
 				accessLogNamed("everything", "", "%CEL(request.headers)% %CEL(request.query)%")),
 		}},
 		clusters: []cluster{up}, secrets: []string{staticToken("token", inline(newSecret()))},
-	}.String())
+	}.String()
+	p := startProxy(t, strings.Replace(text, "{endpoint: ", "{metadata: {filter_metadata: {own: {of: it}}}, endpoint: ", 1))
 	p.client(h1).get("/?access_token="+newSecret(), "authorization", "Bearer "+newSecret(), "x-a", "1").want(t, 200, "ok")
 	wantEqual(t, "a header made by CEL", u.last(t).Header.Get("x-copy"), "1")
 	p.stdout.waitLine(t, "everything", `"x-a":"1"`)
 	wantContains(t, "the logs", p.stdout.String(),
-		`{"lower":"get","text":"200","typed":200}`+"\n", `metadata route host cluster {"of":"cluster"}`+"\n", "tls TLSv1.2 up.test CN=ca -\n",
-		"cel /?access_token=[redacted] [redacted] [redacted] -\n")
+		`{"lower":"get","text":"200","typed":200}`+"\n", `metadata route host cluster {"of":"cluster"}`+"\n", "tls TLSv1.3 up.test CN=ca -\n",
+		"endpoint it it\n", "cel /?access_token=[redacted] [redacted] [redacted] -\n")
 }

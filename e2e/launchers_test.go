@@ -198,7 +198,7 @@ func TestLaunchedByConsul(t *testing.T) {
 	billing := u.cluster(h1)
 	billing.name = "billing.default.dc1.internal.0a1b.consul"
 	plane.set("1", listener{routes: []string{"{match: {prefix: /}, route: {cluster: " + billing.name + "}}"}}.resource(), billing.resource())
-	statsd, datagrams := statsDatagrams(t)
+	statsd, datagrams := statsDatagrams(t, "udp", "127.0.0.1:0")
 	written, text := make(chan error, 1), launcherConsulBootstrap(t, plane.address, token, statsd)
 	go func() { written <- os.WriteFile(pipe, text, 0o600) }()
 	p := launchExactly(t, "--config-path", pipe, "--disable-hot-restart")

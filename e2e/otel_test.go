@@ -156,3 +156,21 @@ func TestOtelMetrics(t *testing.T) {
 		wantEqual(t, "a request has at most three points", len(export.GetScopeMetrics()[0].GetMetrics()) <= 3, true)
 	}
 }
+
+func TestOtelRecordJoinsItsTrace(t *testing.T) {
+	t.Parallel()
+	c, u := startOtelCollector(t), startUpstream(t, nil)
+	sampled := mapping("name: otel", "filter: {traceable_filter: {}}", "typed_config: "+typed("access_loggers.open_telemetry.v3.OpenTelemetryAccessLogConfig",
+		otelViaGRPC, "log_name: traced", "buffer_size_bytes: 0", `body: {string_value: "%TRACE_ID%-%SPAN_ID%"}`))
+	tracer := `{name: otel, typed_config: {"@type": type.googleapis.com/envoy.config.trace.v3.OpenTelemetryConfig, ` + otelViaGRPC + "}}"
+	p := startProxy(t, gateway(listener{manager: "tracing: {provider: " + tracer + "}, access_log: " + list(sampled)}, c.clusters()[0], u.cluster(h1)))
+	const traceID = "0af7651916cd43dd8448eb211c80319c"
+	p.client(h1).get("/", "traceparent", "00-11111111111111111111111111111111-b7ad6b7169203331-00").want(t, 200, "ok")
+	p.client(h1).get("/", "traceparent", "00-"+traceID+"-b7ad6b7169203331-01").want(t, 200, "ok")
+
+	_, record := c.waitRecord("log_name", "traced")
+	ids := fmt.Sprintf("%x-%x", record.GetTraceId(), record.GetSpanId())
+	wantEqual(t, "the body", record.GetBody().GetStringValue(), ids)
+	wantEqual(t, "what the upstream was told", u.last(t).Header.Get("traceparent"), "00-"+ids+"-01")
+	wantContains(t, "the IDs", ids, traceID)
+}

@@ -17,9 +17,9 @@ func statsSink(kind string, fields ...string) string {
 	return mapping("name: sink", "typed_config: "+mapping(`"@type": type.googleapis.com/envoy.config.metrics.v3.`+kind, joinNonEmpty(fields)))
 }
 
-// statsDatagrams listens on a loopback UDP port. Each datagram is one line, with " + " for its line breaks.
-func statsDatagrams(t *testing.T) (address string, got *output) {
-	conn, got := must(net.ListenPacket("udp", "127.0.0.1:0"))(t), new(output)
+// statsDatagrams returns a sink's address field. Each datagram is one line, with " + " for its line breaks.
+func statsDatagrams(t *testing.T, network, address string) (field string, got *output) {
+	conn, got := must(net.ListenPacket(network, address))(t), new(output)
 	t.Cleanup(func() { _ = conn.Close() })
 	go func() {
 		for buffer := make([]byte, 1<<16); ; {
@@ -35,9 +35,9 @@ func statsDatagrams(t *testing.T) (address string, got *output) {
 
 func TestStatsdSinks(t *testing.T) {
 	t.Parallel()
-	plainAddress, plain := statsDatagrams(t)
-	dogAddress, dog := statsDatagrams(t)
-	graphiteAddress, graphite := statsDatagrams(t)
+	plainAddress, plain := statsDatagrams(t, "udp", "127.0.0.1:0")
+	dogAddress, dog := statsDatagrams(t, "udp", "127.0.0.1:0")
+	graphiteAddress, graphite := statsDatagrams(t, "unixgram", socketPath(t))
 	u, server := startUpstream(t, nil), must(net.Listen("tcp", "127.0.0.1:0"))(t)
 	t.Cleanup(func() { _ = server.Close() })
 	accepted := make(chan net.Conn, 2)
@@ -81,13 +81,13 @@ func TestStatsdSinks(t *testing.T) {
 	wantEqual(t, "timings sent", strings.Count(plain.String(), "|ms"), 1)
 }
 
-// statsService ends each stream at its second message.
+// statsService ends each stream at its fourth message.
 type statsService struct {
 	messages chan *metricsv3.StreamMetricsMessage
 }
 
 func (s statsService) StreamMetrics(stream metricsv3.MetricsService_StreamMetricsServer) error {
-	for range 2 {
+	for range 4 {
 		msg, err := stream.Recv()
 		if err != nil {
 			return err
@@ -109,21 +109,22 @@ func TestStatsMetricsServiceFlushedByTheAdminPort(t *testing.T) {
 	t.Cleanup(server.Stop)
 	p := startProxy(t, bootstrap{
 		listeners: []listener{{}}, clusters: []cluster{u.cluster(h1), {name: "metrics", endpoints: []string{address}, protocol: h2}},
-		fields: `stats_flush_on_admin: true, stats_config: {stats_matcher: {inclusion_list: {patterns: [{prefix: cluster.up.upstream_rq_t}]}}}, stats_sinks: ` +
+		fields: `stats_flush_on_admin: true, stats_config: {stats_matcher: {inclusion_list: {patterns: [{prefix: cluster.up.upstream_rq_t}]}},
+			allow_default_tag_overrides: true, stats_tags: [{tag_name: envoy.cluster_name, regex: '^cluster\.((u)p\.)'}]}, stats_sinks: ` +
 			list(statsSink("MetricsServiceConfig", "grpc_service: {envoy_grpc: {cluster_name: metrics}}", "emit_tags_as_labels: true",
-				"report_counters_as_deltas: true", "histogram_emit_mode: HISTOGRAM")),
+				"report_counters_as_deltas: true", "histogram_emit_mode: HISTOGRAM", "batch_size: 1")),
 	}.String())
 	flush := func() (node, families string) {
 		p.admin("/stats")
 		msg := receive(t, "a message", service.messages)
-		for _, family := range msg.GetEnvoyMetrics() {
+		for _, family := range append(msg.GetEnvoyMetrics(), receive(t, "the second batch", service.messages).GetEnvoyMetrics()...) {
 			m := family.GetMetric()[0]
 			families += fmt.Sprintf("%s{%s=%s} %v %v; ", family.GetName(), m.GetLabel()[0].GetName(), m.GetLabel()[0].GetValue(),
 				m.GetCounter().GetValue(), m.GetHistogram().GetSampleCount())
 		}
 		return msg.GetIdentifier().GetNode().GetId(), families
 	}
-	const want = "cluster.upstream_rq_total{envoy.cluster_name=up} 1 0; cluster.upstream_rq_time{envoy.cluster_name=up} 0 1; "
+	const want = "cluster.upstream_rq_total{envoy.cluster_name=u} 1 0; cluster.upstream_rq_time{envoy.cluster_name=u} 0 1; "
 	for _, wantNode := range []string{"test", ""} {
 		p.client(h1).get("/").want(t, 200, "ok")
 		node, families := flush()

@@ -1,8 +1,6 @@
 package proxy
 
 import (
-	"slices"
-
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	metricsv3 "github.com/envoyproxy/go-control-plane/envoy/config/metrics/v3"
@@ -49,13 +47,11 @@ func (p *Proxy) readTelemetrySettings(s compile.Scope, cfg *bootstrapv3.Bootstra
 		s.Field("application_log_config").Harmless("the program that embeds the proxy chooses how it logs")
 	}
 
-	var allowed []matcher.String
+	var allowed matcher.Strings
 	for i, path := range cfg.GetAdmin().GetAllowPaths() {
 		allowed = append(allowed, matcher.CompileString(s.Field("admin").Field("allow_paths").Index(i), path))
 	}
 	if allowed != nil {
-		p.adminAllows = func(path string) bool {
-			return slices.ContainsFunc(allowed, func(matches matcher.String) bool { return matches(path) })
-		}
+		p.adminAllows = allowed.Match
 	}
 }

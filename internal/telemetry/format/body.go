@@ -21,7 +21,7 @@ type Body struct {
 // CompileBody compiles cfg, which stands at s.
 func CompileBody(s compile.Scope, cfg *corev3.SubstitutionFormatString) *Body {
 	opts := CheckFormatters(s.Field("formatters"), cfg.GetFormatters())
-	opts.OmitEmpty = cfg.GetOmitEmptyValues()
+	opts.OmitEmpty, opts.forClient = cfg.GetOmitEmptyValues(), true
 	if object := cfg.GetJsonFormat(); object != nil {
 		return &Body{json: CompileJSON(s.Field("json_format"), object, opts), contentType: cmp.Or(cfg.GetContentType(), "application/json")}
 	}

@@ -56,3 +56,9 @@ func TestCELMarksAClientsToken(t *testing.T) {
 		}
 	}
 }
+
+func TestBodyShowsNoEnvironmentVariable(t *testing.T) {
+	resource := compiletest.NewResource(t)
+	format.CompileBody(resource.Scope(), compiletest.Parse(t, &corev3.SubstitutionFormatString{}, `text_format: "%ENVIRONMENT(HOME)%"`))
+	compiletest.WantProblem(t, resource, "may hold a secret")
+}

@@ -259,6 +259,10 @@ func compileEnvironment(c call) reader {
 		c.fail("names no variable", "write %ENVIRONMENT(NAME)%")
 		return nil
 	}
+	if c.opts.forClient {
+		c.fail("may hold a secret, which a client must not see", "write the value itself")
+		return nil
+	}
 	setting, ok := c.scope.LookupEnv(c.argument)
 	if !ok {
 		c.scope.Warn("environment variable " + c.argument + " is not set, so it counts as a missing value")

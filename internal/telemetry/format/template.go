@@ -86,6 +86,9 @@ type Options struct {
 	ForLog bool
 	// CEL is for %CEL% and %TYPED_CEL%.
 	CEL cel.Options
+
+	// forClient is true for the body of a reply.
+	forClient bool
 }
 
 // CompileText is [Compile] with options.

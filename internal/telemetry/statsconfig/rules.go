@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	metricsv3 "github.com/envoyproxy/go-control-plane/envoy/config/metrics/v3"
-	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/matcher"
@@ -39,22 +38,12 @@ func compileMatcher(s compile.Scope, cfg *metricsv3.StatsMatcher) func(name stri
 	case cfg.GetRejectAll():
 		return func(string) bool { return false }
 	case cfg.GetInclusionList() != nil:
-		return anyOf(s.Field("inclusion_list").Field("patterns"), cfg.GetInclusionList().GetPatterns())
+		return matcher.CompileStrings(s.Field("inclusion_list"), cfg.GetInclusionList()).Match
 	case cfg.GetExclusionList() != nil:
-		excludes := anyOf(s.Field("exclusion_list").Field("patterns"), cfg.GetExclusionList().GetPatterns())
+		excludes := matcher.CompileStrings(s.Field("exclusion_list"), cfg.GetExclusionList()).Match
 		return func(name string) bool { return !excludes(name) }
 	}
 	return nil
-}
-
-func anyOf(s compile.Scope, list []*matcherv3.StringMatcher) matcher.String {
-	patterns := make([]matcher.String, len(list))
-	for i, cfg := range list {
-		patterns[i] = matcher.CompileString(s.Index(i), cfg)
-	}
-	return func(name string) bool {
-		return slices.ContainsFunc(patterns, func(matches matcher.String) bool { return matches(name) })
-	}
 }
 
 func compileBuckets(s compile.Scope, list []*metricsv3.HistogramBucketSettings) func(name string) []float64 {
