@@ -97,16 +97,20 @@ func TestIgnoredUpgradesAndObsoleteText(t *testing.T) {
 func TestTicketKeysFromSDS(t *testing.T) {
 	t.Parallel()
 	ca, sds := newCA(t, "CA"), startSDS(t)
+	key := func(letter string) string { return secretMark + strings.Repeat(letter, 80-len(secretMark)) }
 	push := func(letter string) {
 		sds.push(&tlsv3.Secret{Name: "keys", Type: &tlsv3.Secret_SessionTicketKeys{SessionTicketKeys: &tlsv3.TlsSessionTicketKeys{
-			Keys: []*corev3.DataSource{inlineBytes([]byte(secretMark + strings.Repeat(letter, 80-len(secretMark))))},
+			Keys: []*corev3.DataSource{inlineBytes([]byte(key(letter)))},
 		}}})
 	}
 	push("a")
-	context := "session_ticket_keys_sds_secret_config: " + fromSDS("keys") + ", common_tls_context: " + mapping(inlineCertificate(issue(t, ca, "a.test")))
+	common := "common_tls_context: " + mapping(inlineCertificate(issue(t, ca, "a.test")))
 	p := startProxy(t, bootstrap{
-		listeners: []listener{{tls: context}, {name: "twin", tls: context}},
-		clusters:  []cluster{startUpstream(t, nil).cluster(h1), sds.cluster()},
+		listeners: []listener{
+			{tls: common + ", session_ticket_keys_sds_secret_config: " + fromSDS("keys")},
+			{name: "twin", tls: common + ", session_ticket_keys: {keys: " + list(inline(key("a"))) + "}"},
+		},
+		clusters: []cluster{startUpstream(t, nil).cluster(h1), sds.cluster()},
 	}.String())
 	config := &tls.Config{ServerName: "a.test", RootCAs: ca.Pool(), ClientSessionCache: tls.NewLRUClientSessionCache(1)}
 	resumes := func(listener string) bool {

@@ -8,6 +8,7 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
+	quicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/quic/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
@@ -39,6 +40,8 @@ func (r *rehearsal) describeCluster(name string, req *message.Request, speaksHTT
 	}
 	if tls, ok := unpack(socket.GetTypedConfig()).(*tlsv3.UpstreamTlsContext); ok {
 		r.describeTLS(c, tls, req)
+	} else if quic, ok := unpack(socket.GetTypedConfig()).(*quicv3.QuicUpstreamTransport); ok {
+		r.describeTLS(c, quic.GetUpstreamTlsContext(), req)
 	} else if speaksHTTP {
 		r.note("TLS", "", "none")
 	}

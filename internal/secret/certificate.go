@@ -19,6 +19,8 @@ type Certificate struct {
 	redacted
 	// pair is a function because fmt calls no method of an unexported field, and may follow a pointer.
 	pair func() *tls.Certificate
+	// Staple is nil without ocsp_staple.
+	Staple *Staple
 }
 
 // TLS returns the chain and the key, with Leaf set. They must not be changed.
@@ -31,7 +33,7 @@ func (certificateKind) Field() string { return "tls_certificate" }
 
 // Equal need not compare the keys: each matches its leaf.
 func (certificateKind) Equal(a, b *Certificate) bool {
-	return slices.EqualFunc(a.TLS().Certificate, b.TLS().Certificate, bytes.Equal)
+	return slices.EqualFunc(a.TLS().Certificate, b.TLS().Certificate, bytes.Equal) && a.Staple.equal(b.Staple)
 }
 
 func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Certificate {
@@ -42,7 +44,13 @@ func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) 
 	if pair == nil {
 		return nil
 	}
-	return &Certificate{pair: func() *tls.Certificate { return pair }}
+	cert := &Certificate{pair: func() *tls.Certificate { return pair }}
+	if source := cfg.GetOcspStaple(); source != nil {
+		if cert.Staple = in.readStaple(s.Field("ocsp_staple"), source, pair.Leaf); cert.Staple == nil {
+			return nil
+		}
+	}
+	return cert
 }
 
 func buildKeyPair(s, chainAt, keyAt compile.Scope, chainBlocks, keyBlocks []*pem.Block) *tls.Certificate {

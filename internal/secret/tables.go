@@ -15,7 +15,7 @@ func Tables() []support.Table {
 		support.Honour(&tlsv3.TlsSessionTicketKeys{}, "keys"),
 		support.Honour(&tlsv3.GenericSecret{}, "secret").
 			Refused("give each value a secret of its own, in generic_secret.secret", "secrets"),
-		support.Honour(&tlsv3.TlsCertificate{}, "certificate_chain", "private_key", "watched_directory").
+		support.Honour(&tlsv3.TlsCertificate{}, "certificate_chain", "private_key", "watched_directory", "ocsp_staple").
 			Refused(decryptKey+", and remove this", "password").
 			Refused("convert it with openssl pkcs12 -nodes, and set certificate_chain and private_key", "pkcs12").
 			Refused("set private_key", "private_key_provider"),

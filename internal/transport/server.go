@@ -26,6 +26,7 @@ type Server struct {
 	requireCertificate bool
 	requireSNI         bool
 	fullScan           bool
+	stapling           staplePolicy
 	// minter, if set, takes the place of certificates.
 	minter   *minter
 	tickets  tickets
@@ -62,6 +63,7 @@ func compileServer(at compile.Scope, deps Deps, cfg *tlsv3.DownstreamTlsContext)
 		requireCertificate: cfg.GetRequireClientCertificate().GetValue(),
 		requireSNI:         cfg.GetRequireSni().GetValue(),
 		fullScan:           cfg.GetFullScanCertsOnSniMismatch().GetValue(),
+		stapling:           staplePolicy(cfg.GetOcspStaplePolicy()),
 		tickets:            compileTickets(at, deps.Secrets, cfg),
 		reporter:           newReporter(deps, "server_ssl_socket_factory.downstream_context_secrets_not_ready", "envoy_ssl_cipher"),
 	}
@@ -77,6 +79,7 @@ func compileServer(at compile.Scope, deps Deps, cfg *tlsv3.DownstreamTlsContext)
 	} else if len(srv.certificates) == 0 {
 		commonAt.Fail("a server needs a certificate", "set tls_certificates or tls_certificate_sds_secret_configs")
 	}
+	srv.stapling.check(at.Field("ocsp_staple_policy"), srv)
 	return srv
 }
 
@@ -200,12 +203,13 @@ func (h *serverHandshake) choose(hello *tls.ClientHelloInfo) (err error) {
 		h.presented, err = srv.minter.certificate(h.filterState, h.sni)
 		return err
 	}
-	index, named := chooseCertificate(h.state.certificates, hello, srv.fullScan)
+	index, named := chooseCertificate(h.state.certificates, hello, srv.fullScan, srv.stapling)
 	if srv.requireSNI && !named {
 		return &failure{refusedBy: us, reason: fmt.Sprintf("require_sni is set, and no certificate is for the server name %q", clip(h.sni))}
 	}
-	h.chosen, h.presented = srv.certificates[index:index+1], h.state.certificates[index].TLS()
-	return nil
+	h.chosen = srv.certificates[index : index+1]
+	h.presented, err = srv.staple(h.state.certificates[index], hello)
+	return err
 }
 
 func (h *serverHandshake) askForCertificate(cfg *tls.Config) {

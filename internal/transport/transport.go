@@ -41,7 +41,7 @@ func Tables() []support.Table {
 		support.Honour(&tlsv3.DownstreamTlsContext{},
 			"common_tls_context", "require_client_certificate", "require_sni", "full_scan_certs_on_sni_mismatch",
 			"disable_stateless_session_resumption", "disable_stateful_session_resumption",
-			"session_ticket_keys", "session_ticket_keys_sds_secret_config", "session_timeout").
+			"session_ticket_keys", "session_ticket_keys_sds_secret_config", "session_timeout", "ocsp_staple_policy").
 			Harmless("the order of the allowed cipher suites is chosen to suit both sides' hardware", "prefer_client_ciphers"),
 		support.Honour(&tlsv3.CommonTlsContext{},
 			"tls_params", "tls_certificates", "tls_certificate_sds_secret_configs", "alpn_protocols",
