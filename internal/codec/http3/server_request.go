@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -94,6 +95,7 @@ type requestBody struct {
 	err       error
 	// In a tunnel, over is closed once Next has returned an error, and closed by Close.
 	over, closed chan struct{}
+	closing      sync.Once
 }
 
 // Next implements message.Body.
@@ -140,7 +142,7 @@ func (b *requestBody) Close() {
 		b.err = message.ErrExchangeOver
 	}
 	if b.tunnel {
-		close(b.closed)
+		b.closing.Do(func() { close(b.closed) })
 	}
 }
 
