@@ -305,7 +305,13 @@ func TestMatcherPicksCustomResponses(t *testing.T) {
 		w.WriteHeader(status)
 		_, _ = io.WriteString(w, "original")
 	})
-	pages := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "page") })
+	pages := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/moved" {
+			w.Header().Set("Location", "http://pages.test/")
+			w.WriteHeader(http.StatusFound)
+		}
+		_, _ = io.WriteString(w, "page")
+	})
 	local := func(fields ...string) string {
 		return extension("p", "http.custom_response.local_response_policy.v3.LocalResponsePolicy", fields...)
 	}
@@ -333,6 +339,7 @@ func TestMatcherPicksCustomResponses(t *testing.T) {
 					on("500", redirect("uri: http://pages.test/500#top", "status_code: 299",
 						"request_headers_to_add: [{header: {key: x-for, value: error}}]", "response_headers_to_add: [{header: {key: x-why, value: broken}}]")),
 					on("501", redirect("uri: http://pages.test/shut")),
+					on("429", redirect("uri: http://pages.test/moved")),
 					on("502", redirect("uri: http://nowhere.test/")),
 					matcherRule(matcherCEL("response.code >= 503"), redirect("redirect_action: {host_redirect: pages.test, strip_query: true}")))),
 				injector("{name: token}"),
@@ -340,7 +347,7 @@ func TestMatcherPicksCustomResponses(t *testing.T) {
 			virtualHosts: []string{
 				mapping("name: pages", "domains: [pages.test]", "typed_per_filter_config: {inject: "+
 					`{"@type": type.googleapis.com/envoy.config.route.v3.FilterConfig, disabled: true}}`,
-					"routes: "+list(matcherRoute("/shut", "rbac", shut), "{match: {prefix: /}, route: {cluster: pages}}")),
+					"routes: "+list(matcherRoute("/shut", "rbac", shut), "{match: {prefix: /}, route: {cluster: pages, internal_redirect_policy: {}}}")),
 				mapping("name: app", `domains: ["127.0.0.1:*"]`, "request_headers_to_add: [{header: {key: x-app-key, value: k}}]",
 					"typed_per_filter_config: {custom: "+typed(filter, policies(on("418", local("body: "+inline("host"))), on("419", local("body: "+inline("host")))))+"}",
 					"routes: "+list(
@@ -380,6 +387,7 @@ func TestMatcherPicksCustomResponses(t *testing.T) {
 		wantEqual(t, "what was added for the first destination", asked.Header.Get("Authorization")+asked.Header.Get("X-App-Key"), "")
 
 		c.get("/?status=501").want(t, 501, "RBAC: access denied")
+		c.get("/?status=429").want(t, 429, "page")
 		c.get("/?status=502").want(t, 502, "original")
 		c.get("/slow?a").want(t, 504, "page")
 		wantEqual(t, "the path after a timeout", pages.last(t).RequestURI, "/slow")

@@ -2,7 +2,9 @@ package customresponse
 
 import (
 	"cmp"
+	"math"
 	"slices"
+	"strconv"
 	"strings"
 
 	redirectv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/custom_response/redirect_policy/v3"
@@ -102,7 +104,9 @@ func (f *filter) redirected(req *message.Request, p *redirectPolicy) *redirectio
 // first route counts on the new one, so it starts from the filter state that the first began with.
 func (p *redirectPolicy) fetch(again *redirection, state message.State, firstStatus int, next message.Handler) (*message.Response, error) {
 	info := again.Info
-	info.Route, info.State = again.route, markReplaced(state)
+	// An internal redirect would start over without this policy, and so lose the status. None is left to follow.
+	spent := message.StateEntry{Key: "num_internal_redirects", Value: strconv.FormatUint(math.MaxUint32, 10), ReadOnly: true}
+	info.Route, info.State = again.route, markReplaced(state).With(spent)
 	info.Metadata, info.Preferred, info.Upstream = nil, nil, message.UpstreamInfo{}
 	resp, err := next.RoundTrip(again.Request)
 	if err != nil {
