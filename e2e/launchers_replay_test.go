@@ -55,9 +55,12 @@ func replayedBootstrap(t *testing.T, name string, places map[string]string) stri
 				for field := range node {
 					node[field] = walk(field, node[field])
 				}
+				if check, ok := node["health_check_config"].(map[string]any); ok {
+					check["port_value"] = node["address"].(map[string]any)["socket_address"].(map[string]any)["port_value"]
+				}
 			}
 		case string:
-			if key == "filename" || key == "target_uri" {
+			if key == "filename" || key == "target_uri" || key == "symlink_root" {
 				return replace(node)
 			}
 		}
