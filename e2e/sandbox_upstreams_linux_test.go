@@ -32,7 +32,7 @@ func TestSandboxDynamicConfigFromFiles(t *testing.T) {
 
 func TestSandboxDynamicConfigFromAControlPlane(t *testing.T) {
 	t.Parallel()
-	plane := startControlPlane(t)
+	plane := startControlPlaneWith(t, controlPlaneOptions{loopback: true})
 	plane.set("1", listener{}.resource(), sandboxService(t, "service1", nil).cluster(h1).resource())
 	p := startSandbox(t, "dynamic-config-cp/envoy.yaml", sandboxPlaces{"go-control-plane:18000": plane.address}, 19000)
 	plane.waitAck(ldsType, "1")
@@ -125,9 +125,10 @@ func TestSandboxZipkinAndOpenTelemetry(t *testing.T) {
 			places["envoy-1:10000"], places["envoy-1:10001"] = first.at(10000), first.at(10001)
 			c := startSandbox(t, sandbox+"/envoy-front-proxy.yaml", places, 10000).clientOf(10000)
 			c.get("/trace/2").want(t, 200, "service2")
-			wantContains(t, "the spans", wantOneTrace(t, collector, 3), "routetoservice2")
+			// An inbound span takes the name of its caller's.
+			wantContains(t, "the spans", wantOneTrace(t, collector, 3), "routetoenvoy2viaenvoy1")
 			c.get("/trace/1").want(t, 200, "service1")
-			collector.wait("the other trace", 1, func(span tracedSpan) bool { return strings.EqualFold(span.name, "routeToService1") })
+			collector.wait("the other trace", 1, func(span tracedSpan) bool { return strings.EqualFold(span.name, "routeToEnvoy1") })
 		})
 	}
 }
