@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/mutation"
 	"github.com/sendling/sendling/internal/overload"
+	"github.com/sendling/sendling/internal/proxyproto"
 	"github.com/sendling/sendling/internal/ratelimit"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -35,7 +36,7 @@ func newChecker(registry *extension.Registry) (*support.Checker, error) {
 	return support.NewChecker(
 		mutation.Tables(),
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
-		listener.Tables(), overload.Tables(), cluster.Tables(), route.Tables(),
+		listener.Tables(), overload.Tables(), proxyproto.Tables(), cluster.Tables(), route.Tables(),
 		ratelimit.Tables(), discovered.Tables(), controlplane.Tables(), transport.Tables(), secret.Tables(),
 		protocol.Tables(), matcher.Tables(), unified.Tables(), cel.Tables(), accesslog.Tables(), runtimekeys.Tables(), source.Tables(),
 		tracing.Tables(),

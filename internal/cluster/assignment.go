@@ -13,6 +13,8 @@ import (
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/health"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/proxyproto"
 )
 
 // assignment is a compiled ClusterLoadAssignment.
@@ -44,6 +46,7 @@ type target struct {
 	check    health.Override
 	// proxy is the parent that its metadata or its group's names, if any.
 	proxy string
+	tlvs  []message.ProxyTLV
 	// metadata is the endpoint's, and localityMetadata that of its group.
 	metadata, localityMetadata metadata
 
@@ -72,6 +75,7 @@ func (c *Cluster) compileAssignment(s compile.Scope, cfg *endpointv3.ClusterLoad
 			t.standing = standing{place: where, weight: max(entry.GetLoadBalancingWeight().GetValue(), 1), status: entry.GetHealthStatus()}
 			t.metadata, t.localityMetadata = entry.GetMetadata().GetFilterMetadata(), group.GetMetadata().GetFilterMetadata()
 			t.proxy = cmp.Or(compileNamedProxy(entries.Index(j), entry.GetMetadata()), groupProxy)
+			t.tlvs = proxyproto.CompilePerHost(entries.Index(j), entry.GetMetadata())
 			way := c.sockets.choose(t)
 			if (way.tunnel != nil || way.parent.choose(t.proxy) != "") && len(t.addresses) > 0 && t.addresses[0].Network() != "tcp" {
 				entries.Index(j).Field("endpoint").Field("address").Fail("an endpoint behind an HBONE peer or a parent proxy needs an IP address and a port", "write a socket_address")

@@ -167,6 +167,9 @@ func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Req
 	if e.internal {
 		e.describeCaller(&key, info)
 	}
+	if e.socket.header != nil {
+		key.Preamble = e.preambleFor(info)
+	}
 	conn, err := e.pool.Open(ctx, key)
 	if err != nil {
 		recordFailure(info, err)

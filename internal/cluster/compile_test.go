@@ -9,6 +9,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/socket/sockopt"
 )
 
 func aggregateOf(name string) string {
@@ -96,10 +97,10 @@ func TestNames(t *testing.T) {
 }
 
 func TestKeepalive(t *testing.T) {
-	if compileKeepalive(nil).Enable || compileKeepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time {}")).Enable {
+	if sockopt.Keepalive(nil).Enable || sockopt.Keepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time {}")).Enable {
 		t.Error("keepalive is on without being asked for")
 	}
-	got := compileKeepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time { value: 300 }"))
+	got := sockopt.Keepalive(compiletest.Parse(t, &corev3.TcpKeepalive{}, "keepalive_time { value: 300 }"))
 	if want := (net.KeepAliveConfig{Enable: true, Idle: 300 * time.Second, Interval: -time.Second, Count: -1}); got != want {
 		t.Errorf("keepalive = %+v, want %+v", got, want)
 	}

@@ -11,14 +11,13 @@ import (
 	"time"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/cluster/pool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/socket/sockopt"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -42,27 +41,10 @@ func compileConnector(ctx extension.Context, cfg *clusterv3.Cluster, log *slog.L
 	return &connector{
 		log:       log,
 		timeout:   compile.Duration(cfg.GetConnectTimeout(), defaultConnectTimeout),
-		keepalive: compileKeepalive(cfg.GetUpstreamConnectionOptions().GetTcpKeepalive()),
+		keepalive: sockopt.Keepalive(cfg.GetUpstreamConnectionOptions().GetTcpKeepalive()),
 		binding:   compileBinding(ctx.Scope.Field("upstream_bind_config"), cfg.GetUpstreamBindConfig(), inherited),
 		services:  ctx.Services,
 		system:    (*net.Dialer).DialContext,
-	}
-}
-
-// compileKeepalive leaves what is unset to the system. As in Envoy, a zero turns it all off.
-func compileKeepalive(cfg *corev3.TcpKeepalive) net.KeepAliveConfig {
-	orSystem := func(v *wrapperspb.UInt32Value) int {
-		if v == nil {
-			return -1
-		}
-		return int(v.GetValue())
-	}
-	idle, interval, probes := orSystem(cfg.GetKeepaliveTime()), orSystem(cfg.GetKeepaliveInterval()), orSystem(cfg.GetKeepaliveProbes())
-	return net.KeepAliveConfig{
-		Enable:   cfg != nil && idle != 0 && interval != 0 && probes != 0,
-		Idle:     time.Duration(idle) * time.Second,
-		Interval: time.Duration(interval) * time.Second,
-		Count:    probes,
 	}
 }
 
@@ -77,6 +59,8 @@ type course struct {
 	// names matter only with TLS or a tunnel, and handover only to an internal listener.
 	names    transport.Target
 	handover extension.Handover
+	// preamble is the client's PROXY header, if the socket sends one.
+	preamble string
 }
 
 // connect returns a *tls.Conn if the transport socket has TLS.
@@ -86,6 +70,9 @@ func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
 	defer cancel()
 
 	conn, err := c.dialAny(bounded, deadline, to)
+	if err == nil && to.socket.header != nil {
+		err = to.socket.header.send(conn, to.preamble, deadline)
+	}
 	if err == nil && to.socket.tls != nil && !to.names.QUIC {
 		conn, err = to.socket.tls.Handshake(bounded, conn, to.names)
 	}
@@ -141,8 +128,8 @@ func (c *connector) open(ctx context.Context, address net.Addr, to course) (net.
 func (c *connector) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	// Go turns keepalive on unless it is told not to.
 	dialer := net.Dialer{KeepAlive: -1, KeepAliveConfig: c.keepalive}
-	if network == "tcp" {
-		c.binding.configure(&dialer)
+	if network != "unix" {
+		c.binding.configure(&dialer, network, address)
 	}
 	conn, err := c.system(&dialer, ctx, network, address)
 	if err != nil {

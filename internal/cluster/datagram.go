@@ -3,12 +3,11 @@ package cluster
 import (
 	"context"
 	"net"
-	"net/netip"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
-	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // PickDatagramHost implements [extension.Cluster].
@@ -20,14 +19,21 @@ func (c *Cluster) PickDatagramHost(ctx context.Context, info *message.Info, sel 
 	if _, isIP := e.location.Load().addresses[0].(*net.TCPAddr); !isIP {
 		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "the endpoint has no IP address to send datagrams to"}
 	}
+	if e.socket.secured() || e.socket.parent.choose(e.proxy) != "" {
+		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "datagrams cannot go through the cluster's TLS, HBONE or parent proxy"}
+	}
 	return datagramHost{e}, nil
 }
 
 type datagramHost struct{ e *endpoint }
 
-func (h datagramHost) Address() netip.AddrPort {
-	return socket.AddrPort(h.e.location.Load().addresses[0])
+func (h datagramHost) Dial(ctx context.Context) (net.Conn, error) {
+	return h.e.cluster.connector.dial(ctx, "udp", h.e.location.Load().addresses[0].String())
 }
+
+func (h datagramHost) Stats() stats.Scope { return h.e.cluster.stats.scope }
+
+func (h datagramHost) Gone() bool { return h.e.placement.Load().gone }
 
 func (h datagramHost) Usable() bool {
 	listed := h.e.placement.Load()

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -28,6 +29,8 @@ type endpoint struct {
 	socket   *transportSocket
 	// proxy is the parent that its metadata names, if any.
 	proxy string
+	// tlvs are those of its metadata, for a PROXY header.
+	tlvs []message.ProxyTLV
 	// destination is nil outside a dynamic forward proxy cluster.
 	destination *destination
 	subCluster  atomic.Pointer[subCluster]
@@ -84,7 +87,7 @@ type location struct {
 }
 
 func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
-	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, proxy: t.proxy, socket: c.sockets.choose(t)}
+	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, proxy: t.proxy, tlvs: t.tlvs, socket: c.sockets.choose(t)}
 	e.socket.matched.Inc()
 	if _, e.internal = addresses[0].(internalAddress); e.internal {
 		e.passed = e.socket.passthrough.collect(t.metadata)
@@ -100,7 +103,7 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 
 // suits reports whether e's connections and checks are those that t asks for.
 func (e *endpoint) suits(t *target) bool {
-	return e.hostname == t.hostname && e.check == t.check && e.proxy == t.proxy && e.socket == e.cluster.sockets.choose(t) &&
+	return e.hostname == t.hostname && e.check == t.check && e.proxy == t.proxy && slices.Equal(e.tlvs, t.tlvs) && e.socket == e.cluster.sockets.choose(t) &&
 		(!e.internal || e.passed.equal(e.socket.passthrough.collect(t.metadata)))
 }
 
@@ -132,6 +135,7 @@ func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2
 		addresses: e.location.Load().addresses,
 		names:     transport.Target{ServerName: key.ServerName, VerifyName: key.VerifyName, Hostname: e.hostname, ALPN: alpnFor(key.Protocol)},
 		handover:  e.handover(key),
+		preamble:  key.Preamble,
 	}
 	to.names.QUIC = key.Protocol == pool.HTTP3
 	if e.destination != nil {
@@ -186,6 +190,9 @@ func (s *sender) send(req *message.Request) (*message.Response, error) {
 		s.describeCaller(&key, req.Info)
 	}
 	c.breakers.For(s.highPriority).CountRequest()
+	if s.socket.header != nil {
+		key.Preamble = s.preambleFor(req.Info)
+	}
 	start := time.Now()
 	resp, err := s.pool.RoundTrip(req, key)
 	if err != nil {

@@ -59,10 +59,7 @@ func (c *connector) dialQUIC(ctx context.Context, address net.Addr, to course) (
 
 func (c *connector) openQUIC(ctx context.Context, address net.Addr, secure *tls.Config, opts *codec.QUICOptions) (*http3.Conn, error) {
 	var dialer net.Dialer
-	c.binding.configure(&dialer)
-	if source, ok := dialer.LocalAddr.(*net.TCPAddr); ok {
-		dialer.LocalAddr = net.UDPAddrFromAddrPort(source.AddrPort())
-	}
+	c.binding.configure(&dialer, "udp", address.String())
 	socket, err := dialer.DialContext(ctx, "udp", address.String())
 	if err != nil {
 		return nil, err

@@ -43,6 +43,8 @@ type transportSocket struct {
 	tunnel *hbone
 	// parent is nil unless they may be behind an HTTP proxy.
 	parent *parent
+	// header is nil unless a PROXY header goes first, within any tunnel and before any TLS.
+	header *proxyHeader
 	// tls is that to the endpoint itself, and nil for plaintext.
 	tls *transport.Client
 	// quic is nil unless the socket is a QuicUpstreamTransport.
@@ -97,6 +99,7 @@ func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, ow
 		t.tls, t.quic = transport.CompileQUICClient(s, deps, cfg), &c.http.codec.HTTP3.QUIC
 		return t
 	}
+	s, cfg = t.unwrapProxyHeader(s, cfg, deps.Stats)
 	if wrapper := new(internalv3.InternalUpstreamTransport); cfg.GetTypedConfig().MessageIs(wrapper) {
 		s = s.Field("typed_config")
 		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
@@ -108,6 +111,7 @@ func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, ow
 		}
 		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
 	}
+	headerFirst := t.header != nil
 	if wrapper := new(hbonev1.Upstream); cfg.GetTypedConfig().MessageIs(wrapper) {
 		s = s.Field("typed_config")
 		compile.Unpack(s, cfg.GetTypedConfig(), wrapper)
@@ -124,6 +128,10 @@ func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, ow
 		t.parent = c.compileHTTP11Proxy(s, wrapper, deps)
 		s, cfg = s.Field("transport_socket"), wrapper.GetTransportSocket()
 	}
+	if headerFirst && (t.tunnel != nil || t.parent != nil) {
+		t.scope.Fail("a PROXY header cannot go to an HBONE peer or a parent proxy", "put the PROXY protocol socket inside the other, so that the endpoint gets the header")
+	}
+	s, cfg = t.unwrapProxyHeader(s, cfg, deps.Stats)
 	t.tls = transport.CompileClient(s, deps, cfg)
 	return t
 }

@@ -15,6 +15,7 @@ import (
 	socketv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/matching/common_inputs/transport_socket/v3"
 	http11v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/http_11_proxy/v3"
 	internalv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/internal_upstream/v3"
+	proxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/proxy_protocol/v3"
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
 
 	hbonev1 "github.com/sendling/sendling/api/hbone/v1"
@@ -71,7 +72,8 @@ func clusterTables() []support.Table {
 		support.Honour(&clusterv3.UpstreamConnectionOptions{}, "tcp_keepalive").
 			Harmless("logs do not show interface names", "set_local_interface_name_on_upstream_connections"),
 		support.Honour(&corev3.TcpKeepalive{}, "keepalive_probes", "keepalive_time", "keepalive_interval"),
-		support.Honour(&corev3.BindConfig{}, "source_address", "socket_options"),
+		support.Honour(&corev3.BindConfig{}, "source_address", "socket_options", "freebind", "extra_source_addresses", "additional_source_addresses"),
+		support.Honour(&corev3.ExtraSourceAddress{}, "address", "socket_options"),
 	}
 }
 
@@ -96,6 +98,8 @@ func socketTables() []support.Table {
 			"peer_address", "peer_port", "sni", "authority", "use_hostname", "transport_socket", "pool"),
 		support.Honour(&hbonev1.Pool{}, "max_tunnels_per_connection", "idle_timeout", "stream_window", "connection_window",
 			"ping_interval", "ping_timeout"),
+		support.Honour(&proxyv3.ProxyProtocolUpstreamTransport{}, "config", "transport_socket").
+			Harmless("a connection is shared only by requests whose whole header is the same", "tlv_as_pool_key"),
 		support.Honour(&parentv1.Proxy{}, "address", "user", "password", "transport_socket"),
 		support.Honour(&http11v3.Http11ProxyUpstreamTransport{}, "transport_socket", "default_proxy_address"),
 		support.Honour(&internalv3.InternalUpstreamTransport{}, "passthrough_metadata", "transport_socket"),

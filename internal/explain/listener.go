@@ -12,9 +12,11 @@ import (
 	"slices"
 	"strings"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
 	httpinspectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/listener/http_inspector/v3"
 	originaldstv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/listener/original_dst/v3"
+	proxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/listener/proxy_protocol/v3"
 	tlsinspectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/listener/tls_inspector/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
@@ -90,7 +92,10 @@ func (r *rehearsal) chooseListener() (int, error) {
 	var names []string
 	var bound, onPort, proxies []int
 	for i, cfg := range r.listeners() {
-		if names = append(names, listenerName(cfg, i)); cfg.GetAddress() != nil {
+		if names = append(names, listenerName(cfg, i)); cfg.GetAddress().GetSocketAddress().GetProtocol() == corev3.SocketAddress_UDP {
+			continue
+		}
+		if cfg.GetAddress() != nil {
 			bound = append(bound, i)
 		}
 		if cfg.GetAddress().GetSocketAddress().GetPortValue() == uint32(r.target.to.Port) {
@@ -198,6 +203,9 @@ func (r *rehearsal) chooseChain(cfg *listenerv3.Listener, at compile.Path, found
 	if slices.ContainsFunc(cfg.GetListenerFilters(), func(f *listenerv3.ListenerFilter) bool { return f.GetFilterDisabled() != nil }) {
 		r.doubt("filter_disabled, which may keep a listener filter from running")
 	}
+	if hasListenerFilter(cfg, &proxyv3.ProxyProtocol{}) {
+		r.doubt("the PROXY header, which this listener takes its client's addresses from")
+	}
 	for _, chain := range cfg.GetFilterChains() {
 		m := chain.GetFilterChainMatch()
 		if len(m.GetSourcePrefixRanges())+len(m.GetDirectSourcePrefixRanges())+len(m.GetSourcePorts()) > 0 || m.GetSourceType() != listenerv3.FilterChainMatch_ANY {
@@ -207,7 +215,14 @@ func (r *rehearsal) chooseChain(cfg *listenerv3.Listener, at compile.Path, found
 			r.doubt("the address that is connected to, which filter chains match on; put it in the URL")
 		}
 	}
-	if i := listener.ChooseChain(r.ctx.Scope, cfg, found); i >= 0 {
+	if cfg.GetFilterChainMatcher() != nil {
+		r.doubt("the connection's addresses, which filter_chain_matcher may look at; 127.0.0.1 is assumed as the client's")
+	}
+	i, orDefault := listener.ChooseChain(r.ctx, cfg, found)
+	if i < 0 && !orDefault {
+		return nil, at
+	}
+	if i >= 0 {
 		at = at.Field("filter_chains").Index(i)
 		r.noteEnvoy("filter chain", at, "%s", title(cfg.GetFilterChains()[i].GetName(), i))
 		return cfg.GetFilterChains()[i], at

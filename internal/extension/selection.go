@@ -1,11 +1,14 @@
 package extension
 
 import (
-	"net/netip"
+	"context"
+	"net"
 	"slices"
 	"sync"
 
 	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // Selection is a route's say in which endpoint is picked. The zero value has none.
@@ -67,7 +70,12 @@ func (h *History) Tried() []TriedHost {
 // DatagramHost is an endpoint to which the caller sends datagrams from a socket of its own.
 // Two are equal if they are the same endpoint.
 type DatagramHost interface {
-	Address() netip.AddrPort
+	// Dial returns a connected UDP socket, bound as the cluster's upstream_bind_config says.
+	Dial(ctx context.Context) (net.Conn, error)
+	// Stats is the cluster's scope.
+	Stats() stats.Scope
+	// Gone is true once the endpoint has left its cluster.
+	Gone() bool
 	// Usable is false while the endpoint is unhealthy, and once it has left its cluster.
 	Usable() bool
 	// Reserve asks max_connections for room for a session. Call release when that has ended.

@@ -92,9 +92,9 @@ func (m *Manager) claim(ctx extension.Context, l *listener, address Address) *bo
 		s.Field("udp_listener_config").Failf("remove the listener in one update and add it in the next",
 			"the socket for %s cannot change between QUIC and plain UDP", address)
 	}
-	if b.address.unbound != address.unbound || !slices.Equal(b.address.options, address.options) {
+	if b.address.unbound != address.unbound || b.address.multipath != address.multipath || !slices.Equal(b.address.options, address.options) {
 		s.Field("address").Failf("keep them as they are, or remove the listener in one update and add it in the next",
-			"%s is in use with other values of bind_to_port, transparent, freebind or socket_options", address)
+			"%s is in use with other values of bind_to_port, transparent, freebind, enable_mptcp or socket_options", address)
 	}
 	b.claimants = append(b.claimants, l)
 	if m.options.FreePorts {
@@ -241,7 +241,7 @@ func (b *boundSocket) acceptLoop(s *settings) {
 		switch {
 		case err == nil:
 			failures = 0
-			b.dispatch(newConn(conn))
+			b.dispatch(conn)
 		case errors.Is(err, net.ErrClosed):
 			return
 		default:
@@ -277,13 +277,18 @@ func (b *boundSocket) awaitTarget() *listener {
 	}
 }
 
-func (b *boundSocket) dispatch(conn *message.Conn) {
+func (b *boundSocket) dispatch(accepted net.Conn) {
 	l := b.awaitCapacity()
 	if l == nil || !l.settings.limits.enter() {
-		_ = conn.Close()
+		_ = accepted.Close()
 		return
 	}
-	limits := l.settings.limits
+	if keepalive := l.addresses[slices.Index(l.sockets, b)].keepalive; keepalive.Enable {
+		if tcp, ok := accepted.(*net.TCPConn); ok {
+			_ = tcp.SetKeepAliveConfig(keepalive)
+		}
+	}
+	conn, limits := newConn(accepted), l.settings.limits
 	for ; l != nil; l = b.awaitTarget() {
 		running := &b.manager.tierOf(l.settings).running
 		if l.settings.inspection != nil {

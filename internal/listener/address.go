@@ -23,6 +23,9 @@ type Address struct {
 	// mode is a Unix socket's permissions, or zero for the default.
 	mode    fs.FileMode
 	options []socketOption
+	// keepalive is set on each connection.
+	keepalive net.KeepAliveConfig
+	multipath bool
 	// unbound is true for an address that only takes connections from other listeners.
 	unbound bool
 	// quic is true for the UDP address of a listener with quic_options.
@@ -132,7 +135,7 @@ func (a Address) listen(overlaps bool) (net.Listener, error) {
 		return a.setOptions(raw, true)
 	}}
 	// Go's default is Multipath TCP, whose sockets lack many options.
-	config.SetMultipathTCP(false)
+	config.SetMultipathTCP(a.multipath)
 	bound, err := config.Listen(context.Background(), a.network, a.address)
 	if err != nil {
 		return nil, explainBindFailure(a, err)

@@ -46,6 +46,7 @@ func (m *Manager) compileChain(ctx extension.Context, s *settings, cfg *listener
 	c := &chain{manager: m, settings: s, config: cfg, resource: ctx.NewPart(), empty: make(chan struct{})}
 	ctx.Scope = c.resource.Scope()
 	ctx.HoldStats(ctx.Stats)
+	s.accessLogs.holdFor(ctx.Scope)
 	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: s.log}
 	c.match = compileMatch(ctx.Scope.Field("filter_chain_match"), cfg.GetFilterChainMatch())
 	if ctx.InQUICListener = s.quic != nil; ctx.InQUICListener {
@@ -94,6 +95,10 @@ func (c *chain) retire() (busy bool) {
 // serve runs a connection that has entered.
 func (c *chain) serve(conn *message.Conn) {
 	raw := conn.Conn
+	var start time.Time
+	if c.accessLogs != nil {
+		start = time.Now()
+	}
 	c.total.Inc()
 	c.active.Add(1)
 	c.manager.connections.Add(1)
@@ -107,6 +112,7 @@ func (c *chain) serve(conn *message.Conn) {
 		}
 		_ = conn.Close()
 		stopWatching()
+		c.logConnection(conn, start, 0)
 		c.destroyed.Inc()
 		c.active.Add(-1)
 		c.manager.connections.Add(-1)

@@ -161,30 +161,33 @@ func (in *inspection) run(ctx context.Context, a *message.Arrival) (ok bool) {
 // inspectAndServe runs a connection for which the socket's listener has listener filters.
 func (b *boundSocket) inspectAndServe(conn *message.Conn) {
 	peeker := &socket.Peeker{Conn: conn.Conn}
-	c := b.admit(message.Arrival{Conn: conn, Peek: peeker.Peek, Diverted: b.isDiverted(conn), Transport: message.TransportRaw}, true)
+	c, consumed := b.admit(message.Arrival{Conn: conn, Peek: peeker.Peek, Diverted: b.isDiverted(conn), Transport: message.TransportRaw}, true)
 	if c == nil {
 		_ = conn.Close()
 		return
 	}
+	peeker.Discard(consumed)
 	conn.Conn = peeker.Rest()
 	c.serve(conn)
 }
 
-// admit runs the listener filters, and returns the chain that the connection has entered, or nil.
-func (b *boundSocket) admit(arrived message.Arrival, mayHandOff bool) *chain {
+// admit runs the listener filters, and returns the chain that the connection has entered, or nil,
+// and how many bytes the filters took off its start.
+func (b *boundSocket) admit(arrived message.Arrival, mayHandOff bool) (entered *chain, consumed int) {
 	a, untouched := arrived, *arrived.Conn
 	var inspectedBy *settings
 	for {
 		l := b.target.Load()
 		if l == nil {
-			return nil
+			return nil, 0
 		}
 		in := l.settings.inspection
 		// An update may come while the filters wait. Unless it changed only chains, the new filters start afresh.
 		if inspectedBy == nil || inspectedBy != l.settings && !proto.Equal(inspectedBy.config, l.settings.config) {
 			a, *a.Conn, inspectedBy = arrived, untouched, l.settings
-			if in != nil && !in.run(b.held, &a) {
-				return nil
+			if start := time.Now(); in != nil && !in.run(b.held, &a) {
+				l.settings.logConnection(a.Conn, start, 0)
+				return nil, 0
 			}
 			continue
 		}
@@ -194,7 +197,7 @@ func (b *boundSocket) admit(arrived message.Arrival, mayHandOff bool) *chain {
 			}
 		}
 		if c := l.chainFor(&a); c == nil || c.enter() {
-			return c
+			return c, a.Consumed
 		}
 	}
 }

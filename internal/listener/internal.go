@@ -37,6 +37,7 @@ func compileInternalAddress(s compile.Scope, name string, cfg *listenerv3.Listen
 	refuse("additional_addresses", len(cfg.GetAdditionalAddresses()) > 0)
 	refuse("socket_options", len(cfg.GetSocketOptions()) > 0)
 	refuse("transparent", cfg.GetTransparent().GetValue())
+	refuse("enable_mptcp", cfg.GetEnableMptcp())
 	refuse("freebind", cfg.GetFreebind().GetValue())
 	return Address{network: internalNetwork, address: socket.InternalAddr(name).String()}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"log/slog"
 	"slices"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
@@ -26,6 +27,8 @@ type listener struct {
 	addresses []Address
 	sockets   []*boundSocket
 	chains    []*chain
+	// matcher is nil if the chains' own filter_chain_match decide.
+	matcher *chainMatcher
 	// fallback is the default chain, or nil.
 	fallback *chain
 	// version is nil until the listener is in service.
@@ -48,6 +51,7 @@ type settings struct {
 	drainsWhenUnhealthy bool
 
 	log                         *slog.Logger
+	accessLogs                  *connectionLogs
 	total, destroyed, unmatched *stats.Counter
 	active                      *stats.Gauge
 }
@@ -85,11 +89,12 @@ func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listene
 	log := ctx.Log().With("component", "listener", "listener", name)
 	s := &settings{
 		internal:            ctx.InInternalListener,
-		config:              compile.Without(cfg, "filter_chains", "default_filter_chain"),
+		config:              compile.Without(cfg, "filter_chains", "default_filter_chain", "filter_chain_matcher"),
 		bufferLimit:         int(compile.Uint32(cfg.GetPerConnectionBufferLimitBytes(), defaultBufferLimit)),
 		inbound:             cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND,
 		drainsWhenUnhealthy: cfg.GetDrainType() == listenerv3.Listener_DEFAULT,
 		log:                 log,
+		accessLogs:          compileConnectionLogs(ctx.Field("access_log"), cfg.GetAccessLog()),
 		total:               ctx.Stats.Counter("downstream_cx_total"),
 		destroyed:           ctx.Stats.Counter("downstream_cx_destroy"),
 		unmatched:           ctx.Stats.Counter("no_filter_chain_match"),
@@ -124,9 +129,14 @@ func (m *Manager) compileChains(ctx extension.Context, l *listener, cfg *listene
 	} else if len(cfg.GetFilterChains()) == 0 {
 		ctx.Fail("the listener has no filter chain", "add filter_chains")
 	}
+	l.matcher = compileChainMatcher(ctx, cfg)
 	for i, chainConfig := range cfg.GetFilterChains() {
 		at := ctx.Field("filter_chains").Index(i)
 		c := acquire(at, chainConfig)
+		if l.matcher != nil {
+			l.chains = append(l.chains, c)
+			continue
+		}
 		if rival := slices.IndexFunc(l.chains, func(other *chain) bool { return other.match.ties(&c.match) }); rival >= 0 {
 			at.Field("filter_chain_match").Failf("give each chain a filter_chain_match of its own", "filter_chains[%d] matches the same connections", rival)
 		}
@@ -147,9 +157,10 @@ func (l *listener) allChains() []*chain {
 
 // chainFor returns nil, and counts that, if no chain takes the connection.
 func (l *listener) chainFor(a *message.Arrival) *chain {
-	c := cmp.Or(bestMatch(l.chains, a), l.fallback)
+	c := l.choose(a)
 	if c == nil {
 		l.settings.unmatched.Inc()
+		l.settings.logConnection(a.Conn, time.Now(), message.NoRouteFound)
 		l.settings.log.Debug("no filter chain matches the connection", "peer", a.Conn.RemoteAddr(), "destination", a.Conn.LocalAddr())
 	}
 	return c

@@ -2,7 +2,6 @@ package listener
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"syscall"
 
@@ -11,6 +10,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/socket/sockopt"
 )
 
 // socketOption is set on a listening socket. Connections inherit most.
@@ -34,11 +34,15 @@ func compileAddresses(s compile.Scope, name string, cfg *listenerv3.Listener) []
 			at.Fail("a listener's addresses must all be TCP or all be UDP", "give this address a listener of its own")
 		}
 		a.quic = a.isUDP() && cfg.GetUdpListenerConfig().GetQuicOptions() != nil
-		a.unbound = !compile.Bool(cfg.GetBindToPort(), true)
+		a.unbound = !bindsToPort(cfg)
 		if a.network == "unix" && (a.unbound || len(flags) > 0) {
 			at.Fail("transparent, freebind and bind_to_port: false need an IP address", "remove them, or use a socket_address")
 		}
-		a.options = slices.Concat(flags, compileOptions(optionsAt.Field("socket_options"), options))
+		a.options = slices.Concat(flags, compileOptions(optionsAt.Field("socket_options"), options, sockopt.KindOf(a.network)))
+		a.keepalive = sockopt.Keepalive(cfg.GetTcpKeepalive())
+		if a.multipath = cfg.GetEnableMptcp(); a.multipath && a.network == "unix" {
+			at.Fail("enable_mptcp needs an IP address", "remove it, or use a socket_address")
+		}
 		return a
 	}
 	addresses := []Address{compileOne(s.Field("address"), cfg.GetAddress(), s, cfg.GetSocketOptions())}
@@ -49,8 +53,15 @@ func compileAddresses(s compile.Scope, name string, cfg *listenerv3.Listener) []
 			optionsAt, options = at.Field("socket_options"), own.GetSocketOptions()
 		}
 		addresses = append(addresses, compileOne(at.Field("address"), extra.GetAddress(), optionsAt, options))
+		if own := extra.GetTcpKeepalive(); own != nil {
+			addresses[i+1].keepalive = sockopt.Keepalive(own)
+		}
 	}
 	return addresses
+}
+
+func bindsToPort(cfg *listenerv3.Listener) bool {
+	return compile.Bool(cfg.GetBindToPort(), compile.Bool(cfg.GetDeprecatedV1().GetBindToPort(), true))
 }
 
 func compileFlags(s compile.Scope, cfg *listenerv3.Listener) (options []socketOption) {
@@ -69,18 +80,14 @@ func compileFlags(s compile.Scope, cfg *listenerv3.Listener) (options []socketOp
 	return options
 }
 
-func compileOptions(s compile.Scope, list []*corev3.SocketOption) (options []socketOption) {
+func compileOptions(s compile.Scope, list []*corev3.SocketOption, kind sockopt.Kind) (options []socketOption) {
 	for i, cfg := range list {
-		level, name, value := int(cfg.GetLevel()), int(cfg.GetName()), cfg.GetIntValue()
-		option := socket.Option{Level: level, Name: name, Value: string(cfg.GetBufValue())}
-		if _, isInt := cfg.GetValue().(*corev3.SocketOption_IntValue); isInt {
-			if value < math.MinInt32 || value > math.MaxUint32 {
-				s.Index(i).Field("int_value").Fail("the value does not fit in 32 bits", "give a longer value as buf_value")
-			}
-			option = socket.IntOption(level, name, int32(value))
+		option := sockopt.Compile(s.Index(i), cfg)
+		if !kind.Takes(cfg) {
+			continue
 		}
 		options = append(options, socketOption{
-			Option: option, label: fmt.Sprintf("the socket option with level %d and name %d", level, name),
+			Option: option, label: fmt.Sprintf("the socket option with level %d and name %d", option.Level, option.Name),
 			beforeBind: cfg.GetState() == corev3.SocketOption_STATE_PREBIND,
 		})
 	}

@@ -16,19 +16,18 @@ func Tables() []support.Table {
 			"per_connection_buffer_limit_bytes", "drain_type", "traffic_direction", "internal_listener",
 			"listener_filters", "listener_filters_timeout", "continue_on_listener_filters_timeout",
 			"use_original_dst", "bind_to_port", "transparent", "freebind", "socket_options", "udp_listener_config",
-			"ignore_global_conn_limit", "bypass_overload_manager").
-			Refused("give each chain a filter_chain_match instead", "filter_chain_matcher").
+			"ignore_global_conn_limit", "bypass_overload_manager", "filter_chain_matcher", "access_log", "tcp_keepalive", "enable_mptcp", "deprecated_v1").
 			Harmless("one socket feeds every core, with the system's largest backlog",
 				"reuse_port", "enable_reuse_port", "connection_balance_config", "tcp_backlog_size",
 				"max_connections_to_accept_per_socket_event", "tcp_fast_open_queue_length").
 			Harmless("nothing reads it", "metadata").
-			Harmless("only a connection manager's or a TCP proxy's access log is written", "access_log").
 			Harmless("every statistic is kept", "stats_matcher"),
 		support.Honour(&listenerv3.UdpListenerConfig{}, "downstream_socket_config", "quic_options").
 			Harmless("it tunes how Envoy sends", "udp_packet_packet_writer_config"),
 		support.Honour(&corev3.UdpSocketConfig{}, "max_rx_datagram_size").Harmless("it tunes how Envoy receives", "prefer_gro"),
 		quicTable(),
-		support.Honour(&listenerv3.AdditionalAddress{}, "address", "socket_options"),
+		support.Honour(&listenerv3.AdditionalAddress{}, "address", "socket_options", "tcp_keepalive"),
+		support.Honour(&listenerv3.Listener_DeprecatedV1{}, "bind_to_port"),
 		support.Honour(&listenerv3.Listener_InternalListenerConfig{}),
 		support.Honour(&corev3.SocketOptionsOverride{}, "socket_options"),
 		support.Honour(&listenerv3.ListenerFilter{}, "name", "typed_config", "filter_disabled").
@@ -38,6 +37,7 @@ func Tables() []support.Table {
 		support.Honour(&typev3.Int32Range{}, "start", "end"),
 		support.Honour(&listenerv3.FilterChain{},
 			"name", "filters", "filter_chain_match", "transport_socket", "transport_socket_connect_timeout").
+			Refused("add the proxy_protocol listener filter instead", "use_proxy_proto").
 			Harmless("nothing reads it", "metadata"),
 		support.Honour(&listenerv3.FilterChainMatch{},
 			"destination_port", "prefix_ranges", "direct_source_prefix_ranges", "source_type", "source_prefix_ranges", "source_ports",

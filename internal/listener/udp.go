@@ -33,8 +33,9 @@ func refuseOtherProtocol(s compile.Scope, cfg *listenerv3.Listener) {
 			s.Field(field).Fail("this field is for TCP listeners", "remove it")
 		}
 	}
-	refuse("bind_to_port", !compile.Bool(cfg.GetBindToPort(), true))
+	refuse("bind_to_port", !bindsToPort(cfg))
 	refuse("use_original_dst", cfg.GetUseOriginalDst().GetValue())
+	refuse("tcp_keepalive", cfg.GetTcpKeepalive() != nil)
 	refuse("enable_mptcp", cfg.GetEnableMptcp())
 	if cfg.GetUdpListenerConfig().GetQuicOptions() != nil {
 		refuse("listener_filters", len(cfg.GetListenerFilters()) > 0)

@@ -51,6 +51,8 @@ type Conn struct {
 	JA3, JA4 string
 	// ProxyTLVs are those of the client's PROXY header that may be passed upstream.
 	ProxyTLVs []ProxyTLV
+	// Outcome is what the last network filter to run leaves for the listener's access log. It may be nil.
+	Outcome *Info
 }
 
 // ProxyTLV is one extension of a PROXY protocol header.

@@ -6,6 +6,9 @@ import "slices"
 // It is never changed in place, so copies may share it. The zero value is empty.
 type State []StateEntry
 
+// TCPProxyClusterKey names a cluster that takes the place of a TCP proxy's own.
+const TCPProxyClusterKey = "envoy.tcp_proxy.cluster"
+
 // StateEntry is one value of a [State].
 type StateEntry struct {
 	Key, Value string

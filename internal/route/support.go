@@ -85,7 +85,7 @@ func actionTables() []support.Table {
 		support.Honour(&routev3.RouteAction_MaxStreamDuration{}, "max_stream_duration", "grpc_timeout_header_max", "grpc_timeout_header_offset"),
 		support.Honour(&routev3.RouteAction_UpgradeConfig{}, "upgrade_type", "enabled", "connect_config"),
 		support.Honour(&routev3.RouteAction_UpgradeConfig_ConnectConfig{}, "allow_post").
-			Refused("remove it; the PROXY protocol is not spoken", "proxy_protocol_config"),
+			Refused("give the cluster a ProxyProtocolUpstreamTransport instead", "proxy_protocol_config"),
 		support.Honour(&matcherv3.RegexMatchAndSubstitute{}, "pattern", "substitution"),
 		support.Honour(&routev3.RedirectAction{},
 			"https_redirect", "scheme_redirect", "host_redirect", "port_redirect", "path_redirect",

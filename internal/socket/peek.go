@@ -28,6 +28,9 @@ func (p *Peeker) Peek(n int) ([]byte, error) {
 	return p.unread, nil
 }
 
+// Discard drops n bytes that Peek has returned.
+func (p *Peeker) Discard(n int) { p.unread = p.unread[n:] }
+
 // Rest returns the connection to go on with, which is the bare one if nothing is unread.
 func (p *Peeker) Rest() net.Conn {
 	if len(p.unread) == 0 {

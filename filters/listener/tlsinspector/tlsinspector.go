@@ -29,9 +29,9 @@ var (
 func Extension() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{
-			support.Honour(&inspectorv3.TlsInspector{}, "max_client_hello_size", "close_connection_on_client_hello_parsing_errors").
-				Harmless("the buffer starts small and grows", "initial_read_buffer_size").
-				Harmless("nothing reads a fingerprint", "enable_ja3_fingerprinting", "enable_ja4_fingerprinting"),
+			support.Honour(&inspectorv3.TlsInspector{}, "max_client_hello_size", "close_connection_on_client_hello_parsing_errors",
+				"enable_ja3_fingerprinting", "enable_ja4_fingerprinting").
+				Harmless("the buffer starts small and grows", "initial_read_buffer_size"),
 		},
 		ListenerFilter: extension.NewFactory(build),
 	}
@@ -40,6 +40,7 @@ func Extension() extension.Extension {
 type inspector struct {
 	maxHello int
 	onlyTLS  bool
+	ja3, ja4 bool
 
 	tooLarge       *stats.Counter
 	tls, sni, alpn finding
@@ -64,6 +65,8 @@ func build(ctx extension.Context, cfg *inspectorv3.TlsInspector) message.Listene
 	return &inspector{
 		maxHello: int(compile.Uint32(cfg.GetMaxClientHelloSize(), defaultMaxHello)),
 		onlyTLS:  cfg.GetCloseConnectionOnClientHelloParsingErrors(),
+		ja3:      cfg.GetEnableJa3Fingerprinting().GetValue(),
+		ja4:      cfg.GetEnableJa4Fingerprinting().GetValue(),
 		tooLarge: scope.Counter("client_hello_too_large"),
 		tls:      newFinding("tls"), sni: newFinding("sni"), alpn: newFinding("alpn"),
 	}
@@ -87,6 +90,13 @@ func (in *inspector) Inspect(a *message.Arrival) error {
 	in.sni.count(hello.ServerName != "")
 	in.alpn.count(len(hello.SupportedProtos) > 0)
 	a.Transport, a.Conn.ServerName, a.Protocols = message.TransportTLS, hello.ServerName, hello.SupportedProtos
+	if in.ja3 {
+		records, _ := a.Peek(1)
+		a.Conn.JA3 = ja3(hello, legacyVersion(records))
+	}
+	if in.ja4 {
+		a.Conn.JA4 = ja4(hello)
+	}
 	return nil
 }
 

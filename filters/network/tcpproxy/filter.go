@@ -60,6 +60,7 @@ type filterStats struct {
 func (f *filter) Serve(conn *message.Conn, _ message.ConnHandler) {
 	f.stats.connections.Inc()
 	info := &message.Info{Start: time.Now(), Conn: conn, State: conn.State}
+	conn.Outcome = info
 	if peer, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
 		info.ClientIP = peer.AddrPort().Addr().Unmap()
 	}
@@ -128,7 +129,11 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 // that was because the connection's life ended.
 func (f *filter) connect(life *message.Lifetime, info *message.Info, attempt func(extension.Cluster, extension.Selection) error) bool {
 	chosen := f.pickCluster()
-	cluster, ok := f.clusters.Get(chosen.cluster)
+	name, overridden := info.State.Lookup(message.TCPProxyClusterKey)
+	if !overridden {
+		name = chosen.cluster
+	}
+	cluster, ok := f.clusters.Get(name)
 	if !ok {
 		f.stats.noRoute.Inc()
 		info.Flags |= message.NoClusterFound

@@ -54,6 +54,8 @@ type Key struct {
 	// Hops and State are what an internal listener is told of the caller. The pool only compares them.
 	Hops  int
 	State string
+	// Preamble is the PROXY header that a connection starts with.
+	Preamble string
 }
 
 // DialFunc opens a connection, through any handshake, and says whether it is to speak

@@ -61,7 +61,7 @@ func addressOf(end string) func(Input) address {
 	case "DOWNSTREAM_REMOTE":
 		return clientAddress
 	case "DOWNSTREAM_DIRECT_REMOTE":
-		return peerAddress
+		return socketPeerAddress
 	case "DOWNSTREAM_LOCAL":
 		return listenerAddress
 	case "DOWNSTREAM_DIRECT_LOCAL":
@@ -113,6 +113,17 @@ func peerAddress(in Input) address {
 		return peer
 	}
 	return listenerAddress(in)
+}
+
+// socketPeerAddress is the other end of the socket, whomever a PROXY header names.
+func socketPeerAddress(in Input) address {
+	if conn := in.Info.Conn; conn == nil || conn.Remote == nil || conn.Conn == nil {
+		return peerAddress(in)
+	}
+	if peer := fromNet(in.Info.Conn.Conn.RemoteAddr()); peer != (address{}) {
+		return peer
+	}
+	return socketAddress(in)
 }
 
 // clientAddress has port 0 if it came from x-forwarded-for.

@@ -143,7 +143,7 @@ func (in Input) commonProperties(extra ExtraFields) *datav3.AccessLogCommon {
 	common := &datav3.AccessLogCommon{
 		AccessLogType:                  in.Occasion(),
 		DownstreamRemoteAddress:        clientAddress(in).proto(),
-		DownstreamDirectRemoteAddress:  peerAddress(in).proto(),
+		DownstreamDirectRemoteAddress:  socketPeerAddress(in).proto(),
 		DownstreamLocalAddress:         listenerAddress(in).proto(),
 		UpstreamRemoteAddress:          upstreamAddress(in).proto(),
 		UpstreamLocalAddress:           fromNet(info.Upstream.LocalAddr).proto(),
