@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
@@ -90,7 +91,7 @@ func (c *tracingCollector) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	for _, span := range spans {
 		got := tracedSpan{
 			trace: span.TraceID.String(), id: span.ID.String(), name: span.Name, kind: string(span.Kind), shared: span.Shared, tags: span.Tags,
-			resource: map[string]string{"service.name": span.LocalEndpoint.ServiceName},
+			resource: map[string]string{"service.name": cmp.Or(span.LocalEndpoint, &model.Endpoint{}).ServiceName},
 		}
 		if span.ParentID != nil {
 			got.parent = span.ParentID.String()

@@ -53,7 +53,7 @@ func compileRequestRules(ctx extension.Context, cfg *hcmv3.HttpConnectionManager
 	}
 	if cfg.GetAddUserAgent().GetValue() {
 		if r.node = ctx.Node; r.node.GetCluster() == "" {
-			ctx.Field("add_user_agent").Fail("the user agent is the node's cluster, which is not set", "set node.cluster in the bootstrap")
+			ctx.Field("add_user_agent").Warn("the user agent is the node's cluster, which is empty; set node.cluster in the bootstrap")
 		}
 	}
 	return r
