@@ -33,6 +33,10 @@ type loadReporter struct {
 
 // compileLoadReports starts a reporter with ctx, and stops it at the release.
 func (m *Manager) compileLoadReports(ctx extension.Context, cfg *corev3.ApiConfigSource) {
+	if len(cfg.GetGrpcServices())+len(cfg.GetClusterNames()) == 0 {
+		ctx.Harmless("it names no server, so load is not reported")
+		return
+	}
 	if cfg.GetApiType() == corev3.ApiConfigSource_REST || len(cfg.GetGrpcServices()) != 1 {
 		ctx.Fail("load is reported to one gRPC service", "set api_type: GRPC, with one entry in grpc_services")
 		return
