@@ -85,3 +85,12 @@ func TestSocketsOnWildcardAndAbsentAddresses(t *testing.T) {
 		p.waitStat("udp.free.downstream_sess_total", 1)
 	})
 }
+
+func TestSocketsFallBackOnAnAdditionalAddress(t *testing.T) {
+	t.Parallel()
+	up := strings.Replace(cluster{endpoints: []string{closedAddress(t)}}.String(), "{endpoint: {",
+		"{endpoint: {additional_addresses: [{address: "+socketAddress(startUpstream(t, nil).address())+"}], ", 1)
+	p := startProxy(t, listenersBootstrap([]string{listener{}.String()}, up))
+	p.client(h1).get("/").want(t, 200, "ok")
+	wantEqual(t, "endpoints", p.stat("cluster.up.membership_total"), 1)
+}

@@ -55,6 +55,8 @@ type target struct {
 	port uint16
 	// addresses are a name's latest, under the membership's lock.
 	addresses []net.Addr
+	// alternatives race with a given address.
+	alternatives []net.Addr
 }
 
 func emptyAssignment() *assignment { return &assignment{failover: balancer.CompileFailover(nil)} }
@@ -103,6 +105,7 @@ func compileTarget(s compile.Scope, cfg *endpointv3.Endpoint, usesDNS bool) *tar
 	} else if fixed, ok := compile.Address(s.Field("address"), cfg.GetAddress()); ok {
 		t.addresses = []net.Addr{fixed}
 	}
+	t.alternatives = compileAlternatives(s.Field("additional_addresses"), cfg.GetAdditionalAddresses(), t, usesDNS)
 	return t
 }
 

@@ -31,6 +31,8 @@ type endpoint struct {
 	proxy string
 	// tlvs are those of its metadata, for a PROXY header.
 	tlvs []message.ProxyTLV
+	// alternatives are its additional_addresses.
+	alternatives []net.Addr
 	// destination is nil outside a dynamic forward proxy cluster.
 	destination *destination
 	subCluster  atomic.Pointer[subCluster]
@@ -87,7 +89,7 @@ type location struct {
 }
 
 func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) *endpoint {
-	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, proxy: t.proxy, tlvs: t.tlvs, socket: c.sockets.choose(t)}
+	e := &endpoint{cluster: c, key: key, hostname: t.hostname, check: t.check, proxy: t.proxy, tlvs: t.tlvs, alternatives: t.alternatives, socket: c.sockets.choose(t)}
 	e.socket.matched.Inc()
 	if _, e.internal = addresses[0].(internalAddress); e.internal {
 		e.passed = e.socket.passthrough.collect(t.metadata)
@@ -103,7 +105,8 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 
 // suits reports whether e's connections and checks are those that t asks for.
 func (e *endpoint) suits(t *target) bool {
-	return e.hostname == t.hostname && e.check == t.check && e.proxy == t.proxy && slices.Equal(e.tlvs, t.tlvs) && e.socket == e.cluster.sockets.choose(t) &&
+	return e.hostname == t.hostname && e.check == t.check && e.proxy == t.proxy && slices.Equal(e.tlvs, t.tlvs) &&
+		sameAddresses(e.alternatives, t.alternatives) && e.socket == e.cluster.sockets.choose(t) &&
 		(!e.internal || e.passed.equal(e.socket.passthrough.collect(t.metadata)))
 }
 
@@ -136,6 +139,7 @@ func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2
 		names:     transport.Target{ServerName: key.ServerName, VerifyName: key.VerifyName, Hostname: e.hostname, ALPN: alpnFor(key.Protocol)},
 		handover:  e.handover(key),
 		preamble:  key.Preamble,
+		races:     len(e.alternatives) > 0,
 	}
 	to.names.QUIC = key.Protocol == pool.HTTP3
 	if e.destination != nil {

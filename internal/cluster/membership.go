@@ -109,7 +109,7 @@ func (m *membership) reconcile(policyChanged bool) (changed bool) {
 			continue
 		}
 		for _, address := range t.addresses {
-			m.enrol(&next, endpointKey{name: t.name, address: address.String()}, t, []net.Addr{address})
+			m.enrol(&next, endpointKey{name: t.name, address: address.String()}, t, append([]net.Addr{address}, t.alternatives...))
 		}
 	}
 

@@ -85,7 +85,8 @@ func endpointTables() []support.Table {
 		support.Honour(&endpointv3.LocalityLbEndpoints{}, "lb_endpoints", "priority", "locality", "load_balancing_weight", "metadata").
 			Harmless("it bears on no choice, in Envoy either", "proximity"),
 		support.Honour(&endpointv3.LbEndpoint{}, "endpoint", "health_status", "load_balancing_weight", "metadata"),
-		support.Honour(&endpointv3.Endpoint{}, "address", "hostname", "health_check_config").
+		support.Honour(&endpointv3.Endpoint_AdditionalAddress{}, "address"),
+		support.Honour(&endpointv3.Endpoint{}, "address", "additional_addresses", "hostname", "health_check_config").
 			Harmless("endpoints are shown by their addresses", "observability_name"),
 	}
 }
