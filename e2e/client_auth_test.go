@@ -35,8 +35,8 @@ func TestBasicAuth(t *testing.T) {
 	}.String())
 	c, right := p.client(h1), basicCredentials("one:pass:word")
 	for credentials, why := range map[string]string{
-		"Bearer token":                  "Expected 'Basic' authentication scheme.",
-		"Basic !":                       "Invalid basic credential format.",
+		"Bearer token":               "Expected 'Basic' authentication scheme.",
+		"Basic !":                    "Invalid basic credential format.",
 		basicCredentials("one:pass"): "Invalid username/password combination.",
 		basicCredentials("nobody:"):  "Invalid username/password combination.",
 	} {
@@ -53,8 +53,9 @@ func TestBasicAuth(t *testing.T) {
 	p.waitStat("http.in.basic_auth.allowed", 2)
 
 	lenient := newClient(t, p.address("lenient"), h1, nil)
-	lenient.get("/", "x-user", "root").want(t, 200, "ok")
-	wantHeaders(t, up.last(t).Header, "x-user", "")
+	lenient.get("/", "x-user", "root", "x-login", "Bearer token", "x-login", basicCredentials("root:")).want(t, 200, "ok")
+	wantHeaders(t, up.last(t).Header, "x-user", "", "x-login", "Bearer token")
+	wantEqual(t, "status with a tab for the space", lenient.get("/", "x-login", strings.Replace(basicCredentials("root:"), " ", "\t", 1)).status, 401)
 	wantHeaders(t, lenient.get("/", "x-login", basicCredentials("one:")).header, "www-authenticate", `Basic realm="site"`)
 	if dump := p.admin("/config_dump").body; strings.Contains(dump, "{SHA}") {
 		t.Error("the dump shows a password's hash")
@@ -93,8 +94,8 @@ func TestAPIKeyAuth(t *testing.T) {
 	wantEqual(t, "path", up.last(t).RequestURI, "/?a=1")
 	c.get("/", "cookie", "key="+second+"; b=2").want(t, 200, "ok")
 	wantHeaders(t, up.last(t).Header, "x-client", "second", "cookie", "b=2")
-	c.get("/own", "x-own", own).want(t, 200, "ok")
-	wantHeaders(t, up.last(t).Header, "x-own", own)
+	c.get("/own", "x-own", own, "x-client", "root").want(t, 200, "ok")
+	wantHeaders(t, up.last(t).Header, "x-own", own, "x-client", "")
 	c.get("/open", "x-client", "root").want(t, 200, "ok")
 	wantHeaders(t, up.last(t).Header, "x-client", "")
 	p.waitLog("client_not_allowed /first?key=[redacted]")

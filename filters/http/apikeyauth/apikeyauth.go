@@ -104,9 +104,14 @@ func (f *filter) on(req *message.Request) settings {
 }
 
 // Skipped keeps a client from naming itself on a route that checks nobody.
-func (f *filter) Skipped(req *message.Request) {
-	if forward := f.on(req).forwarding; forward != nil {
-		req.Header.DelFunc(func(field message.Field) bool { return field.Name == forward.clientHeader && !field.Vouched })
+func (f *filter) Skipped(req *message.Request) { f.dropClaimedNames(req, f.on(req)) }
+
+// dropClaimedNames covers the filter's header too, since an upstream may believe it on a route that names another.
+func (f *filter) dropClaimedNames(req *message.Request, route settings) {
+	for _, forward := range [...]*forwarding{f.own.forwarding, route.forwarding} {
+		if forward != nil {
+			req.Header.DelFunc(func(field message.Field) bool { return field.Name == forward.clientHeader && !field.Vouched })
+		}
 	}
 }
 
@@ -133,6 +138,7 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message
 		f.forbidden.Inc()
 		return message.LocalReply(req, 403, "Client is forbidden.", "client_not_allowed"), nil
 	}
+	f.dropClaimedNames(req, s)
 	if forward := s.forwarding; forward != nil {
 		if forward.hidesKey {
 			for _, place := range s.sources {

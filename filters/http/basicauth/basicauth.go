@@ -75,7 +75,13 @@ func (f *filter) Skipped(req *message.Request) {
 func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
 	a := extension.PerRoute(req, f.name, f.own)
 	value, found := req.Header.Lookup(f.header)
-	scheme, token, _ := strings.Cut(value, " ")
+	if found {
+		// A second line is not checked, and the upstream might believe that one.
+		fields := req.Header.Fields()
+		req.Header.SetField(fields[slices.IndexFunc(fields, func(field message.Field) bool { return field.Name == f.header })])
+	}
+	// An upstream may take a tab for a space, and the password then has to be checked.
+	scheme, token, _ := strings.Cut(strings.ReplaceAll(value, "\t", " "), " ")
 	isBasic := strings.EqualFold(scheme, "basic")
 	decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(token), "="))
 	user, password, paired := strings.Cut(string(decoded), ":")
@@ -92,9 +98,6 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message
 	case !a.users.know(user, password):
 		return f.deny(req, a, "Invalid username/password combination.", "invalid_credential_for_basic_auth"), nil
 	}
-	// A second line was not checked, and the upstream might believe that one.
-	checked := req.Header.Fields()[slices.IndexFunc(req.Header.Fields(), func(field message.Field) bool { return field.Name == f.header })]
-	req.Header.SetField(checked)
 	if f.userHeader != "" {
 		req.Header.SetField(message.Field{Name: f.userHeader, Value: user, Vouched: true})
 	}
