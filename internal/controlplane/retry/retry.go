@@ -125,6 +125,8 @@ func (r *retrier) RoundTrip(req *message.Request) (*message.Response, error) {
 		}
 		resp, err := r.next.RoundTrip(attempt)
 		if made > r.retries || !r.meets(resp, err) || (recording != nil && !recording.Rewind()) {
+			// The caller has to know what was injected, to keep it out of a server's error text.
+			req.Header = attempt.Header
 			return resp, err
 		}
 		if resp != nil {
