@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"compress/gzip"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -184,4 +185,27 @@ func TestDecompressorRefusesDamageAndBombs(t *testing.T) {
 		wantEqual(t, "status", c.postText("/", body, "content-encoding", "gzip").status, 400)
 	}
 	wantEqual(t, "requests that reached the upstream", len(up.seen()), 1)
+}
+
+func TestCompressionWithADictionaryAndTheOlderFields(t *testing.T) {
+	t.Parallel()
+	dictionary := must(zstd.BuildDict(zstd.BuildDictOptions{
+		ID: 7, History: []byte(compressibleText[:4000]), Contents: [][]byte{[]byte(compressibleText[2000:20000])}, Offsets: [3]int{1, 4, 8},
+	}))(t)
+	source, text := fmt.Sprintf("{filename: %q}", writeFile(t, "dictionary", string(dictionary))), compressibleText[:3000]
+	up := startUpstream(t, echoBody)
+	c := startProxy(t, gateway(listener{filters: []string{
+		extension("plain", "filters.http.decompressor.v3.Decompressor", compressionLibrary("decompressor", "zstd", "dictionaries: "+list(source)),
+			"response_direction_config: {common_config: {enabled: {runtime_key: plain, default_value: false}}}"),
+		compressorFilter("zstd", "dictionary: "+source, "content_length: 1000, remove_accept_encoding_header: true"),
+	}}, up.cluster(h1))).client(h1)
+
+	coded := must(zstd.NewWriter(nil, zstd.WithEncoderDict(dictionary)))(t).EncodeAll([]byte(text), nil)
+	got := c.postText("/", string(coded), "content-encoding", "zstd", "accept-encoding", "zstd")
+	wantHeaders(t, up.last(t).Header, "accept-encoding", "")
+	_, err := io.ReadAll(uncompressed(t, "zstd", strings.NewReader(got.body)))
+	wantEqual(t, "it needs the dictionary", errors.Is(err, zstd.ErrUnknownDictionary), true)
+	decoder := must(zstd.NewReader(strings.NewReader(got.body), zstd.WithDecoderConcurrency(1), zstd.WithDecoderDicts(dictionary)))(t)
+	wantEqual(t, "the body came back whole", string(must(io.ReadAll(decoder))(t)) == text, true)
+	c.postText("/", text[:999], "accept-encoding", "zstd").want(t, 200, text[:999])
 }

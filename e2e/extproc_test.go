@@ -3,6 +3,7 @@ package e2e
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -309,7 +310,7 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 		_, _ = io.WriteString(w, protojson.Format(calloutParse(new(procv3.ProcessingResponse), answer)))
 	})
 	perRoute := func(fields string) string { return typed("filters.http.ext_proc.v3.ExtProcPerRoute", fields) }
-	routes := append(calloutRoutes("plain", "picky", "strict", "clear", "retain", "open", "hasty", "timed", "again", "modes", "limited", "buffered", "length", "meta", "watch", "deaf", "web", "google", "duplex"),
+	routes := append(calloutRoutes("plain", "picky", "strict", "system", "clear", "retain", "open", "hasty", "timed", "again", "modes", "limited", "buffered", "length", "meta", "watch", "glance", "deaf", "web", "google", "duplex"),
 		calloutRoute("/off", "plain", perRoute("disabled: true")),
 		calloutRoute("/own", "plain", perRoute(`overrides: {grpc_service: {envoy_grpc: {cluster_name: other}}, failure_mode_allow: true,
 			metadata_options: {receiving_namespaces: {untyped: [notes]}}, grpc_initial_metadata: [{key: x-b, value: route}]}`)),
@@ -327,10 +328,11 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 				procFilter("picky", "forward_rules: {allowed_headers: {patterns: [{prefix: x-a}]}, disallowed_headers: {patterns: [{exact: x-ab}]}}",
 					"mutation_rules: {allow_all_routing: true, allow_envoy: true}", "processing_mode: {response_header_mode: SKIP}"),
 				procFilter("strict", "mutation_rules: {disallow_all: true, allow_expression: {regex: x-ok}, disallow_is_error: true}", "status_on_error: {code: 502}", "failure_mode_allow: true"),
+				procFilter("system", "mutation_rules: {disallow_system: true}"),
 				procFilter("clear", "route_cache_action: CLEAR"),
 				procFilter("retain", "disable_clear_route_cache: true"),
 				procFilter("open", "failure_mode_allow: true", procBodies("STREAMED")),
-				calloutOff("hasty", procType, procService, "stat_prefix: hasty", "message_timeout: 1s", "processing_mode: {response_header_mode: SKIP}"),
+				calloutOff("hasty", procType, "grpc_service: {envoy_grpc: {cluster_name: other}}", "stat_prefix: hasty", "message_timeout: 0.05s", "processing_mode: {response_header_mode: SKIP}"),
 				procFilter("timed", "max_message_timeout: 1s"),
 				calloutOff("again", procType, procPatient, procBodies("FULL_DUPLEX_STREAMED"),
 					"grpc_service: {envoy_grpc: {cluster_name: proc}, retry_policy: {retry_on: unavailable, retry_back_off: {base_interval: 0.001s}}}"),
@@ -341,7 +343,8 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 				procFilter("duplex", "processing_mode: {response_body_mode: FULL_DUPLEX_STREAMED, response_trailer_mode: SEND}"),
 				procFilter("meta", "processing_mode: {response_body_mode: STREAMED}", `request_attributes: [request.path, request.headers, connection.mtls]`, "response_attributes: [response.code]",
 					"metadata_options: {forwarding_namespaces: {untyped: [notes]}, receiving_namespaces: {untyped: [notes]}, cluster_metadata_forwarding_namespaces: {untyped: [owner]}}"),
-				procFilter("watch", "observability_mode: true", "deferred_close_timeout: 60s", procBodies("STREAMED")),
+				procFilter("watch", "observability_mode: true", "deferred_close_timeout: 3600s", procBodies("STREAMED")),
+				procFilter("glance", "observability_mode: true", "deferred_close_timeout: 0.01s"),
 				procFilter("deaf", "disable_immediate_response: true"),
 				calloutOff("web", procType, procPatient, "stat_prefix: web", `http_service: {http_service: {http_uri: {uri: "http://web.test/process", cluster: web, timeout: 60s},
 					request_headers_to_add: [{header: {key: x-via, value: "+"}}]}}`),
@@ -384,6 +387,8 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 	wantEqual(t, "forwarded", fmt.Sprint(s.kinds(), procHeaders(s.seen[0].GetRequestHeaders().GetHeaders())), "request_headersmap[x-aa:1]")
 	up = u.last(t)
 	wantEqual(t, "upstream's request", fmt.Sprintln(up.Method, up.Host, up.Header["X-Envoy-Note"], up.Header["X-Key"]), "PUT elsewhere.test [1] []\n")
+	server.during(t, onHeaders(changes), func() { c.get("/system").want(t, 200, "") })
+	wantEqual(t, "without changes to pseudo-headers", u.last(t).RequestURI+" "+u.last(t).Header.Get("X-Set"), "/system new")
 	server.during(t, onHeaders("header_mutation {"+procSet("x-ok", "1")+"}"), func() { c.get("/strict").want(t, 200, "") })
 	server.during(t, onHeaders("header_mutation {"+procSet("x-no", "1")+"}"), func() { c.get("/strict").want(t, 502, "") })
 	server.during(t, onHeaders("header_mutation {"+procSet("x-a", "1\r\nx-b: 2")+"}"), func() { c.get("/open").want(t, 500, "") })
@@ -455,6 +460,14 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 		return nil
 	}, func() { got = c.get("/plain") })
 	wantEqual(t, "streamed reply", fmt.Sprintln(got.status, got.body, got.header["X-Own"]), "201 one two [1]\n")
+	server.during(t, func(s *procStream) error {
+		s.next()
+		s.say(`streamed_immediate_response {headers_response {headers {headers {key: ":status" raw_value: "200"}}}}`)
+		s.say(`streamed_immediate_response {body_response {body: "one"}}`)
+		s.say(`streamed_immediate_response {trailers_response {headers {key: "x-sum" raw_value: "1"}}}`)
+		return nil
+	}, func() { got = p.client(h2).get("/plain") })
+	wantEqual(t, "streamed reply with trailers", fmt.Sprintln(got.body, got.trailer["X-Sum"]), "one [1]\n")
 	wantEqual(t, "requests upstream", len(u.seen()), before)
 	server.during(t, procAnswers("response_headers", denial), func() { c.get("/plain").want(t, 401, "{}") })
 	server.during(t, procAnswers("response_body", denial), func() { post("/buffered", "hello").want(t, 401, "{}") })
@@ -482,13 +495,32 @@ func TestExtProcHeadsAndFailures(t *testing.T) {
 	wantEqual(t, "observed", fmt.Sprintln(s.kinds(), s.body("request_body"), s.body("response_body"), s.seen[0].GetObservabilityMode()),
 		"request_headers request_body response_headers response_body hello hello true\n")
 
+	// This observer never ends its stream. The request lasts until it has been seen.
+	linger := func(path string) (stream context.Context) {
+		from, to := io.Pipe()
+		opened := make(chan context.Context, 1)
+		server.use(func(s *procStream) error {
+			opened <- s.stream.Context()
+			_ = to.Close()
+			<-s.stream.Context().Done()
+			return nil
+		})
+		c.do(c.request("POST", path, from)).want(t, 200, "")
+		return receive(t, "the stream", opened)
+	}
+	patient, hasty := linger("/watch"), linger("/glance")
+	receive(t, "the reset", server.ended)
+	wantEqual(t, "the earlier and the later stream", fmt.Sprint(patient.Err(), hasty.Err()), "<nil> context canceled")
+
 	t.Log("failures")
 	server.during(t, down, func() { c.get("/plain", "X-Case", "down").want(t, 500, "") })
 	wantEqual(t, "log", logged("down"), "down ext_proc_error_gRPC_error_14{gone_away} - - -")
 	server.during(t, func(s *procStream) error { s.next(); s.say("request_headers {}"); return down(s) }, func() { post("/open", "hello").want(t, 200, "hello") })
 	server.during(t, procAnswers("request_headers", "response_body {}"), func() { c.get("/plain").want(t, 500, "") })
 	server.during(t, procAnswers("request_headers", "response_body {}"), func() { c.get("/open").want(t, 200, "") })
-	server.during(t, procSilent, func() { c.get("/hasty", "X-Case", "slow").want(t, 504, "") })
+	// Nothing waits for this stream, which may be given up before the server has seen it.
+	other.use(procSilent)
+	c.get("/hasty", "X-Case", "slow").want(t, 504, "")
 	wantEqual(t, "log", logged("slow"), "slow ext_proc_error_per-message_timeout_exceeded - - -")
 	server.during(t, func(s *procStream) error {
 		s.next()

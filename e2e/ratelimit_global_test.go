@@ -41,7 +41,7 @@ func (s *limitService) cluster() cluster {
 	return cluster{name: "limits", endpoints: []string{s.address}, protocol: h2}
 }
 
-func (s *limitService) ShouldRateLimit(_ context.Context, req *rlsv3.RateLimitRequest) (*rlsv3.RateLimitResponse, error) {
+func (s *limitService) ShouldRateLimit(ctx context.Context, req *rlsv3.RateLimitRequest) (*rlsv3.RateLimitResponse, error) {
 	text := req.GetDomain()
 	for _, descriptor := range req.GetDescriptors() {
 		text += " |"
@@ -54,6 +54,10 @@ func (s *limitService) ShouldRateLimit(_ context.Context, req *rlsv3.RateLimitRe
 		if hits := descriptor.GetHitsAddend(); hits != nil {
 			text += fmt.Sprint(" hits:", hits.GetValue(), "/", descriptor.GetIsNegativeHits())
 		}
+	}
+	if _, bounded := ctx.Deadline(); bounded && req.GetDomain() == "slow" {
+		<-ctx.Done()
+		return nil, ctx.Err()
 	}
 	s.asked <- text
 	if answer := s.answer.Load(); answer != nil {
@@ -72,6 +76,7 @@ func TestRateLimitDescriptors(t *testing.T) {
 	const perRoute = "filters.http.ratelimit.v3.RateLimitPerRoute"
 	rule := func(actions ...string) string { return "{actions: " + list(actions...) + "}" }
 	named := func(value string) string { return "actions: [{generic_key: {descriptor_value: " + value + "}}]" }
+	const formatted = "descriptor_value: '%REQ(x-user)%', default_value: nobody"
 	everyAction := list(
 		rule("{source_cluster: {}}", "{destination_cluster: {}}", "{remote_address: {}}", "{masked_remote_address: {v4_prefix_mask_len: 8}}"),
 		rule("{request_headers: {header_name: x-user, descriptor_key: user}}", "{request_headers: {header_name: x-none, descriptor_key: none, skip_if_absent: true}}",
@@ -103,6 +108,10 @@ func TestRateLimitDescriptors(t *testing.T) {
 			virtualHosts: []string{mapping(`name: all, domains: ["*"]`, "rate_limits: [{"+named("host")+"}]", "routes: "+list(
 				"{match: {prefix: /every}, metadata: {filter_metadata: {own: {team: blue}}}, route: {cluster: up, rate_limits: "+everyAction+"}}",
 				"{match: {prefix: /both}, route: {cluster: up, include_vh_rate_limits: true, rate_limits: [{"+named("route")+"}]}}",
+				routeWith("/defaults", "limit", typed(perRoute, "rate_limits: "+list(rule(
+					"{masked_remote_address: {v6_prefix_mask_len: 48}}", "{generic_key: {"+formatted+"}}",
+					"{header_value_match: {"+formatted+", headers: [{name: ':path'}]}}",
+					"{query_parameter_value_match: {"+formatted+", query_parameters: [{name: q}]}}")))),
 				routeWith("/ignored", "limit", typed(perRoute, "vh_rate_limits: IGNORE")),
 				routeWith("/own", "limit", typed(perRoute, "domain: own", "rate_limits: "+list(
 					mapping(named("before"), "hits_addend: {number: 2, is_negative_hits: true}"),
@@ -110,6 +119,8 @@ func TestRateLimitDescriptors(t *testing.T) {
 				otherRoutes))},
 		}},
 		clusters: []cluster{up.cluster(h1), service.cluster()},
+		fields: `layered_runtime: {layers: [{name: base, static_layer: {
+			envoy.reloadable_features.enable_formatter_for_ratelimit_action_descriptor_value: true}}, {name: operator, admin_layer: {}}]}`,
 	}.String())
 	c := p.client(h1)
 
@@ -121,6 +132,10 @@ func TestRateLimitDescriptors(t *testing.T) {
 	p.modifyRuntime("ratelimit.extra.http_filter_enabled=0")
 	c.get("/every?q=a%20b", "x-user", "a\xffb")
 	service.wantAsked(t, every)
+	c.get("/defaults?q=1", "x-forwarded-for", "2001:db8:1:2::3")
+	service.wantAsked(t, "api | masked_remote_address=2001:db8:1::/48 generic_key=nobody header_match=nobody query_match=nobody")
+	c.get("/defaults?q=1", "x-user", "ann")
+	service.wantAsked(t, "api | masked_remote_address=127.0.0.1/32 generic_key=ann header_match=ann query_match=ann")
 	c.get("/ignored")
 	c.get("/both")
 	service.wantAsked(t, "api | generic_key=route | generic_key=host")
@@ -133,11 +148,12 @@ func TestRateLimitDescriptors(t *testing.T) {
 
 func TestRateLimitServiceDecides(t *testing.T) {
 	t.Parallel()
+	const filterType, strict = "filters.http.ratelimit.v3.RateLimit", "failure_mode_deny: true, rate_limits: [{actions: [{remote_address: {}}]}]"
 	service, up := startLimitService(t), startUpstream(t, nil)
 	p := startProxy(t, bootstrap{
 		listeners: []listener{
 			{
-				filters: []string{extension("limit", "filters.http.ratelimit.v3.RateLimit", "domain: api, stat_prefix: edge", limitServiceConfig,
+				filters: []string{extension("limit", filterType, "domain: api, stat_prefix: edge", limitServiceConfig,
 					"rate_limits: [{actions: [{remote_address: {}}]}, {actions: [{source_cluster: {}}]}, {actions: [{destination_cluster: {}}], x_ratelimit_option: 'OFF'}]",
 					"enable_x_ratelimit_headers: DRAFT_VERSION_03, enable_retry_after_header: true, metadata_namespace: quota, status_on_error: {code: 502}",
 					"response_headers_to_add: [{header: {key: x-why, value: limit}}]",
@@ -145,6 +161,12 @@ func TestRateLimitServiceDecides(t *testing.T) {
 					"failure_mode_deny_percent: {runtime_key: deny, default_value: {numerator: 0}}")},
 				routes: []string{"{match: {prefix: /}, route: {cluster: up}, request_headers_to_add: [{header: {key: x-tier, value: '%DYNAMIC_METADATA(quota:tier)%'}}]}"},
 			},
+			{name: "strict", routes: calloutRoutes("shut", "slow"), filters: []string{
+				calloutOff("shut", filterType, strict, "domain: api", limitServiceConfig, "rate_limited_status: {code: 503}",
+					"disable_x_envoy_ratelimited_header: true, filter_enabled: {runtime_key: strict, default_value: {numerator: 100}}"),
+				calloutOff("slow", filterType, strict, "domain: slow, timeout: 0s",
+					"rate_limit_service: {grpc_service: {envoy_grpc: {cluster_name: limits}, timeout: 0.05s}}"),
+			}},
 			{name: "tcp", network: joinNonEmpty([]string{
 				extension("limit", "filters.network.ratelimit.v3.RateLimit", "stat_prefix: tcp, domain: tcp, failure_mode_deny: true", limitServiceConfig,
 					"descriptors: [{entries: [{key: from, value: '%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%'}]}]"),
@@ -161,6 +183,8 @@ func TestRateLimitServiceDecides(t *testing.T) {
 	}
 	wantEqual(t, "connects within the limit", connects(), true)
 	service.wantAsked(t, "tcp | from=127.0.0.1")
+	strictly := newClient(t, p.address("strict"), h1, nil)
+	strictly.get("/slow").want(t, 500, "")
 
 	status := func(code rlsv3.RateLimitResponse_Code, name string, perUnit, left uint32) *rlsv3.RateLimitResponse_DescriptorStatus {
 		return &rlsv3.RateLimitResponse_DescriptorStatus{
@@ -181,6 +205,9 @@ func TestRateLimitServiceDecides(t *testing.T) {
 	wantHeaders(t, refused.header, "content-type", "application/json", "x-envoy-ratelimited", "true", "x-why", "limit", "retry-after", "20", "x-split", "",
 		"x-ratelimit-limit", `20, 50;w=60, 20;w=60;name="per \"node\""`, "x-ratelimit-remaining", "0", "x-ratelimit-reset", "20")
 	wantEqual(t, "connects over the limit", connects(), false)
+	refused = strictly.get("/shut")
+	refused.want(t, 503, "{}")
+	wantHeaders(t, refused.header, "x-envoy-ratelimited", "")
 	p.modifyRuntime("enforce=0")
 	c.get("/").want(t, 200, "ok")
 	wantHeaders(t, up.last(t).Header, "x-quota", "low", "x-tier", "free")
@@ -188,7 +215,9 @@ func TestRateLimitServiceDecides(t *testing.T) {
 
 	service.answer.Store(nil)
 	c.get("/").want(t, 200, "ok")
-	p.modifyRuntime("deny=100")
+	strictly.get("/shut").want(t, 500, "")
+	p.modifyRuntime("deny=100&strict=0")
+	strictly.get("/shut").want(t, 200, "ok")
 	c.get("/").want(t, 502, "")
 	wantEqual(t, "connects without an answer", connects(), false)
 	p.waitStat("cluster.up.ratelimit.edge.error", 2)

@@ -28,12 +28,15 @@ func TestLocalRateLimit(t *testing.T) {
 		return routeWith("/"+prefix, "limit", typed(localLimitType, "stat_prefix: "+prefix, on, joinNonEmpty(fields)))
 	}
 	byUser := "rate_limits: [{actions: [{request_headers: {header_name: X-User, descriptor_key: user}}]}]"
+	byHost := "descriptors: " + list(mapping("entries: [{key: source_cluster, value: test}]", hourlyTokens(1)))
 	up := startUpstream(t, nil)
 	p := startProxy(t, gateway(listener{
 		filters: []string{extension("limit", localLimitType, "stat_prefix: all", on, enforced, hourlyTokens(2),
 			"enable_x_ratelimit_headers: DRAFT_VERSION_03, enable_retry_after_header: true, rate_limited_as_resource_exhausted: true",
 			"response_headers_to_add: [{header: {key: x-why, value: limit}}]")},
-		routes: []string{
+		virtualHosts: []string{mapping(`name: all, domains: ["*"]`, "rate_limits: [{actions: [{source_cluster: {}}]}]", "routes: "+list(
+			limited("inherited", enforced, hourlyTokens(100), byHost),
+			limited("ignored", enforced, hourlyTokens(100), byHost, "vh_rate_limits: IGNORE"),
 			limited("watched", hourlyTokens(1), "request_headers_to_add_when_not_enforced: [{header: {key: x-over, value: 'yes'}}]"),
 			limited("connection", enforced, hourlyTokens(1), "local_rate_limit_per_downstream_connection: true, status: {code: 503}"),
 			limited("users", enforced, hourlyTokens(1), byUser, "always_consume_default_token_bucket: false, max_dynamic_descriptors: 2",
@@ -47,7 +50,7 @@ func TestLocalRateLimit(t *testing.T) {
 				"typed_per_filter_config: {limit: "+typed(localLimitType, "stat_prefix: staged, stage: 1", on, enforced, hourlyTokens(100),
 					"descriptors: "+list(mapping("entries: [{key: destination_cluster, value: up}]", hourlyTokens(1))))+"}"),
 			otherRoutes,
-		},
+		))},
 	}, up.cluster(h1)))
 	c := p.client(h2)
 
@@ -78,4 +81,6 @@ func TestLocalRateLimit(t *testing.T) {
 	c.wantStatuses("/cost", []string{"x-cost", "3"}, 200, 429)
 	c.wantStatuses("/cost", []string{"x-cost", "2"}, 200, 429)
 	c.wantStatuses("/staged", nil, 200, 429)
+	c.wantStatuses("/inherited", nil, 200, 429)
+	c.wantStatuses("/ignored", nil, 200, 200)
 }

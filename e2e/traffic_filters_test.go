@@ -27,6 +27,9 @@ func TestFaults(t *testing.T) {
 			faulty("/elsewhere", "abort: {http_status: 500, "+always+"}", "upstream_cluster: other"),
 			faulty("/runtime", "abort: {http_status: 500}, abort_percent_runtime: share, abort_http_status_runtime: status"),
 			faulty("/grpc", "abort: {grpc_status: 9, "+always+"}, delay: {fixed_delay: 0.001s, "+always+"}"),
+			faulty("/keyed", "abort: {grpc_status: 9, "+always+"}, delay: {fixed_delay: 3600s}, response_rate_limit: {fixed_limit: {limit_kbps: 20}}",
+				"abort_grpc_status_runtime: code, delay_percent_runtime: delayed, delay_duration_runtime: millis",
+				"response_rate_limit_percent_runtime: slowed, max_active_faults_runtime: most"),
 			faulty("/slow", "response_rate_limit: {fixed_limit: {limit_kbps: 20}, "+always+"}"),
 			otherRoutes,
 		},
@@ -63,6 +66,13 @@ func TestFaults(t *testing.T) {
 	p.waitStat("http.in.fault.faults_overflow", 1)
 	leave()
 	eventually(t, "the delay ends with its client", func() bool { return p.stat("http.in.fault.active_faults") == 0 })
+
+	p.modifyRuntime("code=5&delayed=100&millis=1&slowed=100")
+	wantHeaders(t, c.postText("/keyed", "", "content-type", "application/grpc").header, "grpc-status", "5")
+	p.waitLog("/keyed DI,FI")
+	p.waitStat("http.in.fault.response_rl_injected", 3)
+	p.modifyRuntime("most=0")
+	c.get("/keyed").want(t, 200, "")
 }
 
 func TestBufferFilter(t *testing.T) {
@@ -102,18 +112,21 @@ func TestHeaderMutationFilter(t *testing.T) {
 	u := startUpstream(t, echoBody)
 	up := u.cluster(h2)
 	up.filters = []string{extension("upstream", filterType, "mutations: {"+add("request", "x-upstream", "%REQ(:method)%")+"}")}
-	c := startProxy(t, gateway(listener{
+	l := listener{
 		filters: []string{
+			injector("{name: token}"),
 			extension("last", filterType, "most_specific_header_mutations_wins: true"),
 			extension("first", filterType, "mutations: "+mapping(
 				"request_mutations: [{remove: x-drop}]", add("response", "x-order", "filter"),
 				add("request_trailers", "x-sum", "sent %REQ(:method)%"), add("response_trailers", "x-sum", "got %RESPONSE_CODE%"),
 				"query_parameter_mutations: "+list("{remove: drop}", parameter("add", "%REQ(x-text)%", "APPEND_IF_EXISTS_OR_ADD"),
-					parameter("keep", "new", "ADD_IF_ABSENT"), parameter("set", "new", "OVERWRITE_IF_EXISTS_OR_ADD"), parameter("none", "new", "OVERWRITE_IF_EXISTS")))),
+					parameter("keep", "new", "ADD_IF_ABSENT"), parameter("set", "new", "OVERWRITE_IF_EXISTS_OR_ADD"), parameter("none", "new", "OVERWRITE_IF_EXISTS"),
+					parameter("key", "%REQ(authorization)%", "OVERWRITE_IF_EXISTS_OR_ADD")))),
 		},
 		virtualHosts: []string{mapping(`name: all, domains: ["*"]`, level("host"), "routes: [{match: {prefix: /}, route: {cluster: up}, "+level("route")+"}]")},
-	}, up)).client(h2)
-	got := c.get("/?drop=1&add=old&keep=old&set=old", "x-drop", "1", "x-text", "a b&admin=1")
+	}
+	c := startProxy(t, bootstrap{listeners: []listener{l}, clusters: []cluster{up}, secrets: []string{staticToken("token", inline(newSecret()))}}.String()).client(h2)
+	got := c.get("/?drop=1&key=mine&add=old&keep=old&set=old", "x-drop", "1", "x-text", "a b&admin=1")
 	wantHeaders(t, got.header, "x-order", "filter|route|host|host|route")
 	wantHeaders(t, u.last(t).Header, "x-drop", "", "x-upstream", "GET")
 	wantEqual(t, "path", u.last(t).RequestURI, "/?add=old&keep=old&add=a%20b%26admin%3D1&set=new")

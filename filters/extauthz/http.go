@@ -9,7 +9,7 @@ import (
 	httpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/ext_authz/v3"
 	"google.golang.org/protobuf/types/known/structpb"
 
-	"github.com/sendling/sendling/internal/callout"
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
@@ -63,10 +63,8 @@ func (f *httpFilter) RoundTrip(req *message.Request, next message.Handler) (*mes
 	}
 
 	body, err := readBody(req, settings.buffer)
-	if errors.Is(err, message.ErrBodyTooLarge) {
-		return message.LocalReply(req, 413, "Payload Too Large", "request_payload_too_large"), nil
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		return bodyedit.ReplyToRequestFailure(req, err)
 	}
 	start := time.Now()
 	d := settings.server.check(&question{disclosure: &f.disclosure, req: req, extensions: settings.extensions, body: body})
@@ -101,13 +99,13 @@ func readBody(req *message.Request, buffer *httpv3.BufferSettings) (*excerpt, er
 	} else if req.ContentLength > int64(limit) {
 		return nil, message.ErrBodyTooLarge
 	}
-	data, ended, err := callout.Gather(req.Body, enough)
+	data, ended, err := bodyedit.Gather(req.Body, enough)
 	if err != nil {
 		return nil, err
 	} else if len(data) > limit && !partial {
 		return nil, message.ErrBodyTooLarge
 	}
-	req.Body = callout.Resume(data, ended, req.Body)
+	req.Body = bodyedit.Resume(data, ended, req.Body)
 	whole := len(data) <= limit && (ended || int64(len(data)) == req.ContentLength)
 	return &excerpt{data: data[:min(len(data), limit)], partial: !whole, asBytes: buffer.GetPackAsBytes()}, nil
 }

@@ -88,7 +88,7 @@ func (f *networkFilter) check(conn *message.Conn) *decision {
 	f.total.Inc()
 	f.active.Add(1)
 	start := time.Now()
-	d := f.server.ask(f.server.conn.Context(conn.Closing, asRequest(conn), nil), attributes)
+	d := f.server.ask(f.server.conn.Context(conn.Closing, callout.OfConn(conn), nil), attributes)
 	f.active.Add(-1)
 	f.byVerdict[d.verdict].Inc()
 
@@ -99,11 +99,7 @@ func (f *networkFilter) check(conn *message.Conn) *decision {
 		fields[durationKey] = structpb.NewNumberValue(float64(time.Since(start).Milliseconds()))
 	}
 	if len(fields) > 0 {
-		// Connections may share the metadata that they were handed.
-		metadata := map[string]*structpb.Struct{}
-		maps.Copy(metadata, conn.Metadata)
-		metadata[networkNamespace] = &structpb.Struct{Fields: fields}
-		conn.Metadata = metadata
+		callout.SetConnMetadata(conn, networkNamespace, &structpb.Struct{Fields: fields})
 	}
 	return d
 }

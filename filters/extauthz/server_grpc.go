@@ -3,7 +3,6 @@ package extauthz
 import (
 	"context"
 	"math/rand/v2"
-	"net"
 	"strconv"
 	"time"
 
@@ -16,7 +15,6 @@ import (
 	"github.com/sendling/sendling/internal/callout"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
-	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/mutation"
 	"github.com/sendling/sendling/internal/route"
 )
@@ -129,13 +127,4 @@ func (d *decision) readConsent(ok *authv3.OkHttpResponse) {
 	for _, option := range ok.GetResponseHeadersToAdd() {
 		d.responseChanges = append(d.responseChanges, mutation.FromOption(option, mutation.Add, mutation.Add))
 	}
-}
-
-// asRequest lets initial_metadata refer to a connection.
-func asRequest(conn *message.Conn) *message.Request {
-	info := &message.Info{Start: time.Now(), Conn: conn, Metadata: conn.Metadata, State: conn.State}
-	if tcp, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
-		info.ClientIP = tcp.AddrPort().Addr().Unmap()
-	}
-	return &message.Request{Info: info}
 }

@@ -1,15 +1,11 @@
 package ratelimit
 
 import (
-	"maps"
-	"net"
-	"time"
-
 	commonv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	networkv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/ratelimit/v3"
 	rlsv3 "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
-	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/sendling/sendling/internal/callout"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/message"
@@ -72,18 +68,13 @@ func (f *networkFilter) Serve(conn *message.Conn, next message.ConnHandler) {
 }
 
 func (f *networkFilter) admits(conn *message.Conn) bool {
-	info := &message.Info{Start: time.Now(), Conn: conn, Metadata: conn.Metadata, State: conn.State}
-	if peer, ok := conn.RemoteAddr().(*net.TCPAddr); ok {
-		info.ClientIP = peer.AddrPort().Addr().Unmap()
-	}
+	subject := callout.OfConn(conn)
 	f.total.Inc()
 	f.active.Add(1)
-	answer, err := f.service.ask(f.service.server.Context(conn.Closing, &message.Request{Info: info}, nil), f.question(info))
+	answer, err := f.service.ask(f.service.server.Context(conn.Closing, subject, nil), f.question(subject.Info))
 	f.active.Add(-1)
 	if fields := answer.GetDynamicMetadata(); len(fields.GetFields()) > 0 {
-		metadata := map[string]*structpb.Struct{}
-		maps.Copy(metadata, conn.Metadata)
-		metadata["envoy.filters.network.ratelimit"], conn.Metadata = fields, metadata
+		callout.SetConnMetadata(conn, "envoy.filters.network.ratelimit", fields)
 	}
 	switch {
 	case err != nil:

@@ -46,11 +46,8 @@ func compileService(ctx extension.Context, cfg serviceConfig) service {
 var errNoVerdict = errors.New("the rate limit service gave no overall_code")
 
 func (s service) ask(ctx context.Context, question *rlsv3.RateLimitRequest) (*rlsv3.RateLimitResponse, error) {
-	if s.timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, s.timeout)
-		defer cancel()
-	}
+	ctx, cancel := callout.Within(ctx, s.timeout)
+	defer cancel()
 	answer, err := rlsv3.NewRateLimitServiceClient(s.server).ShouldRateLimit(ctx, question)
 	if err == nil && answer.GetOverallCode() == rlsv3.RateLimitResponse_UNKNOWN {
 		return nil, errNoVerdict

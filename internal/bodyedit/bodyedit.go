@@ -22,42 +22,6 @@ func SetLength(length *int64, header *message.Header, n int64) {
 	}
 }
 
-// Whole is a body that is held in memory.
-type Whole struct {
-	Data []byte
-	// Trailers may be nil.
-	Trailers *message.Header
-}
-
-// Collect reads body, which may be nil, to its end. Beyond limit bytes it fails with [message.ErrBodyTooLarge].
-func Collect(body message.Body, limit int64) (*Whole, error) {
-	data, err := message.ReadAll(body, limit)
-	if err != nil {
-		return nil, err
-	}
-	whole := &Whole{Data: data}
-	if body != nil && body.Trailer() != nil {
-		whole.Trailers = new(body.Trailer().Clone())
-	}
-	return whole, nil
-}
-
-// Next implements [message.Body].
-func (w *Whole) Next() ([]byte, error) {
-	data := w.Data
-	w.Data = nil
-	return data, io.EOF
-}
-
-// Ready implements [message.Body].
-func (*Whole) Ready() bool { return true }
-
-// Trailer implements [message.Body].
-func (w *Whole) Trailer() *message.Header { return w.Trailers }
-
-// Close implements [message.Body].
-func (*Whole) Close() {}
-
 // EditTrailer has edit change body's trailers at its end. It is given an empty header if there are none.
 func EditTrailer(body message.Body, edit func(trailer *message.Header)) message.Body {
 	edited := &trailerBody{}
@@ -80,6 +44,20 @@ func (b *trailerBody) Trailer() *message.Header {
 		return nil
 	}
 	return &b.trailer
+}
+
+const readAheadKey = "sendling.read_ahead"
+
+// AnnounceReadAhead tells later filters that the response's body may be read on another
+// goroutine than the chain's, while that one still changes info.
+func AnnounceReadAhead(info *message.Info) {
+	info.State = info.State.With(message.StateEntry{Key: readAheadKey})
+}
+
+// MayBeReadAhead reports whether an earlier filter has called [AnnounceReadAhead].
+func MayBeReadAhead(info *message.Info) bool {
+	_, announced := info.State.Lookup(readAheadKey)
+	return announced
 }
 
 // Step appends to dst what becomes of one chunk. last is true at the body's proper end.

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -44,7 +45,7 @@ func (b *Throttled) Next() ([]byte, error) {
 	step := b.rest[:min(len(b.rest), b.pace.Burst())]
 	turn := b.pace.ReserveN(time.Now(), len(step))
 	if wait := turn.Delay(); len(step) > 0 && wait > 0 {
-		if err := Sleep(b.ctx, wait); err != nil {
+		if err := backoff.Sleep(b.ctx, wait); err != nil {
 			turn.Cancel()
 			b.rest, b.err = nil, err
 			return nil, err
@@ -59,15 +60,3 @@ func (b *Throttled) Next() ([]byte, error) {
 
 // Ready implements [message.Body].
 func (b *Throttled) Ready() bool { return len(b.rest) == 0 && b.err != nil }
-
-// Sleep waits for d, or fails with the cause of ctx's end.
-func Sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}

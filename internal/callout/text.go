@@ -47,13 +47,12 @@ func Metadata(namespaces []string, sources ...map[string]*structpb.Struct) *core
 func cleanStruct(s *structpb.Struct) *structpb.Struct {
 	clean := &structpb.Struct{Fields: make(map[string]*structpb.Value, len(s.GetFields()))}
 	for key, value := range s.GetFields() {
-		clean.Fields[Text(key)] = Value(value)
+		clean.Fields[Text(key)] = cleanValue(value)
 	}
 	return clean
 }
 
-// Value returns value with its strings put through [Text].
-func Value(value *structpb.Value) *structpb.Value {
+func cleanValue(value *structpb.Value) *structpb.Value {
 	switch kind := value.GetKind().(type) {
 	case *structpb.Value_StringValue:
 		return structpb.NewStringValue(Text(kind.StringValue))
@@ -62,7 +61,7 @@ func Value(value *structpb.Value) *structpb.Value {
 	case *structpb.Value_ListValue:
 		list := new(structpb.ListValue)
 		for _, member := range kind.ListValue.GetValues() {
-			list.Values = append(list.Values, Value(member))
+			list.Values = append(list.Values, cleanValue(member))
 		}
 		return structpb.NewListValue(list)
 	}

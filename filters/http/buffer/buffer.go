@@ -2,8 +2,6 @@
 package buffer
 
 import (
-	"errors"
-
 	bufferv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/buffer/v3"
 
 	"github.com/sendling/sendling/internal/bodyedit"
@@ -45,23 +43,17 @@ func (f filter) RoundTrip(req *message.Request, next message.Handler) (*message.
 		return next.RoundTrip(req)
 	}
 	if req.ContentLength > most {
-		return tooLarge(req), nil
+		return bodyedit.ReplyToRequestFailure(req, message.ErrBodyTooLarge)
 	}
-	whole, err := bodyedit.Collect(req.Body, most)
-	if errors.Is(err, message.ErrBodyTooLarge) {
-		return tooLarge(req), nil
-	} else if err != nil {
-		return nil, err
+	data, err := bodyedit.Collect(req.Body, int(most))
+	if err != nil {
+		return bodyedit.ReplyToRequestFailure(req, err)
 	}
 	// HTTP/1 has no place for trailers after a body of known length.
-	if whole.Trailers == nil {
-		bodyedit.SetLength(&req.ContentLength, &req.Header, int64(len(whole.Data)))
+	if bodyedit.CopyTrailer(req.Body) == nil {
+		bodyedit.SetLength(&req.ContentLength, &req.Header, int64(len(data)))
 	}
 	// What is held anyway can be sent again.
-	req.Body, req.Info.BufferLimit = whole, max(req.Info.BufferLimit, len(whole.Data))
+	req.Body, req.Info.BufferLimit = bodyedit.Resume(data, true, req.Body), max(req.Info.BufferLimit, len(data))
 	return next.RoundTrip(req)
-}
-
-func tooLarge(req *message.Request) *message.Response {
-	return message.LocalReply(req, 413, "Payload Too Large", "request_payload_too_large")
 }

@@ -125,6 +125,9 @@ func compileCompressor(ctx extension.Context, cfg *compressorv3.Compressor, all 
 			},
 			DisableOnEtagHeader: cfg.GetDisableOnEtagHeader(), RemoveAcceptEncodingHeader: cfg.GetRemoveAcceptEncodingHeader(),
 		}
+	} else if cfg.GetRuntimeEnabled() != nil || cfg.GetContentLength() != nil || len(cfg.GetContentType()) > 0 ||
+		cfg.GetDisableOnEtagHeader() || cfg.GetRemoveAcceptEncodingHeader() {
+		ctx.Field("response_direction_config").Warn("as in Envoy, the older fields beside it have no effect; move their values into it")
 	}
 	f.response = compileDirection(ctx.Scope.Field("response_direction_config").Field("common_config"), f.cfg.GetCommonConfig(), responseScope)
 	if request := cfg.GetRequestDirectionConfig(); request != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -71,11 +72,12 @@ type piece struct {
 	err error
 }
 
+// read uses the source without the lock, like everything else, since it may be another session's body.
 func (f *flow) read() (got piece) {
 	next := func() {
 		got.data, got.err = f.from.Next()
-		if got.err == io.EOF { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
-			got.ended, got.err, got.trailer = true, nil, trailerOf(f.from)
+		if bodyedit.IsEnd(got.err) {
+			got.ended, got.err, got.trailer = true, nil, bodyedit.CopyTrailer(f.from)
 		}
 	}
 	if f.direction == ofResponse {
@@ -85,14 +87,6 @@ func (f *flow) read() (got piece) {
 		f.unlocked(next)
 	}
 	return got
-}
-
-// trailerOf is called without the lock, like everything on a source, which may be another session's body.
-func trailerOf(ended message.Body) *message.Header {
-	if trailer := ended.Trailer(); trailer != nil && trailer.Len() > 0 {
-		return new(trailer.Clone())
-	}
-	return nil
 }
 
 func (f *flow) offer(got piece) {
@@ -153,7 +147,7 @@ func (f *flow) isPassingThrough() bool {
 
 // hasEnded reports whether the consumer has had all of the body.
 func (f *flow) hasEnded() bool {
-	return f.err == io.EOF && len(f.output) == 0 && len(f.awaited) == 0 && !f.duplexOpen //nolint:errorlint // as in read
+	return bodyedit.IsEnd(f.err) && len(f.output) == 0 && len(f.awaited) == 0 && !f.duplexOpen
 }
 
 // next is [message.Body.Next].
@@ -162,7 +156,7 @@ func (f *flow) next() ([]byte, error) {
 		switch {
 		case f.stop != nil:
 			return nil, f.stop
-		case f.err != nil && f.err != io.EOF: //nolint:errorlint // as in read
+		case f.err != nil && !bodyedit.IsEnd(f.err):
 			return nil, f.err
 		case f.hasEnded():
 			return nil, io.EOF
@@ -197,7 +191,7 @@ func (b body) Next() ([]byte, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	chunk, err := f.next()
-	if err == io.EOF { //nolint:errorlint // as in read
+	if bodyedit.IsEnd(err) {
 		f.done = true
 		f.finishIfIdle()
 	}

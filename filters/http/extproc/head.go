@@ -8,7 +8,7 @@ import (
 	filterv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/ext_proc/v3"
 	procv3 "github.com/envoyproxy/go-control-plane/envoy/service/ext_proc/v3"
 
-	"github.com/sendling/sendling/internal/callout"
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/mutation"
 )
@@ -30,7 +30,9 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (resp *me
 	if s.ownHead != nil {
 		return s.streamedReply()
 	}
-
+	if sends := s.mode[ofResponse]; !s.over && (sends.body == duplex || sends.body == streamed && f.streamsEarly || f.allowsOverride) {
+		bodyedit.AnnounceReadAhead(req.Info)
+	}
 	s.outside(func() { resp, err = next.RoundTrip(req) })
 	if err != nil {
 		return s.conclude(err)
@@ -45,7 +47,7 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (resp *me
 		resp.Body = nil
 		resp.Close()
 		if resp, err = s.conclude(err); err != nil && !f.upstream {
-			return replyToUpstreamFailure(req, err)
+			return bodyedit.ReplyToResponseFailure(req, err)
 		}
 		return resp, err
 	}
@@ -154,8 +156,7 @@ func (f *flow) processHeaders(h head) (replaced bool) {
 	f.cut()
 	f.output, f.held = nil, 0
 	f.emit(&part{kind: bodyPart, data: data, settled: true})
-	*h.length = int64(len(data))
-	h.Header.Set(contentLength, strconv.Itoa(len(data)))
+	bodyedit.SetLength(h.length, h.Header, int64(len(data)))
 	return true
 }
 
@@ -196,8 +197,8 @@ func (f *flow) processBuffered(h head) {
 	}
 	var got piece
 	f.outside(func() {
-		if got.data, got.ended, got.err = callout.Gather(f.from, enough); got.ended {
-			got.trailer = trailerOf(f.from)
+		if got.data, got.ended, got.err = bodyedit.Gather(f.from, enough); got.ended {
+			got.trailer = bodyedit.CopyTrailer(f.from)
 		}
 	})
 	data, ended := got.data, got.ended
@@ -250,8 +251,7 @@ func (f *flow) fixLength(h head, whole *part) {
 	case changed && declared != actual && f.mode[f.direction].headers:
 		f.refuse(newRefusal(f.statusOnError, "", "mismatch between content length and the length of the mutated body"))
 	default:
-		*h.length = int64(len(whole.data))
-		h.Header.Set(contentLength, actual)
+		bodyedit.SetLength(h.length, h.Header, int64(len(whole.data)))
 	}
 }
 
@@ -262,6 +262,5 @@ func (f *flow) unfixLength(h head) {
 		*h.length = int64(declared)
 		return
 	}
-	*h.length = message.UnknownLength
-	h.Header.Del(contentLength)
+	bodyedit.SetLength(h.length, h.Header, message.UnknownLength)
 }

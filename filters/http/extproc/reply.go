@@ -35,20 +35,6 @@ func (s *session) conclude(err error) (*message.Response, error) {
 	return resp, nil
 }
 
-// replyToUpstreamFailure does what the router would have done, had it still held the response's head.
-func replyToUpstreamFailure(req *message.Request, err error) (*message.Response, error) {
-	if reset, ok := errors.AsType[*message.UpstreamError](err); ok {
-		req.Info.Flags |= reset.Reason.Flag()
-		return message.LocalReply(req, 503, "upstream connect error or disconnect/reset before headers. reset reason: "+reset.Reason.String(),
-			"upstream_reset_after_response_started{"+oneWord(reset.Reason.String())+"}"), nil
-	}
-	if errors.Is(err, message.RouteTimeout) || errors.Is(err, message.PerTryTimeout) {
-		req.Info.Flags |= message.UpstreamRequestTimeout
-		return message.LocalReply(req, 504, "upstream request timeout", "response_timeout"), nil
-	}
-	return nil, err
-}
-
 // onStreamedReply takes a part of a response that the server sends in the upstream's place.
 func (s *session) onStreamedReply(msg *procv3.StreamedImmediateResponse) error {
 	request, response := &s.flows[ofRequest], &s.flows[ofResponse]

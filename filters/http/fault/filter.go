@@ -5,6 +5,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -86,7 +87,7 @@ func (f *filter) delayAndAbort(req *message.Request, chosen *faults, plan inject
 	if plan.delay > 0 {
 		f.delays.Inc()
 		req.Info.Flags |= message.DelayInjected
-		if err := bodyedit.Sleep(req.Context(), plan.delay); err != nil {
+		if err := backoff.Sleep(req.Context(), plan.delay); err != nil {
 			return nil, err
 		}
 	}

@@ -1,7 +1,6 @@
 package grpc
 
 import (
-	"errors"
 	"strings"
 
 	bridgev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/grpc_http1_bridge/v3"
@@ -31,15 +30,12 @@ func (f bridge) RoundTrip(req *message.Request, next message.Handler) (*message.
 	if f.cfg.GetIgnoreQueryParameters() {
 		req.Path, _ = req.SplitPath()
 	}
-	limit := int64(req.Info.BufferLimit)
 	if unframed {
-		whole, err := bodyedit.Collect(req.Body, limit)
-		if errors.Is(err, message.ErrBodyTooLarge) {
-			return message.LocalReply(req, 413, "Payload Too Large", "request_payload_too_large"), nil
-		} else if err != nil {
-			return nil, err
+		data, err := bodyedit.Collect(req.Body, req.Info.BufferLimit)
+		if err != nil {
+			return bodyedit.ReplyToRequestFailure(req, err)
 		}
-		req.Body = message.BytesBody(appendFrame(nil, 0, whole.Data))
+		req.Body = message.BytesBody(appendFrame(nil, 0, data))
 		bodyedit.SetLength(&req.ContentLength, &req.Header, message.UnknownLength)
 		req.Header.Set("content-type", "application/grpc")
 		req.Reroute()
@@ -49,15 +45,15 @@ func (f bridge) RoundTrip(req *message.Request, next message.Handler) (*message.
 	if err != nil || resp.Body == nil {
 		return resp, err
 	}
-	whole, err := bodyedit.Collect(resp.Body, limit)
+	data, err := bodyedit.Collect(resp.Body, req.Info.BufferLimit)
 	if err != nil {
 		resp.Close()
-		return unfinished(req, err)
+		return bodyedit.ReplyToResponseFailure(req, err)
 	}
 	if unframed && strings.HasPrefix(resp.Header.Get("content-type"), "application/grpc") {
-		whole.Data = whole.Data[min(frameHeadSize, len(whole.Data)):]
+		data = data[min(frameHeadSize, len(data)):]
 	}
-	if trailer := whole.Trailers; trailer != nil {
+	if trailer := resp.Body.Trailer(); trailer != nil {
 		for _, name := range []string{"grpc-status", "grpc-message"} {
 			if value, found := trailer.Lookup(name); found {
 				resp.Header.Set(name, value)
@@ -67,18 +63,7 @@ func (f bridge) RoundTrip(req *message.Request, next message.Handler) (*message.
 			resp.Status = 503
 		}
 	}
-	bodyedit.SetLength(&resp.ContentLength, &resp.Header, int64(len(whole.Data)))
-	resp.Body = &replaced{Whole: bodyedit.Whole{Data: whole.Data}, source: resp.Body}
+	bodyedit.SetLength(&resp.ContentLength, &resp.Header, int64(len(data)))
+	resp.Body = replace(resp.Body, data)
 	return resp, nil
-}
-
-func unfinished(req *message.Request, err error) (*message.Response, error) {
-	if errors.Is(err, message.ErrBodyTooLarge) {
-		return message.LocalReply(req, 500, "Internal Server Error", "response_payload_too_large"), nil
-	}
-	if failure, ok := errors.AsType[*message.UpstreamError](err); ok {
-		req.Info.Flags |= failure.Reason.Flag()
-		return message.LocalReply(req, 503, "upstream reset before the response was complete", "upstream_reset_after_response_started"), nil
-	}
-	return nil, err
 }

@@ -64,6 +64,7 @@ func (f *webFilter) RoundTrip(req *message.Request, next message.Handler) (*mess
 			req.Body = decodeText(req.Body)
 		}
 	}
+	m, named := methodOf(req) // The route may rewrite the path.
 	resp, err := next.RoundTrip(req)
 	if bad, ok := errors.AsType[*codec.BadRequest](err); ok && bad.Details == undecodable {
 		resp, err = message.LocalReply(req, bad.Status, bad.Body, bad.Details), nil
@@ -71,10 +72,16 @@ func (f *webFilter) RoundTrip(req *message.Request, next message.Handler) (*mess
 	if err != nil {
 		return nil, err
 	}
-	if m, named := methodOf(req); named {
+	if named {
 		if scope, found := callScope(f.clusters, req, "grpc-web", m, f.seen.admit(m)); found {
 			countOutcome(scope, resp)
 		}
+	}
+	if resp, err = toWeb(resp, wantsText); err == nil {
+		return resp, nil
+	}
+	if resp, err = bodyedit.ReplyToResponseFailure(req, err); err != nil {
+		return nil, err
 	}
 	return toWeb(resp, wantsText)
 }
@@ -118,7 +125,7 @@ func toWeb(resp *message.Response, asText bool) (*message.Response, error) {
 		resp.Header.Set("grpc-status", strconv.Itoa(message.GRPCStatusFor(resp.Status)))
 		resp.Header.Set("grpc-message", message.EncodeGRPCMessage(string(text)))
 		bodyedit.SetLength(&resp.ContentLength, &resp.Header, 0)
-		resp.Body = &replaced{source: resp.Body}
+		resp.Body = replace(resp.Body, nil)
 	}
 	return resp, nil
 }
@@ -156,10 +163,7 @@ type trailerless struct{ message.Body }
 
 func (trailerless) Trailer() *message.Header { return nil }
 
-// replaced stands in for a response's body, which is closed only when the exchange is over.
-type replaced struct {
-	bodyedit.Whole
-	source message.Body
+// replace returns what stands in for a response's body, which is closed only when the exchange is over.
+func replace(body message.Body, data []byte) message.Body {
+	return trailerless{bodyedit.Resume(data, true, body)}
 }
-
-func (r *replaced) Close() { r.source.Close() }

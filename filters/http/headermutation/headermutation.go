@@ -110,6 +110,10 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message
 		m.response.Apply(&resp.Header, in)
 	}
 	if resp.Body != nil && len(responseTrailer) > 0 {
+		if bodyedit.MayBeReadAhead(req.Info) {
+			in = snapshot(req)
+			in.Response = &message.Response{Status: resp.Status, Header: resp.Header.Clone(), ContentLength: resp.ContentLength}
+		}
 		resp.Body = mutateTrailer(resp.Body, responseTrailer, in)
 	}
 	return resp, nil
@@ -126,7 +130,7 @@ func mutateTrailer(body message.Body, changes headeredit.Mutations, in format.In
 	})
 }
 
-// snapshot is what a format string may see of req from the goroutine that sends its body.
+// snapshot is what a format string may see of req from another goroutine than the chain's.
 func snapshot(req *message.Request) format.Input {
 	from := req.Info
 	info := &message.Info{

@@ -33,10 +33,13 @@ func compileQueryMutation(s compile.Scope, cfg *corev3.KeyValueMutation) queryMu
 		path := in.Request.Path
 		value, credential := template.Header(in)
 		switch _, present := lookup.DecodedQuery(path, name); {
-		case credential, present && action == corev3.KeyValueAppend_ADD_IF_ABSENT, !present && action == corev3.KeyValueAppend_OVERWRITE_IF_EXISTS:
+		case present && action == corev3.KeyValueAppend_ADD_IF_ABSENT, !present && action == corev3.KeyValueAppend_OVERWRITE_IF_EXISTS:
 			return path
 		case action != corev3.KeyValueAppend_APPEND_IF_EXISTS_OR_ADD:
 			path = lookup.WithoutQuery(path, name)
+		}
+		if credential {
+			return path // Not even then does a client's value stand in for the one that was to replace it.
 		}
 		separator := "?"
 		if path = strings.TrimSuffix(path, "?"); strings.Contains(path, "?") {
