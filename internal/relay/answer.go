@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -61,7 +62,7 @@ func (t *answer) Abort(cause error) {
 func (t *answer) Next() ([]byte, error) {
 	chunk, err := t.Body.Next()
 	switch {
-	case isEnd(err):
+	case bodyedit.IsEnd(err):
 		t.drained.Store(true)
 	case err != nil:
 		t.Abort(upstreamFailure(err))

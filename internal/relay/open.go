@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -103,7 +104,7 @@ func (t *Tunnel) dropUntil(uploaded <-chan struct{}) {
 	for err == nil {
 		_, err = t.resp.Body.Next()
 	}
-	if !isEnd(err) {
+	if !bodyedit.IsEnd(err) {
 		t.life.Cancel(err)
 	}
 }

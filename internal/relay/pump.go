@@ -3,9 +3,9 @@ package relay
 import (
 	"cmp"
 	"errors"
-	"io"
 	"net"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -50,7 +50,7 @@ func copyBody(life *message.Lifetime, conn net.Conn, body message.Body, meter Me
 				return nil, err
 			}
 		}
-		if isEnd(end) {
+		if bodyedit.IsEnd(end) {
 			break
 		} else if end != nil {
 			return end, nil
@@ -58,10 +58,6 @@ func copyBody(life *message.Lifetime, conn net.Conn, body message.Body, meter Me
 	}
 	_ = socket.CloseWrite(conn) // If the peer is gone, a read will find that out.
 	return nil, nil
-}
-
-func isEnd(err error) bool {
-	return err == io.EOF //nolint:errorlint // An error that only wraps io.EOF is a body cut short.
 }
 
 // interrupter ends a blocked write.

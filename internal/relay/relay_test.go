@@ -15,6 +15,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -210,7 +211,7 @@ func TestRefusalEndsAWaitForTheBody(t *testing.T) {
 		body := req.Body
 		consumer.Go(func() {
 			defer body.Close()
-			if chunk, err := body.Next(); len(chunk) > 0 || err == nil || isEnd(err) {
+			if chunk, err := body.Next(); len(chunk) > 0 || err == nil || bodyedit.IsEnd(err) {
 				t.Errorf("the body gave %q and %v, want a failure", chunk, err)
 			}
 		})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -46,7 +47,7 @@ func (u *upload) Next() ([]byte, error) {
 		return nil, context.Cause(u.abandoned)
 	}
 	chunk, err := u.body.Next()
-	if u.ended = err != nil; u.ended && !isEnd(err) {
+	if u.ended = err != nil; u.ended && !bodyedit.IsEnd(err) {
 		u.life.Cancel(err)
 	}
 	return chunk, err

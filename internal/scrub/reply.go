@@ -2,8 +2,8 @@ package scrub
 
 import (
 	"errors"
-	"io"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -89,12 +89,12 @@ func (b *body) Next() ([]byte, error) {
 	}
 	chunk, err := b.Body.Next()
 	// A body that is cut short never gives up its tail, which may be most of a secret.
-	chunk, fault := b.framing.scrub(chunk, isEnd(err))
+	chunk, fault := b.framing.scrub(chunk, bodyedit.IsEnd(err))
 	switch b.err = err; {
 	case fault != nil:
 		b.scrubber.Observer.Unreadable(fault)
 		b.err = cutShort(fault)
-	case isEnd(err):
+	case bodyedit.IsEnd(err):
 		b.trailer = b.Body.Trailer()
 		b.scrubber.header(b.trailer)
 	}
@@ -103,10 +103,6 @@ func (b *body) Next() ([]byte, error) {
 
 func (b *body) Ready() bool              { return b.err != nil || b.Body.Ready() }
 func (b *body) Trailer() *message.Header { return b.trailer }
-
-func isEnd(err error) bool {
-	return err == io.EOF //nolint:errorlint // An error that only wraps io.EOF is a body cut short.
-}
 
 func cutShort(why error) error {
 	return &message.UpstreamError{Reason: message.ProtocolError, Sent: true, Err: why}
