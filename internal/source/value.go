@@ -44,6 +44,7 @@ type content struct {
 	text    string
 	pair    *tls.Certificate
 	roots   []*x509.Certificate
+	crls    []*x509.RevocationList
 	domains map[string][]*x509.Certificate
 	// wire is made of the parsed parts, so that nothing else in their PEM can ride along.
 	wire *tlsv3.Secret
@@ -108,7 +109,7 @@ func NewBundle(roots []*x509.Certificate, crls ...*x509.RevocationList) (*Value,
 	if lists != nil {
 		wire.Crl = secret.InlineBytes(lists)
 	}
-	return newBundle(&content{roots: roots}, wire), nil
+	return newBundle(&content{roots: roots, crls: crls}, wire), nil
 }
 
 // NewTrustDomains returns a bundle in which each SPIFFE trust domain vouches for its own identities alone.
@@ -156,6 +157,9 @@ func (v *Value) Certificate() *tls.Certificate { return v.held().pair }
 
 // Roots returns a plain bundle's certificates, or those that came with a certificate.
 func (v *Value) Roots() []*x509.Certificate { return v.held().roots }
+
+// Revocations returns the lists that came in a plain bundle. They must not be changed.
+func (v *Value) Revocations() []*x509.RevocationList { return v.held().crls }
 
 // TrustDomains returns the roots of each domain, or nil if this is no bundle of that sort.
 func (v *Value) TrustDomains() map[string][]*x509.Certificate { return v.held().domains }

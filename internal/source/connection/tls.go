@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"slices"
@@ -50,10 +49,7 @@ func (m material) config(serverName, host string) (*tls.Config, error) {
 	if m.ca == nil {
 		return config, nil
 	}
-	revoked, err := revocationsIn(m.ca)
-	if err != nil {
-		return nil, err
-	}
+	revoked := revocations(m.ca.Revocations())
 	roots, domains := m.ca.Roots(), m.ca.TrustDomains()
 	id, err := spiffeid.FromString(serverName)
 	if err != nil {
@@ -106,18 +102,6 @@ func poolOf(certs []*x509.Certificate) *x509.CertPool {
 
 // revocations are the lists that came in a CA bundle.
 type revocations []*x509.RevocationList
-
-func revocationsIn(bundle *source.Value) (lists revocations, err error) {
-	text := bundle.Secret("").GetValidationContext().GetCrl().GetInlineBytes()
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		list, err := x509.ParseRevocationList(block.Bytes)
-		if err != nil {
-			return nil, err
-		}
-		lists = append(lists, list)
-	}
-	return lists, nil
-}
 
 func (r revocations) check(chains [][]*x509.Certificate) error {
 	for _, chain := range chains {

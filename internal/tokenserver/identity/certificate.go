@@ -2,7 +2,6 @@ package identity
 
 import (
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"slices"
@@ -47,20 +46,12 @@ func (ca *ClientCA) anchors() (*anchors, error) {
 	if ca.latest != nil && ca.latest.of == value {
 		return ca.latest, nil
 	}
-	a := &anchors{of: value, domains: make(map[string]*x509.CertPool)}
+	a := &anchors{of: value, domains: make(map[string]*x509.CertPool), lists: value.Revocations()}
 	if value.TrustDomains() == nil {
 		a.plain = poolOf(value.Roots())
 	}
 	for domain, roots := range value.TrustDomains() {
 		a.domains[domain] = poolOf(roots)
-	}
-	lists := value.Secret("").GetValidationContext().GetCrl().GetInlineBytes()
-	for block, rest := pem.Decode(lists); block != nil; block, rest = pem.Decode(rest) {
-		list, err := x509.ParseRevocationList(block.Bytes)
-		if err != nil {
-			return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
-		}
-		a.lists = append(a.lists, list)
 	}
 	ca.latest = a
 	return a, nil
