@@ -9,6 +9,8 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+
+	"github.com/sendling/sendling/internal/certpool"
 )
 
 // Trust says who we are and whom we accept. Its functions are called concurrently, as often
@@ -89,10 +91,7 @@ func (t *Trust) verify(state *tls.ConnectionState, roots *x509.CertPool, usage x
 	if len(state.PeerCertificates) == 0 {
 		return errors.New("the peer sent no certificate")
 	}
-	leaf, intermediates := state.PeerCertificates[0], x509.NewCertPool()
-	for _, certificate := range state.PeerCertificates[1:] {
-		intermediates.AddCert(certificate)
-	}
+	leaf, intermediates := state.PeerCertificates[0], certpool.Of(state.PeerCertificates[1:])
 	if _, err := leaf.Verify(x509.VerifyOptions{Roots: roots, Intermediates: intermediates, KeyUsages: []x509.ExtKeyUsage{usage}}); err != nil {
 		return fmt.Errorf("verifying the peer's certificate: %w", err)
 	}

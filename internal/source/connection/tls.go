@@ -12,6 +12,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -56,7 +57,7 @@ func (m material) config(serverName, host string) (*tls.Config, error) {
 		if domains != nil {
 			return nil, errors.New("the CA is a set of trust domains, which vouch only for SPIFFE IDs; give the server's as server_name")
 		}
-		config.RootCAs = poolOf(roots)
+		config.RootCAs = certpool.Of(roots)
 		config.VerifyConnection = func(state tls.ConnectionState) error { return revoked.check(state.VerifiedChains) }
 		return config, nil
 	}
@@ -78,7 +79,7 @@ func (m material) config(serverName, host string) (*tls.Config, error) {
 }
 
 func verifyIdentity(presented, roots []*x509.Certificate, want spiffeid.ID) ([][]*x509.Certificate, error) {
-	chains, err := presented[0].Verify(x509.VerifyOptions{Roots: poolOf(roots), Intermediates: poolOf(presented[1:])})
+	chains, err := presented[0].Verify(x509.VerifyOptions{Roots: certpool.Of(roots), Intermediates: certpool.Of(presented[1:])})
 	if err != nil {
 		return nil, err
 	}
@@ -90,14 +91,6 @@ func verifyIdentity(presented, roots []*x509.Certificate, want spiffeid.ID) ([][
 		return nil, fmt.Errorf("the server is %s, not %s", id, want)
 	}
 	return chains, nil
-}
-
-func poolOf(certs []*x509.Certificate) *x509.CertPool {
-	pool := x509.NewCertPool()
-	for _, cert := range certs {
-		pool.AddCert(cert)
-	}
-	return pool
 }
 
 // revocations are the lists that came in a CA bundle.

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/source"
 )
@@ -36,13 +37,10 @@ func (id identity) check(want string) (*source.Value, error) {
 	if want != "" && got.String() != strings.Replace(want, anyTrustDomain, "spiffe://"+got.Host+"/", 1) {
 		return nil, fmt.Errorf("the certificate is for %q, not %s; use a token of that service account", got, want)
 	}
-	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	options := x509.VerifyOptions{Roots: certpool.Of(roots), Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
 	if time.Now().Before(leaf.NotBefore) {
 		// Our clock is behind the CA's, and it is the peers' that count.
 		options.CurrentTime = leaf.NotBefore
-	}
-	for _, root := range roots {
-		options.Roots.AddCert(root)
 	}
 	for _, der := range pair.Certificate[1:] {
 		if intermediate, err := x509.ParseCertificate(der); err == nil {

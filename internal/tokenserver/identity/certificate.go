@@ -9,6 +9,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -48,21 +49,13 @@ func (ca *ClientCA) anchors() (*anchors, error) {
 	}
 	a := &anchors{of: value, domains: make(map[string]*x509.CertPool), lists: value.Revocations()}
 	if value.TrustDomains() == nil {
-		a.plain = poolOf(value.Roots())
+		a.plain = certpool.Of(value.Roots())
 	}
 	for domain, roots := range value.TrustDomains() {
-		a.domains[domain] = poolOf(roots)
+		a.domains[domain] = certpool.Of(roots)
 	}
 	ca.latest = a
 	return a, nil
-}
-
-func poolOf(certs []*x509.Certificate) *x509.CertPool {
-	pool := x509.NewCertPool()
-	for _, cert := range certs {
-		pool.AddCert(cert)
-	}
-	return pool
 }
 
 func (ca *ClientCA) verify(chain []*x509.Certificate, id *Identity) error {
@@ -80,7 +73,7 @@ func (ca *ClientCA) verify(chain []*x509.Certificate, id *Identity) error {
 		}
 	}
 	paths, err := leaf.Verify(x509.VerifyOptions{
-		Roots: roots, Intermediates: poolOf(chain[1:]), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+		Roots: roots, Intermediates: certpool.Of(chain[1:]), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
 	})
 	if err != nil {
 		return err

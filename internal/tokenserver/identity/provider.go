@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/oidc"
@@ -75,7 +76,7 @@ func (p *Provider) roots() (*x509.CertPool, error) {
 	if err != nil {
 		return nil, err
 	}
-	return poolOf(bundle.Roots()), nil
+	return certpool.Of(bundle.Roots()), nil
 }
 
 func (p *Provider) keyText() (string, error) {
