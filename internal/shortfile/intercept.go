@@ -3,7 +3,6 @@ package shortfile
 import (
 	"crypto/x509"
 	"encoding/pem"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -21,6 +20,7 @@ import (
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // interceptName is that of the internal listener in which intercepted tunnels end, and of its cluster.
@@ -130,8 +130,5 @@ func CAFile(bootstrap *bootstrapv3.Bootstrap) string {
 		return ""
 	}
 	path := sources.GetSecrets()[generatedCA].GetGeneratedCa().GetWriteCertificateTo()
-	if path == "" || filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(sources.GetDirectory(), path)
+	return userpath.ResolveOptional(sources.GetDirectory(), path)
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/support/spelling"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 const sourcesPath compile.Path = "bootstrap_extensions[0].typed_config.secrets"
@@ -115,10 +115,7 @@ func (c *compiler) read(s compile.Scope, path string) (data []byte, ok bool) {
 }
 
 func (c *compiler) resolve(path string) string {
-	if filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(c.directory, path)
+	return userpath.Resolve(c.directory, path)
 }
 
 // bundle returns the CAs that the fields ca and ca_secret below s give, or nil.

@@ -2,7 +2,6 @@ package source
 
 import (
 	"context"
-	"path/filepath"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -10,6 +9,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // Driver compiles one member of Source.kind.
@@ -76,10 +76,7 @@ func (c Context) Key(key string) Context { return Context{c.Scope.Key(key), c.de
 
 // File returns where a path that the user wrote leads.
 func (c Context) File(path string) string {
-	if path == "" || filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(c.set.directory, path)
+	return userpath.ResolveOptional(c.set.directory, path)
 }
 
 // Files returns the watcher of files.

@@ -18,6 +18,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/connection"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // kubeconfig is one context of a file.
@@ -199,8 +200,5 @@ func (k *kubeconfig) material(field, encoded, path string) (material, error) {
 }
 
 func (k *kubeconfig) resolve(path string) string {
-	if path == "" || filepath.IsAbs(path) {
-		return path
-	}
-	return filepath.Join(filepath.Dir(k.path), path)
+	return userpath.ResolveOptional(filepath.Dir(k.path), path)
 }

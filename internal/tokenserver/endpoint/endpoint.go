@@ -5,12 +5,12 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
-	"path/filepath"
 	"strconv"
 	"strings"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // Protocol is what an endpoint serves.
@@ -74,9 +74,7 @@ func socketPath(s compile.Scope, path, directory string) string {
 	if path == "" {
 		s.Fail("the socket has no path", "write unix:///PATH")
 	}
-	if !filepath.IsAbs(path) {
-		path = filepath.Join(directory, path)
-	}
+	path = userpath.Resolve(directory, path)
 	if len(path) > maxSocketPath {
 		s.Failf("choose a shorter one", "the socket's path has %d bytes, and can have %d", len(path), maxSocketPath)
 	}

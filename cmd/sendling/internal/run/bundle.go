@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // bundle is certificates in PEM, each once.
@@ -94,7 +95,7 @@ func (s *session) interceptionCA(cfg *configuration) (text []byte, err error) {
 			return nil, nil
 		}
 	}
-	if text, err = os.ReadFile(resolve(cfg.directory, path)); err != nil {
+	if text, err = os.ReadFile(userpath.Resolve(cfg.directory, path)); err != nil {
 		return nil, fmt.Errorf("cannot read the certificate of the CA for interception: %w", err)
 	}
 	return text, nil

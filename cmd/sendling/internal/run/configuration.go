@@ -15,6 +15,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 const (
@@ -101,7 +102,7 @@ func (c *configuration) auditDestination(flag string) string {
 	case flag != "":
 		return flag
 	default:
-		return resolve(c.directory, where)
+		return userpath.Resolve(c.directory, where)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/shortfile"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 const podFolder = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -137,7 +138,7 @@ func (f finder) add(kind kind, where string) {
 		return
 	}
 	if kind == secretFile || kind == publicFile || kind == socket {
-		where = resolve(f.directory, where)
+		where = userpath.Resolve(f.directory, where)
 	}
 	f.kind, f.where = kind, where
 	f.items = append(f.items, f.item)
@@ -230,7 +231,7 @@ func (f finder) inCommand(run []string) {
 	if path, err := findProgram(run[0], f.directory); err == nil {
 		f.add(program, path)
 	} else if filepath.Base(run[0]) != run[0] {
-		f.add(program, resolve(f.directory, run[0]))
+		f.add(program, userpath.Resolve(f.directory, run[0]))
 	}
 	for _, arg := range run[1:] {
 		if path := asOpened(f.directory, arg); isRegular(path) {
@@ -266,7 +267,7 @@ func (f finder) inKubernetes(api *secretsv1.KubernetesApi) {
 		}
 		return
 	}
-	path := resolve(f.directory, api.GetKubeconfig())
+	path := userpath.Resolve(f.directory, api.GetKubeconfig())
 	f.add(secretFile, path)
 	var kubeconfig struct {
 		Clusters []struct {

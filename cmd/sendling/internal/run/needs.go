@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // namedSecrets lists the secrets that the file names outside its sources.
@@ -69,7 +70,7 @@ func (c *configuration) lacks(source *secretsv1.Source, environ environment) (er
 		}
 		return nil
 	case *secretsv1.Source_File:
-		path := resolve(c.directory, kind.File)
+		path := userpath.Resolve(c.directory, kind.File)
 		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
 			return err
 		}
