@@ -32,10 +32,7 @@ type claimRule struct {
 }
 
 func compileJWTCaller(ctx extension.Context, name string, cfg *egressv1.JwtCaller, keys keyCache) *jwtCaller {
-	if len(cfg.GetAudience()) == 0 || slices.Contains(cfg.GetAudience(), "") {
-		ctx.Field("audience").Fail("an audience is required, or a token meant for any other service would be accepted",
-			"list those that callers ask for, as in [sendling]")
-	}
+	oidc.CheckAudiences(ctx.Scope.Field("audience"), cfg.GetAudience(), "sendling")
 	c := &jwtCaller{name: name, verifier: oidc.NewVerifier(cfg.GetIssuer(), cfg.GetAudience(), compileKeys(ctx, cfg, keys))}
 	if cfg.GetSubject() != "" {
 		c.claims = append(c.claims, claimRule{"sub", wildcard(cfg.GetSubject(), `.*`)})
@@ -62,19 +59,9 @@ func compileKeys(ctx extension.Context, cfg *egressv1.JwtCaller, cache keyCache)
 			return "", fmt.Errorf("secret %q has no value", name)
 		})
 	}
-	switch {
-	case cfg.GetIssuer() == "":
-		ctx.Field("issuer").Fail("no issuer is given", "give the tokens' iss claim")
-	case cfg.GetJwksUrl() != "":
-		if err := oidc.CheckKeyURL(cfg.GetJwksUrl()); err != nil {
-			ctx.Field("jwks_url").Fail(err.Error(), "give the https:// URL of the key set")
-		}
-	default:
-		if err := oidc.CheckKeyURL(cfg.GetIssuer()); err != nil {
-			ctx.Field("issuer").Fail("keys cannot be discovered here: "+err.Error(), "give jwks_url or jwks_secret as well")
-		}
-	}
-	remote := cache.acquire(ctx, keyPlace{oidc.Origin{Issuer: cfg.GetIssuer(), URL: cfg.GetJwksUrl()}, cfg.GetCaSecret()})
+	origin := oidc.Origin{Issuer: cfg.GetIssuer(), URL: cfg.GetJwksUrl()}
+	origin.Check(ctx.Scope, "jwks_secret")
+	remote := cache.acquire(ctx, keyPlace{origin, cfg.GetCaSecret()})
 	ctx.KeySets.List(ctx.Scope, remote.Overview)
 	roots := compileRoots(ctx.Field("ca_secret"), cfg.GetCaSecret())
 	remote.Keep(ctx.Scope, roots)

@@ -3,7 +3,6 @@ package identity
 import (
 	"context"
 	"crypto/x509"
-	"slices"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
 	"github.com/sendling/sendling/internal/certpool"
@@ -25,10 +24,7 @@ type Provider struct {
 
 // CompileProvider takes over the keys that previous, which may be nil, has fetched from the same place.
 func CompileProvider(s compile.Scope, set *source.Set, name string, cfg *sdsv1.JwtProvider, previous *Provider) *Provider {
-	if len(cfg.GetAudiences()) == 0 || slices.Contains(cfg.GetAudiences(), "") {
-		s.Field("audiences").Fail("an audience is required, or a token meant for any other service would be accepted",
-			"list those that callers ask for, as in [sendling-sds]")
-	}
+	oidc.CheckAudiences(s.Field("audiences"), cfg.GetAudiences(), "sendling-sds")
 	p, issuer := new(Provider), cfg.GetIssuer()
 	label := "jwt_providers." + name
 	if cfg.GetKeys() != nil {
@@ -42,19 +38,8 @@ func CompileProvider(s compile.Scope, set *source.Set, name string, cfg *sdsv1.J
 	if cfg.GetCa() != nil {
 		p.Input = set.InlineBundle(s.Field("ca"), label+".ca", cfg.GetCa())
 	}
-	switch {
-	case issuer == "":
-		s.Field("issuer").Fail("no issuer is given", "give the tokens' iss claim")
-	case cfg.GetJwksUrl() != "":
-		if err := oidc.CheckKeyURL(cfg.GetJwksUrl()); err != nil {
-			s.Field("jwks_url").Fail(err.Error(), "give the https:// URL of the key set")
-		}
-	default:
-		if err := oidc.CheckKeyURL(issuer); err != nil {
-			s.Field("issuer").Fail("keys cannot be discovered here: "+err.Error(), "give jwks_url or keys as well")
-		}
-	}
 	origin := oidc.Origin{Issuer: issuer, URL: cfg.GetJwksUrl()}
+	origin.Check(s, "keys")
 	if previous != nil && previous.remote != nil && previous.remote.Origin() == origin {
 		p.remote = previous.remote
 	} else {
