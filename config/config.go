@@ -95,13 +95,14 @@ func (b *Bootstrap) merge(src Source, name string, data []byte) error {
 	if b.short != nil {
 		return errors.New("--config-yaml cannot be merged over a short file; put it all in the file")
 	}
-	if keys := document.TopLevelKeys(name, data); len(b.layers) == 0 && slices.Contains(keys, "grants") {
+	input := document.Peek(name, data)
+	if keys := input.TopLevelKeys(); len(b.layers) == 0 && slices.Contains(keys, "grants") {
 		return fmt.Errorf("%s: it has grants, so it is a token server's file; run it with sendling sds -c", name)
 	} else if len(b.layers) == 0 && shortfile.Recognises(keys) {
-		return b.readShortFile(src, name, data)
+		return b.readShortFile(src, input)
 	}
 	message := &bootstrapv3.Bootstrap{}
-	doc, err := document.Decode(name, data, message, b.options...)
+	doc, err := input.Decode(message, b.options...)
 	if err != nil {
 		return err
 	}

@@ -22,9 +22,9 @@ type shortFile struct {
 func (b *Bootstrap) IsShortFile() bool { return b.short != nil }
 
 // readShortFile allows no unknown field, whatever src says: a misspelt rule would let everything through.
-func (b *Bootstrap) readShortFile(src Source, name string, data []byte) error {
+func (b *Bootstrap) readShortFile(src Source, input document.Input) error {
 	file := new(egressv1.File)
-	doc, err := document.Decode(name, data, file)
+	doc, err := input.Decode(file)
 	if err != nil {
 		return err
 	}

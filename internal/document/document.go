@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -58,12 +59,18 @@ const largeResponse = 1 << 20
 // sense, and must not be put to use unless the document has no problems.
 func Decode(name string, data []byte, into proto.Message, opts ...Option) (*Document, error) {
 	proto.Reset(into)
-	doc := &Document{name: name, lines: make(map[compile.Path]int)}
-	doc.allowUnknown, doc.fromServer = slices.Contains(opts, AllowUnknownFields), slices.Contains(opts, FromServer)
+	doc := newDocument(name, opts)
 	if failure := doc.decode(data, into); failure != nil {
 		return nil, fmt.Errorf("%s: %s; %s", doc.place(failure.line), failure.cause, failure.fix)
 	}
 	return doc, nil
+}
+
+func newDocument(name string, opts []Option) *Document {
+	return &Document{
+		name: name, lines: make(map[compile.Path]int),
+		allowUnknown: slices.Contains(opts, AllowUnknownFields), fromServer: slices.Contains(opts, FromServer),
+	}
 }
 
 // unreadable is why a whole file cannot be parsed.
@@ -90,7 +97,7 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	case extension == ".pb":
 		return d.settleIfRead(into, decodeBinary(data, into))
 	}
-	namedYAML := extension == ".yaml" || extension == ".yml"
+	namedYAML := isNamedYAML(extension)
 	d.sparse = d.fromServer && len(data) > largeResponse
 	if d.sparse && !namedYAML && decodeCanonicalJSON(data, into) {
 		return d.settleIfRead(into, nil)
@@ -104,6 +111,8 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	}
 	return d.decodeText(text, namedYAML, into)
 }
+
+func isNamedYAML(extension string) bool { return extension == ".yaml" || extension == ".yml" }
 
 func (d *Document) settleIfRead(msg proto.Message, failure *unreadable) *unreadable {
 	if failure == nil {
@@ -122,10 +131,14 @@ func (d *Document) decodeText(text []byte, namedYAML bool, into proto.Message) *
 	if failure != nil {
 		return failure
 	}
+	d.decodeRoot(root, into)
+	return nil
+}
+
+func (d *Document) decodeRoot(root *yaml.Node, into proto.Message) {
 	d.warnOfRepeatedKeys(root)
 	d.lines[""] = root.Line
 	d.decodeMessage("", root, into.ProtoReflect())
-	return nil
 }
 
 // mark records the line on which path is written.
