@@ -44,7 +44,7 @@ func (p *Proxy) Reload(ctx context.Context, next *config.Bootstrap) error {
 	if err := p.checkSuccessor(next); err != nil {
 		return err
 	}
-	restoreCA := noteFile(shortfile.CAFile(p.bootstrap.Proto()))
+	restoreCA := backUpFile(shortfile.CAFile(p.bootstrap.Proto()))
 	sources, resource, err := p.prepareSources(ctx, next)
 	if err == nil {
 		if err = p.apply(ctx, next, sources, p.named); err != nil && p.life.Err() == nil {
@@ -69,8 +69,8 @@ func (p *Proxy) Reload(ctx context.Context, next *config.Bootstrap) error {
 	return nil
 }
 
-// noteFile returns what puts back a public file's present content, if it has any.
-func noteFile(path string) (restore func() error) {
+// backUpFile returns what puts back a public file's present content, if it has any.
+func backUpFile(path string) (restore func() error) {
 	before, err := os.ReadFile(path)
 	return func() error {
 		if now, _ := os.ReadFile(path); err != nil || bytes.Equal(now, before) {
