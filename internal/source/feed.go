@@ -76,6 +76,15 @@ func (f *Feed) Need() (*Value, error) {
 	return nil, &MissingError{Source: f.name, Cause: f.cause()}
 }
 
+// NeedText is Need for a source that gives text.
+func (f *Feed) NeedText() (string, error) {
+	value, err := f.Need()
+	if err != nil {
+		return "", err
+	}
+	return value.Text(), nil
+}
+
 // cause says why there is no value. The caller holds mu.
 func (f *Feed) cause() error {
 	if value := f.value.Load(); value != nil {

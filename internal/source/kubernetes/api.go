@@ -63,14 +63,7 @@ func (s surroundings) compileAPI(c source.Context, cfg *secretsv1.KubernetesApi)
 	}
 	a.current.conn.Share(s.sockets)
 	if cfg.GetToken() != nil {
-		feed := c.Field("token").Text(cfg.GetToken())
-		a.current.token = func() (string, error) {
-			value, err := feed.Need()
-			if err != nil {
-				return "", err
-			}
-			return value.Text(), nil
-		}
+		a.current.token = c.Field("token").Text(cfg.GetToken()).NeedText
 	}
 	return a
 }

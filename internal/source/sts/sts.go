@@ -74,11 +74,7 @@ func (t token) Token(ctx context.Context) (string, error) {
 	if t.feed.Answer(ctx) != nil && ctx.Err() != nil {
 		return "", context.Cause(ctx)
 	}
-	value, err := t.feed.Need()
-	if err != nil {
-		return "", err
-	}
-	return value.Text(), nil
+	return t.feed.NeedText()
 }
 
 func (t token) Refused(text string) { t.feed.Refresh(text) }

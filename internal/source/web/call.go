@@ -47,15 +47,7 @@ func (c *call) secret(text string, err error) string {
 }
 
 // input returns the text of a source that the request carries.
-func (c *call) input(feed *source.Feed) string { return c.secret(textOf(feed)) }
-
-func textOf(feed *source.Feed) (string, error) {
-	value, err := feed.Need()
-	if err != nil {
-		return "", err
-	}
-	return value.Text(), nil
-}
+func (c *call) input(feed *source.Feed) string { return c.secret(feed.NeedText()) }
 
 // send returns the reply, with an error too unless its status is 200 or 201.
 func (c *call) send(ctx context.Context) (connection.Reply, error) {

@@ -30,7 +30,7 @@ func planJWTBearer(c source.Context, cfg *secretsv1.JwtBearer) source.Plan {
 		}
 		g.secret["assertion"] = compileAssertion(c.Field("sign"), cfg.GetSign(), g.clientID, cfg.GetUrl()).sign
 	case cfg.GetAssertion() != nil:
-		g.secret["assertion"] = fromInput(c.Field("assertion").Text(cfg.GetAssertion()))
+		g.secret["assertion"] = c.Field("assertion").Text(cfg.GetAssertion()).NeedText
 	default:
 		c.Fail("there is no JWT to present", "give either sign or assertion")
 	}
@@ -40,10 +40,10 @@ func planJWTBearer(c source.Context, cfg *secretsv1.JwtBearer) source.Plan {
 func planTokenExchange(c source.Context, cfg *secretsv1.TokenExchange) source.Plan {
 	g := compileGrant(c, cfg, "urn:ietf:params:oauth:grant-type:token-exchange")
 	setType := func(field, name string) { setIfAny(g.fixed, field, tokenType(c.Field(field), name)) }
-	g.secret["subject_token"] = fromInput(c.Field("subject_token").Text(cfg.GetSubjectToken()))
+	g.secret["subject_token"] = c.Field("subject_token").Text(cfg.GetSubjectToken()).NeedText
 	setType("subject_token_type", cmp.Or(cfg.GetSubjectTokenType(), "jwt"))
 	if cfg.GetActorToken() != nil {
-		g.secret["actor_token"] = fromInput(c.Field("actor_token").Text(cfg.GetActorToken()))
+		g.secret["actor_token"] = c.Field("actor_token").Text(cfg.GetActorToken()).NeedText
 		setType("actor_token_type", cmp.Or(cfg.GetActorTokenType(), "jwt"))
 	} else if cfg.GetActorTokenType() != "" {
 		c.Field("actor_token_type").Fail("there is no actor token", "remove it, or give the token")

@@ -25,10 +25,6 @@ type grantConfig interface {
 // secretText makes a secret for one request.
 type secretText func() (string, error)
 
-func fromInput(feed *source.Feed) secretText {
-	return func() (string, error) { return textOf(feed) }
-}
-
 // grant is a request to an OAuth2 token endpoint.
 type grant struct {
 	conn *connection.Connection
@@ -68,11 +64,11 @@ func (g *grant) compileClient(c source.Context, cfg *secretsv1.OAuthClient, toke
 		g.basicSecret = c.Field("secret").Text(cfg.GetSecret())
 		return
 	case cfg.GetSecret() != nil:
-		g.secret["client_secret"] = fromInput(c.Field("secret").Text(cfg.GetSecret()))
+		g.secret["client_secret"] = c.Field("secret").Text(cfg.GetSecret()).NeedText
 	case cfg.GetPrivateKeyJwt() != nil:
 		g.secret["client_assertion"] = compileAssertion(c.Field("private_key_jwt"), cfg.GetPrivateKeyJwt(), g.clientID, tokenURL).sign
 	case cfg.GetAssertion() != nil:
-		g.secret["client_assertion"] = fromInput(c.Field("assertion").Text(cfg.GetAssertion()))
+		g.secret["client_assertion"] = c.Field("assertion").Text(cfg.GetAssertion()).NeedText
 	}
 	if g.secret["client_assertion"] != nil {
 		g.fixed.Set("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer")

@@ -65,7 +65,7 @@ func parseKeyFile(text string) (file keyFile, key crypto.Signer, err error) {
 }
 
 func (a *serviceAccount) fetch(ctx context.Context) (*source.Value, error) {
-	text, err := textOf(a.key)
+	text, err := a.key.NeedText()
 	if err != nil {
 		return nil, err
 	}

@@ -112,7 +112,7 @@ func algorithmsOf(key crypto.Signer) []string {
 }
 
 func keyFrom(feed *source.Feed) (crypto.Signer, error) {
-	text, err := textOf(feed)
+	text, err := feed.NeedText()
 	if err != nil {
 		return nil, err
 	}
@@ -142,7 +142,7 @@ func parseKey(text string) (crypto.Signer, error) {
 }
 
 func certificateFor(key crypto.Signer, feed *source.Feed) (*x509.Certificate, error) {
-	text, err := textOf(feed)
+	text, err := feed.NeedText()
 	if err != nil {
 		return nil, err
 	}

@@ -86,7 +86,7 @@ func vaultPath(c source.Context, path string) string {
 
 func (v *vault) fetch(ctx context.Context) (*source.Value, error) {
 	if v.loginURL == nil {
-		token, err := textOf(v.credential)
+		token, err := v.credential.NeedText()
 		if err != nil {
 			return nil, err
 		}

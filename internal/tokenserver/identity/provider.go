@@ -32,7 +32,7 @@ func CompileProvider(s compile.Scope, set *source.Set, name string, cfg *sdsv1.J
 			s.Field("ca").Fail("with keys, nothing is fetched", "remove it")
 		}
 		p.Input = source.Expect(s.Field("keys"), set.Inline(s.Field("keys"), label+".keys", cfg.GetKeys()), source.Text)
-		p.verifier = oidc.NewVerifier(issuer, cfg.GetAudiences(), oidc.LocalKeys(p.keyText))
+		p.verifier = oidc.NewVerifier(issuer, cfg.GetAudiences(), oidc.LocalKeys(p.Input.NeedText))
 		return p
 	}
 	if cfg.GetCa() != nil {
@@ -62,12 +62,4 @@ func (p *Provider) roots() (*x509.CertPool, error) {
 		return nil, err
 	}
 	return certpool.Of(bundle.Roots()), nil
-}
-
-func (p *Provider) keyText() (string, error) {
-	value, err := p.Input.Need()
-	if err != nil {
-		return "", err
-	}
-	return value.Text(), nil
 }
