@@ -10,9 +10,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/quic-go/quic-go"
+	"golang.org/x/net/ipv4"
 
 	"github.com/sendling/sendling/internal/codec"
 )
@@ -61,7 +63,7 @@ func Dial(ctx context.Context, socket net.PacketConn, to net.Addr, secure *tls.C
 		config.HandshakeIdleTimeout = time.Until(deadline)
 	}
 	if udp, ok := socket.(*net.UDPConn); ok && udp.RemoteAddr() != nil {
-		socket = connectedSocket{udp}
+		socket = connectedSocket{udp, ipv4.NewPacketConn(udp)}
 	}
 	transport := &quic.Transport{Conn: socket}
 	dialled, err := transport.Dial(ctx, to, secure, config)
@@ -77,7 +79,21 @@ func Dial(ctx context.Context, socket net.PacketConn, to net.Addr, secure *tls.C
 
 // connectedSocket learns at once that nothing listens, where another would wait for a timeout.
 // It must not be told where to send.
-type connectedSocket struct{ *net.UDPConn }
+type connectedSocket struct {
+	*net.UDPConn
+	// batches serves IPv6 too.
+	batches *ipv4.PacketConn
+}
+
+// ReadBatch passes over a router's report that a packet was too big. Probes of the path's MTU
+// draw those, and quic-go would take one for the end of the socket.
+func (s connectedSocket) ReadBatch(messages []ipv4.Message, flags int) (int, error) {
+	for {
+		if n, err := s.batches.ReadBatch(messages, flags); !errors.Is(err, syscall.EMSGSIZE) {
+			return n, err
+		}
+	}
+}
 
 func (s connectedSocket) WriteTo(packet []byte, _ net.Addr) (int, error) { return s.Write(packet) }
 
