@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -157,6 +158,108 @@ func TestHTTP3ListenerOptions(t *testing.T) {
 	_, _ = silent.CloseWithError(0, ""), narrow.CloseWithError(0, "")
 }
 
+func TestHTTP3HandshakesHaveTheirListenersTimeout(t *testing.T) {
+	t.Parallel()
+	chain := http3Chain("ok", "", quicDownstream(""))
+	p := startProxy(t, http3Bootstrap(bootstrap{},
+		http3Listener("patient", "crypto_handshake_timeout: 600s", chain), http3Listener("hasty", "crypto_handshake_timeout: 5s", chain)))
+	var clients sync.WaitGroup
+	t.Cleanup(clients.Wait)
+	stalling, resume := context.WithCancel(t.Context())
+	defer resume()
+	// The patient listener's client stalls first, and so for longer.
+	for _, name := range []string{"patient", "hasty"} {
+		stalled, report := context.WithTimeout(t.Context(), patience)
+		c := newClient(t, p.address(name), h3, &tls.Config{ServerName: quicName, RootCAs: quicIdentity().ca.Pool(), VerifyConnection: func(tls.ConnectionState) error {
+			report()
+			<-stalling.Done()
+			return nil
+		}})
+		clients.Go(func() { _, _ = c.try(c.request(http.MethodGet, "/", nil).WithContext(t.Context())) })
+		<-stalled.Done()
+	}
+	p.waitLog("TLS handshake failed", "hasty", "did not finish the handshake in time")
+	resume()
+	p.waitStat("listener.patient.ssl.handshake", 1)
+}
+
+func TestHTTP3ListenersHeedOverload(t *testing.T) {
+	t.Parallel()
+	const action = "envoy.overload_actions.stop_accepting_connections"
+	pressure := writeFile(t, "pressure", "0")
+	p := startProxy(t, http3Bootstrap(bootstrap{fields: "layered_runtime: {layers: [{name: admin, admin_layer: {}}]}, overload_manager: " + mapping(
+		"refresh_interval: 0.05s", "actions: [{name: "+action+", triggers: [{name: file, threshold: {value: 0.5}}]}]",
+		"resource_monitors: "+list(extension("file", "resource_monitors.injected_resource.v3.InjectedResourceConfig", "filename: "+pressure)))},
+		http3Listener("in", "", http3Chain("ok", "", quicDownstream("")))))
+	press := func(value string, percent int) {
+		if err := os.WriteFile(pressure, []byte(value), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		p.waitStat("overload."+action+".scale_percent", percent)
+	}
+	kept := p.client(h3)
+	kept.get("/").want(t, 200, "ok")
+
+	press("0.9", 100)
+	p.client(h3).http3Fails("a new client under pressure")
+	kept.get("/").want(t, 200, "ok")
+	press("0.1", 0)
+	p.client(h3).get("/").want(t, 200, "ok")
+
+	for limit, counter := range map[string]string{
+		"envoy.resource_limits.listener.in.connection_limit": "downstream_cx_overflow",
+		"overload.global_downstream_max_connections":         "downstream_global_cx_overflow",
+	} {
+		overloadSetRuntime(p, limit+"=2")
+		p.client(h3).http3Fails("a client beyond " + limit)
+		eventually(t, counter+" is counted", func() bool { return p.stat("listener.in."+counter) > 0 })
+		overloadSetRuntime(p, limit+"=100")
+	}
+	p.client(h3).get("/").want(t, 200, "ok")
+}
+
+func TestHTTP3ProtocolOptions(t *testing.T) {
+	t.Parallel()
+	const obsolete = "caf\xe9"
+	stalled := make(chan struct{})
+	u := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("X-Text", r.Header.Get("X-Text"))
+		if r.URL.Path != "/endless" {
+			_, _ = io.WriteString(w, "ok")
+			return
+		}
+		for chunk, err := make([]byte, 8<<10), error(nil); err == nil; _, err = w.Write(chunk) {
+			_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(time.Second))
+		}
+		close(stalled)
+		<-r.Context().Done()
+	})
+	strict, lax := u.cluster(h3), u.cluster(h3)
+	strict.name, lax.protocolOptions = "strict", `disallow_obs_text: false, disable_connection_flow_control_for_streams: true,
+		quic_protocol_options: {initial_stream_window_size: 65536, initial_connection_window_size: 16384}`
+	chainTo := func(cluster, options string) string {
+		return strings.Replace(http3ChainTo("", quicDownstream(""), "route: {cluster: "+cluster+", timeout: 0s}"),
+			"codec_type: HTTP3", "codec_type: HTTP3, http3_protocol_options: "+mapping(options), 1)
+	}
+	p := startProxy(t, http3Bootstrap(bootstrap{clusters: []cluster{strict, lax}}, http3Listener("in", "", chainTo("up", "disallow_obs_text: false")),
+		http3Listener("strict", "", chainTo("up", "")), http3Listener("strict_cluster", "", chainTo("strict", "disallow_obs_text: false"))))
+
+	c, refused := p.client(h3), newClient(t, p.address("strict"), h3, nil)
+	wantEqual(t, "the echo", c.get("/", "X-Text", obsolete).header.Get("X-Text"), obsolete)
+	refused.get("/").want(t, 200, "ok")
+	_, err := refused.try(refused.request(http.MethodGet, "/", nil, "X-Text", obsolete))
+	wantEqual(t, "a listener refuses obs-text by default", err != nil, true)
+	wantEqual(t, "the status when a cluster does", newClient(t, p.address("strict_cluster"), h3, nil).get("/", "X-Text", obsolete).status, 502)
+
+	// A response that nobody reads would use up the connection's window, which is smaller than its own.
+	unread := must(c.http.Do(c.request(http.MethodGet, "/endless", nil)))(t)
+	defer unread.Body.Close()
+	<-stalled
+	filler := strings.Repeat("a", 32<<10)
+	wantEqual(t, "a response beside a stalled one", p.client(h3).get("/", "X-Text", filler).header.Get("X-Text") == filler, true)
+	wantEqual(t, "upstream connections", p.stat("cluster.up.upstream_cx_total"), 1)
+}
+
 func TestHTTP3ListenerUpdateDrainsWithoutAFailure(t *testing.T) {
 	t.Parallel()
 	release := make(chan struct{})
@@ -195,8 +298,9 @@ func TestHTTP3Clusters(t *testing.T) {
 	t.Parallel()
 	ca := newCA(t, "CA")
 	u := startTLSUpstream(t, serverTLS(issue(t, ca, "up.test"), nil), nil)
+	// Over QUIC the server name is checked without auto_sni_san_validation.
 	verifying := func(name string) string {
-		return "sni: " + name + ", auto_sni_san_validation: true, common_tls_context: {validation_context: {trusted_ca: " + inline(ca.PEM()) + "}}"
+		return "sni: " + name + ", common_tls_context: {validation_context: {trusted_ca: " + inline(ca.PEM()) + "}}"
 	}
 	p := startProxy(t, gateway(
 		listener{routes: []string{"{match: {path: /misnamed}, route: {cluster: misnamed}}", "{match: {prefix: /}, route: {cluster: up}}"}},

@@ -132,12 +132,5 @@ func (c *chain) handshake(conn *message.Conn) bool {
 		ctx, cancel = context.WithTimeout(ctx, c.handshakeTimeout)
 		defer cancel()
 	}
-	secured, presented, err := c.tls.HandshakeIn(ctx, conn.Conn, conn.State)
-	if err != nil {
-		return false
-	}
-	conn.Conn, conn.TLS, conn.LocalCertificate = secured, new(secured.ConnectionState()), presented
-	conn.ServerName = conn.TLS.ServerName
-	conn.PeerVerified = len(conn.TLS.PeerCertificates) > 0 && c.tls.VerifiesClients()
-	return true
+	return c.tls.Handshake(ctx, conn) == nil
 }

@@ -155,8 +155,8 @@ func (a *quicArrival) abandon(cause error, client net.Addr) {
 // serve counts the connection against the limits only now, since until now its address could be forged.
 func (a *quicArrival) serve(accepted *quic.Conn) {
 	secured, conn := http3.Wrap(accepted), a.conn
-	conn.Conn, conn.TLS = secured, new(secured.ConnectionState())
-	conn.LocalCertificate, conn.PeerVerified = a.handshake.Succeeded(*conn.TLS)
+	conn.Conn = secured
+	a.handshake.Succeeded(conn, secured.ConnectionState())
 	if !a.limits.enter() {
 		secured.Reset()
 		a.chain.leave()

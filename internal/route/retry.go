@@ -70,7 +70,7 @@ var retryOnNames = [...]string{
 	"5xx", "gateway-error", "reset", "reset-before-request", "connect-failure", "envoy-ratelimited",
 	"retriable-4xx", "refused-stream", "retriable-status-codes", "retriable-headers",
 	"cancelled", "deadline-exceeded", "internal", "resource-exhausted", "unavailable",
-	"http3-post-connect-failure", // Has no constant: no upstream is reached over HTTP/3, so it is never met.
+	"http3-post-connect-failure", // Has no constant: it is met only by a cluster that falls back from HTTP/3 to TCP, and none does.
 }
 
 // Has reports whether the set holds any of the conditions.

@@ -199,7 +199,9 @@ func (c *Client) configure(target Target, askedInVain *bool) (*tls.Config, *fail
 		return nil, f
 	}
 	cfg := c.params.config()
-	cfg.ServerName = c.ServerName(target)
+	if cfg.ServerName = c.ServerName(target); target.QUIC {
+		name.sni = cfg.ServerName
+	}
 	if cfg.NextProtos = c.params.alpn; len(cfg.NextProtos) == 0 || target.OverrideALPN {
 		cfg.NextProtos = target.ALPN
 	}

@@ -216,6 +216,7 @@ type outcome struct {
 	peer         tls.ConnectionState
 	err, peerErr error
 	presented    *tls.Certificate
+	verified     bool
 }
 
 func (o outcome) mustSucceed(t *testing.T) tls.ConnectionState {
@@ -255,8 +256,9 @@ func accept(t *testing.T, srv *Server, client *tls.Config) (o outcome) {
 		_, o.peerErr = io.ReadFull(conn, make([]byte, 1))
 		o.peer = conn.ConnectionState()
 	})
-	var conn *tls.Conn
-	if conn, o.presented, o.err = srv.Handshake(t.Context(), ours); o.err == nil {
+	conn := &message.Conn{Conn: ours}
+	if o.err = srv.Handshake(t.Context(), conn); o.err == nil {
+		o.presented, o.verified = conn.LocalCertificate, conn.PeerVerified
 		_, o.err = conn.Write([]byte{1})
 	}
 	peer.Wait()

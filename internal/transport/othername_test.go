@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"encoding/pem"
 	"fmt"
 	"testing"
 
@@ -18,10 +19,16 @@ func withOtherName(ca *devca.CA, oid asn1.ObjectIdentifier, name string) *devca.
 		Type  asn1.ObjectIdentifier
 		Value string `asn1:"explicit,tag:0,utf8"`
 	}{oid, name}, "tag:0"))
+	return extended(ca, pkix.Extension{Id: asn1.ObjectIdentifier{2, 5, 29, 17}, Value: must(asn1.Marshal([]asn1.RawValue{{FullBytes: entry}}))})
+}
+
+// extended returns a certificate for alice that has an extension of the caller's.
+func extended(ca *devca.CA, extension pkix.Extension) *devca.Leaf {
 	leaf, signer := issue(ca, "alice"), must(tls.X509KeyPair(ca.PEM(), must(ca.KeyPEM())))
 	template := leaf.TLS.Leaf
-	template.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{2, 5, 29, 17}, Value: must(asn1.Marshal([]asn1.RawValue{{FullBytes: entry}}))}}
-	leaf.TLS.Certificate = [][]byte{must(x509.CreateCertificate(rand.Reader, template, signer.Leaf, template.PublicKey, signer.PrivateKey))}
+	template.ExtraExtensions = []pkix.Extension{extension}
+	der := must(x509.CreateCertificate(rand.Reader, template, signer.Leaf, template.PublicKey, signer.PrivateKey))
+	leaf.TLS.Certificate, leaf.CertPEM = [][]byte{der}, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
 	return leaf
 }
 

@@ -89,13 +89,6 @@ func (h *QUICHandshake) Configure(hello *tls.ClientHelloInfo) (*tls.Config, erro
 	return cfg, err
 }
 
-// Succeeded counts the handshake. It returns the certificate that stands for us, and
-// whether the client presented one that was not taken on trust.
-func (h *QUICHandshake) Succeeded(state tls.ConnectionState) (presented *tls.Certificate, verified bool) {
-	h.server.reporter.succeeded(state)
-	return h.presented, len(state.PeerCertificates) > 0 && !acceptsUntrusted(h.state.verifier.trust)
-}
-
 // Failed logs and counts the handshake of a connection that ended with err.
 func (h *QUICHandshake) Failed(err error, peer net.Addr) {
 	h.report(diagnoseQUIC(context.Background(), err, client), peer.String())
@@ -104,6 +97,7 @@ func (h *QUICHandshake) Failed(err error, peer net.Addr) {
 // DialQUIC has dial make a QUIC connection with the settings for target. An error of the socket's
 // is returned as it is. Any other is logged and counted, and is a *message.UpstreamError.
 func (c *Client) DialQUIC(ctx context.Context, address net.Addr, target Target, dial func(*tls.Config) (tls.ConnectionState, error)) error {
+	target.QUIC = true
 	cfg, f := c.configure(target, new(bool))
 	if f == nil {
 		cfg.NextProtos = []string{alpnHTTP3}

@@ -83,23 +83,18 @@ func compileServer(at compile.Scope, deps Deps, cfg *tlsv3.DownstreamTlsContext)
 	return srv
 }
 
-// Handshake secures raw, and returns the certificate that stands for us on it. If that
-// fails, it closes raw, and logs and counts the failure.
-func (srv *Server) Handshake(ctx context.Context, raw net.Conn) (conn *tls.Conn, presented *tls.Certificate, err error) {
-	return srv.HandshakeIn(ctx, raw, nil)
-}
-
-// HandshakeIn is Handshake for a connection with filter state, which a certificate selector goes by.
-func (srv *Server) HandshakeIn(ctx context.Context, raw net.Conn, state message.State) (conn *tls.Conn, presented *tls.Certificate, err error) {
-	h := &serverHandshake{server: srv, chosen: srv.certificates, filterState: state}
-	conn, f := h.run(ctx, raw)
+// Handshake turns conn into a TLS connection. If that fails, it closes conn, and logs and counts the failure.
+func (srv *Server) Handshake(ctx context.Context, conn *message.Conn) error {
+	raw, h := conn.Conn, &serverHandshake{server: srv, chosen: srv.certificates, filterState: conn.State}
+	secured, f := h.run(ctx, raw)
 	if f != nil {
 		raw.Close()
 		h.report(f, addressOf(raw))
-		return nil, nil, f
+		return f
 	}
-	srv.reporter.succeeded(conn.ConnectionState())
-	return conn, h.presented, nil
+	conn.Conn = secured
+	h.Succeeded(conn, secured.ConnectionState())
+	return nil
 }
 
 func (srv *Server) currentState() (*serverState, *failure) {
@@ -133,12 +128,6 @@ func (srv *Server) currentState() (*serverState, *failure) {
 	return state, nil
 }
 
-// VerifiesClients is false before the first handshake, and under ACCEPT_UNTRUSTED.
-func (srv *Server) VerifiesClients() bool {
-	state := srv.state.Load()
-	return state != nil && !acceptsUntrusted(state.verifier.trust)
-}
-
 // serverHandshake is one handshake, and what it learns on the way.
 type serverHandshake struct {
 	server      *Server
@@ -153,6 +142,14 @@ type serverHandshake struct {
 	presented *tls.Certificate
 	// sessionStart is when the session that the client offers began.
 	sessionStart time.Time
+}
+
+// Succeeded counts the handshake, and records in conn what it settled.
+func (h *serverHandshake) Succeeded(conn *message.Conn, state tls.ConnectionState) {
+	h.server.reporter.succeeded(state)
+	conn.TLS, conn.ServerName, conn.LocalCertificate = &state, state.ServerName, h.presented
+	// By the bundle that judged this client, which a rotation may since have replaced.
+	conn.PeerVerified = len(state.PeerCertificates) > 0 && !acceptsUntrusted(h.state.verifier.trust)
 }
 
 func (h *serverHandshake) report(f *failure, peer string) {

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/internal/message"
 )
 
 func TestWhoMustPresentACertificate(t *testing.T) {
@@ -196,7 +197,7 @@ func TestOnlyClientsThatSpeakEarnAWarning(t *testing.T) {
 		if hangUp {
 			theirs.Close()
 		}
-		if _, _, err := srv.Handshake(ctx, ours); err == nil {
+		if err := srv.Handshake(ctx, &message.Conn{Conn: ours}); err == nil {
 			t.Error("the handshake succeeded")
 		}
 	}
@@ -209,4 +210,22 @@ func TestOnlyClientsThatSpeakEarnAWarning(t *testing.T) {
 	}
 	wantFailure(t.Context(), "GET / HTTP/1.1\r\n\r\n", false)
 	f.wantWarning("the client does not speak TLS")
+}
+
+func TestARotationDoesNotVouchForAClientInMidHandshake(t *testing.T) {
+	ca := must(devca.New("root"))
+	ours, mallory := presenting(issue(ca, "gateway.test")), issue(must(devca.New("stranger")), "mallory")
+	lax := newFixture(t).server(common(ours, validation(trusting(ca), "trust_chain_verification: ACCEPT_UNTRUSTED")))
+	strict := newFixture(t).server(common(ours, validation(trusting(ca))))
+	if o := accept(t, strict, clientWith(issue(ca, "alice"), 0)); !o.verified {
+		t.Fatalf("a client of the CA is not verified: %v", o.err)
+	}
+	client := clientWith(nil, 0)
+	client.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		lax.state.Store(strict.state.Load())
+		return &mallory.TLS, nil
+	}
+	if o := accept(t, lax, client); o.err != nil || o.verified {
+		t.Errorf("verified = %v, error = %v", o.verified, o.err)
+	}
 }

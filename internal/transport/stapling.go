@@ -2,6 +2,9 @@ package transport
 
 import (
 	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"slices"
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -41,12 +44,26 @@ func (p staplePolicy) check(s compile.Scope, srv *Server) {
 
 // allows reports whether cert may be presented to the client that sent hello.
 func (p staplePolicy) allows(cert *secret.Certificate, hello *tls.ClientHelloInfo) bool {
-	needsCurrent := p == mustStaple || p == strictStapling && cert.Staple != nil
+	needsCurrent := p == mustStaple || cert.Staple != nil && (p == strictStapling || promisesStaple(cert.TLS().Leaf))
 	return !needsCurrent || !asksForStaple(hello) || cert.Staple.Current()
 }
 
+// promisesStaple reports whether leaf has the must-staple extension of RFC 7633.
+func promisesStaple(leaf *x509.Certificate) bool {
+	return slices.ContainsFunc(leaf.Extensions, func(e pkix.Extension) bool {
+		if !e.Id.Equal(asn1.ObjectIdentifier{1, 3, 6, 1, 5, 5, 7, 1, 24}) {
+			return false
+		}
+		var features []int
+		_, err := asn1.Unmarshal(e.Value, &features)
+		return err == nil && slices.Contains(features, statusRequest)
+	})
+}
+
+// statusRequest is the TLS extension that asks for an OCSP response.
+const statusRequest = 5
+
 func asksForStaple(hello *tls.ClientHelloInfo) bool {
-	const statusRequest = 5
 	return slices.Contains(hello.Extensions, statusRequest)
 }
 
@@ -68,5 +85,5 @@ func (srv *Server) staple(cert *secret.Certificate, hello *tls.ClientHelloInfo) 
 		return cert.TLS(), nil
 	}
 	ssl.Counter("ocsp_staple_failed").Inc()
-	return nil, &failure{refusedBy: us, reason: "our certificate has no current OCSP response, and ocsp_staple_policy demands one; renew ocsp_staple"}
+	return nil, &failure{refusedBy: us, reason: "our certificate has no current OCSP response, and its must-staple extension or ocsp_staple_policy demands one; renew ocsp_staple"}
 }

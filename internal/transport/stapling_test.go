@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"crypto"
 	"crypto/tls"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"strings"
 	"testing"
@@ -73,5 +75,17 @@ func TestUnusableStaplesAreRefused(t *testing.T) {
 		if got := fmt.Sprint(f.resource.Problems()); !strings.Contains(got, want) {
 			t.Errorf("problems = %s, want %q", got, want)
 		}
+	}
+}
+
+func TestMustStapleOverrulesALenientPolicy(t *testing.T) {
+	ca := must(devca.New("root"))
+	leaf := extended(ca, pkix.Extension{Id: asn1.ObjectIdentifier{1, 3, 6, 1, 5, 5, 7, 1, 24}, Value: []byte{0x30, 3, 2, 1, 5}})
+	for life, want := range map[time.Duration]string{time.Hour: "responses", -time.Hour: "failed"} {
+		f := newFixture(t)
+		if o := accept(t, f.server(common(f.stapling(leaf, "staple", ocspResponse(ca, leaf, life)))), clientWith(nil, 0)); (o.err != nil) != (life < 0) {
+			t.Errorf("with a response that lasts %v: error = %v", life, o.err)
+		}
+		f.wantCount("ssl.ocsp_staple_"+want, 1)
 	}
 }

@@ -28,6 +28,8 @@ type expectedName struct {
 	host string
 	// replacesMatchers is true if the SAN matchers then do not apply.
 	replacesMatchers bool
+	// sni is set over QUIC, where Envoy checks it unasked, and so configurations rely on that.
+	sni string
 	// identities are URI names, of which the certificate must have one.
 	identities []string
 }
@@ -83,8 +85,10 @@ func (v *verifier) verify(chain []*x509.Certificate, name expectedName) error {
 	if fault := v.chainFault(chain); fault != "" {
 		return v.refuse(untrusted, leaf, fault)
 	}
-	if name.host != "" && leaf.VerifyHostname(name.host) != nil {
-		return v.refuse(wrongName, leaf, fmt.Sprintf("is not for %q: %s", name.host, describeNames(leaf)))
+	for _, host := range [...]string{name.host, name.sni} {
+		if host != "" && leaf.VerifyHostname(host) != nil {
+			return v.refuse(wrongName, leaf, fmt.Sprintf("is not for %q: %s", host, describeNames(leaf)))
+		}
 	}
 	if name.identities != nil && !slices.ContainsFunc(leaf.URIs, func(uri *url.URL) bool { return slices.Contains(name.identities, uri.String()) }) {
 		return v.refuse(wrongName, leaf, fmt.Sprintf("is not for %s: %s", clip(strings.Join(name.identities, " or ")), describeNames(leaf)))
