@@ -130,7 +130,14 @@ func (e *entry[T]) adopt(d *definition, a *attempt[T]) (changed bool) {
 		}
 		e.current, e.candidate = d, nil
 	}
+	e.files = a.files
 	return e.set(a.value)
+}
+
+func (e *entry[T]) lastRead() *filewatch.Snapshot {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.files
 }
 
 // adoptAtRunTime is adopt where there is no configuration to attach warnings to.

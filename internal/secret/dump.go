@@ -46,6 +46,10 @@ func (st *Store) Dump() *adminv3.SecretsConfigDump {
 		if id.origin != static && id.origin != discovered {
 			continue
 		}
+		// A secret that is read both ways is listed once. A token's rules are the stricter, so its state tells more.
+		if id.asKey && st.entries[identity{origin: id.origin, kind: id.kind, name: id.name, detail: id.detail}] != nil {
+			continue
+		}
 		state := st.entries[id].entry.status()
 		switch {
 		case id.origin == static:
@@ -62,7 +66,14 @@ func (st *Store) Dump() *adminv3.SecretsConfigDump {
 }
 
 func compareIdentities(a, b identity) int {
-	return cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.kind, b.kind), cmp.Compare(a.detail, b.detail))
+	order := cmp.Or(cmp.Compare(a.name, b.name), cmp.Compare(a.kind, b.kind), cmp.Compare(a.detail, b.detail))
+	switch {
+	case order != 0 || a.asKey == b.asKey:
+		return order
+	case a.asKey:
+		return 1
+	}
+	return -1
 }
 
 func (s status) dynamic(name string) *adminv3.SecretsConfigDump_DynamicSecret {
@@ -102,6 +113,14 @@ func removeValues(msg protoreflect.Message) {
 		case *corev3.DataSource_InlineString:
 			typed.Specifier = &corev3.DataSource_InlineString{InlineString: message.Redacted}
 		}
+	case *tlsv3.GenericSecret:
+		for _, part := range typed.GetSecrets() {
+			removeValues(part.ProtoReflect())
+		}
+		if whole := typed.GetSecret(); whole != nil {
+			removeValues(whole.ProtoReflect())
+		}
+		return
 	case *anypb.Any:
 		typed.Value = nil
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -36,6 +37,8 @@ type entry[T Value] struct {
 	// current gave the value. candidate is a later definition whose files are not usable yet.
 	current, candidate *definition
 	updated            time.Time
+	// files are those that the value was built from.
+	files *filewatch.Snapshot
 	// failure is the last bad update, unless a good one has followed.
 	failure *failure
 }

@@ -15,7 +15,7 @@ import (
 
 // Value is a kind of secret.
 type Value interface {
-	Token | Certificate | Trust | TicketKeys
+	Token | Key | Certificate | Trust | TicketKeys
 }
 
 // Handle gives the current value of one secret. It is safe for concurrent use.
@@ -83,7 +83,7 @@ func (h *Handle[T]) State() compile.CredentialState {
 	value, held := h.Load()
 	state := compile.CredentialState{Kind: compile.TrustCredential, Held: held, Expires: h.expires, Since: h.since}
 	switch any(value).(type) {
-	case *Token, *TicketKeys:
+	case *Token, *Key, *TicketKeys:
 		state.Kind = compile.TokenCredential
 	case *Certificate:
 		state.Kind = compile.CertificateCredential

@@ -88,6 +88,9 @@ func LastExpiry(roots []*x509.Certificate) (last time.Time) {
 func DescribeDefinition(secret *tlsv3.Secret) string {
 	trust := secret.GetValidationContext()
 	data := cmp.Or(secret.GetGenericSecret().GetSecret(), secret.GetTlsCertificate().GetCertificateChain(), trust.GetTrustedCa())
+	if parts := secret.GetGenericSecret().GetSecrets(); len(parts) > 0 {
+		data = parts[slices.Min(slices.Collect(maps.Keys(parts)))]
+	}
 	if keys := secret.GetSessionTicketKeys().GetKeys(); len(keys) > 0 {
 		data = keys[0]
 	}

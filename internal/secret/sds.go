@@ -20,7 +20,8 @@ func discover[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecr
 	if source == nil {
 		return &Handle[T]{name: cfg.GetName()}
 	}
-	id := identity{origin: discovered, kind: k.Field(), name: cfg.GetName(), detail: source.Key}
+	id := identify(discovered, k, cfg.GetName())
+	id.detail = source.Key
 	e := acquire(st, s, k, id, func(e *entry[T]) bool { return e.subscribe(at, cfg.GetSdsConfig()) })
 	s.OnStart(e.start)
 	e.await(s, source.FetchTimeout)
@@ -124,7 +125,7 @@ func (e *subscriber[T]) Rejected(version string, err error) {
 	e.ready.giveUp(fmt.Sprintf("the update from %s was rejected: %v", e.source, err))
 }
 
-// remove ends a token. A certificate or a CA bundle carries its own dates, and stays as in Envoy.
+// remove ends a token or a key. A certificate or a CA bundle carries its own dates, and stays as in Envoy.
 func (e *subscriber[T]) remove(why string) {
 	if e.kind.Field() != (tokenKind{}).Field() {
 		e.log.Warn("secret is gone from its source; the last value, if any, stays in use", "reason", why)

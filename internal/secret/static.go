@@ -23,7 +23,7 @@ func (st *Store) Define(s compile.Scope, secret *tlsv3.Secret) {
 	}
 	switch secret.GetType().(type) {
 	case *tlsv3.Secret_GenericSecret:
-		define[Token](st, s, tokenKind{}, secret)
+		st.defineGeneric(s, secret)
 	case *tlsv3.Secret_TlsCertificate:
 		define[Certificate](st, s, certificateKind{}, secret)
 	case *tlsv3.Secret_ValidationContext:
@@ -39,20 +39,27 @@ func define[T Value](st *Store, s compile.Scope, k kind[T], secret *tlsv3.Secret
 	isNew := false
 	acquire(st, s, k, identity{origin: static, kind: k.Field(), name: secret.GetName()}, func(e *entry[T]) bool {
 		isNew = true
-		e.configure(s.Field(k.Field()), secret)
+		e.configure(s.Field(k.Field()), secret, new(filewatch.Snapshot))
 		// Kept even if faulty, or each user would add that the name is unknown.
 		return true
 	})
 	if !isNew {
-		s.Field("name").Failf("give each its own name", "another %s is named %q", k.Field(), secret.GetName())
+		failDefinedTwice(s, k.Field(), secret.GetName())
 	}
+}
+
+func failDefinedTwice(s compile.Scope, kind, name string) {
+	s.Field("name").Failf("give each its own name", "another %s is named %q", kind, name)
 }
 
 func lookUp[T Value](st *Store, s compile.Scope, k kind[T], name string) *Handle[T] {
 	if from, ok := st.offered(name); ok {
 		return takeOffer(st, s, k, name, from)
 	}
-	e := acquire(st, s, k, identity{origin: static, kind: k.Field(), name: name}, func(*entry[T]) bool {
+	if g := st.generics[name]; g != nil && k.Field() == (tokenKind{}).Field() {
+		return readAs(st, s, k, g)
+	}
+	e := acquire(st, s, k, identify(static, k, name), func(*entry[T]) bool {
 		st.failUnknown(s.Field("name"), k.Field(), name)
 		return false
 	})
@@ -84,7 +91,7 @@ func (st *Store) failUnknown(s compile.Scope, kind, name string) {
 	fix := fmt.Sprintf("define it as a %s in static_resources.secrets, or add sds_config", kind)
 	if len(choices) > 0 {
 		slices.Sort(choices)
-		fix = fmt.Sprintf("use one of %s, %s", strings.Join(choices, ", "), fix)
+		fix = fmt.Sprintf("use one of %s, %s", strings.Join(slices.Compact(choices), ", "), fix)
 	}
 	s.Fail(cause, fix)
 }
@@ -96,7 +103,7 @@ func anonymous[T Value](st *Store, s compile.Scope, k kind[T], secret *tlsv3.Sec
 		return new(Handle[T])
 	}
 	id := identity{origin: inline, kind: k.Field(), name: secret.GetName(), detail: string(digest[:])}
-	e := acquire(st, s, k, id, func(e *entry[T]) bool { return e.configure(s, secret) })
+	e := acquire(st, s, k, id, func(e *entry[T]) bool { return e.configure(s, secret, new(filewatch.Snapshot)) })
 	e.await(s, 0)
 	return &e.handle
 }
@@ -115,8 +122,8 @@ func inlineName(source *corev3.DataSource) string {
 
 // configure gives a new entry a definition from configuration, and reports whether it is
 // sound. s is the position of the Secret's member.
-func (e *entry[T]) configure(s compile.Scope, secret *tlsv3.Secret) bool {
-	a := e.try(secret, new(filewatch.Snapshot))
+func (e *entry[T]) configure(s compile.Scope, secret *tlsv3.Secret, files *filewatch.Snapshot) bool {
+	a := e.try(secret, files)
 	a.reportAt(s)
 	if a.failed() {
 		return false

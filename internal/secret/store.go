@@ -1,4 +1,4 @@
-// Package secret holds tokens, certificates and CA bundles, wherever they come from.
+// Package secret holds tokens, keys, certificates and CA bundles, wherever they come from.
 //
 // A user gets a [Handle] while its configuration compiles, and loads the current value
 // each time that it needs one. Users of one definition share a handle and whatever
@@ -47,6 +47,9 @@ type Store struct {
 	mu      sync.Mutex
 	entries map[identity]*holding
 	offers  map[string]*offer
+
+	// generics is used only while compiling and releasing.
+	generics map[string]*staticGeneric
 }
 
 // origin is where a secret is defined.
@@ -66,6 +69,13 @@ type identity struct {
 	kind, name string
 	// detail tells apart secrets of one name, as by their server.
 	detail string
+	// asKey tells a generic secret that is read as a [Key] from the same one as a [Token].
+	asKey bool
+}
+
+func identify[T Value](from origin, k kind[T], name string) identity {
+	_, asKey := any(k).(keyKind)
+	return identity{origin: from, kind: k.Field(), name: name, asKey: asKey}
 }
 
 // key leaves out a fetched token's name, which is only a label.
@@ -80,6 +90,7 @@ func (id identity) key() identity {
 type holding struct {
 	entry interface {
 		status() status
+		lastRead() *filewatch.Snapshot
 		resupply(*offer)
 		close()
 	}
@@ -96,8 +107,9 @@ func NewStore(opts Options) *Store {
 		checker: sync.OnceValues(func() (*support.Checker, error) {
 			return support.NewChecker(support.CoreTables(), matcher.Tables(), Tables())
 		}),
-		entries: make(map[identity]*holding),
-		offers:  make(map[string]*offer),
+		entries:  make(map[identity]*holding),
+		offers:   make(map[string]*offer),
+		generics: make(map[string]*staticGeneric),
 	}
 	store.ctx, store.cancel = context.WithCancel(context.Background())
 	return store
@@ -113,7 +125,7 @@ func (st *Store) Close() {
 	st.tasks.Close()
 }
 
-// Token returns the generic secret that cfg names.
+// Token returns the generic secret that cfg names, which must be fit to be a header's value.
 func (st *Store) Token(s compile.Scope, cfg *tlsv3.SdsSecretConfig) *Handle[Token] {
 	return named[Token](st, s, tokenKind{}, cfg)
 }

@@ -50,8 +50,10 @@ func (st *Store) Offer(s compile.Scope, name string, supply Supply, optional boo
 			delete(st.offers, name)
 		}
 	})
-	if held := st.entries[identity{origin: supplied, kind: supply.Field(), name: name}]; held != nil {
-		held.entry.resupply(made)
+	for _, asKey := range []bool{false, true} {
+		if held := st.entries[identity{origin: supplied, kind: supply.Field(), name: name, asKey: asKey}]; held != nil {
+			held.entry.resupply(made)
+		}
 	}
 }
 
@@ -74,7 +76,7 @@ func takeOffer[T Value](st *Store, s compile.Scope, k kind[T], name string, from
 			s.Need(cluster)
 		}
 	}
-	e := acquire(st, s, k, identity{origin: supplied, kind: k.Field(), name: name}, func(e *entry[T]) bool {
+	e := acquire(st, s, k, identify(supplied, k, name), func(e *entry[T]) bool {
 		e.pump = &pump[T]{entry: e}
 		e.handle.refresh = func(refused *Token) <-chan struct{} { return e.pump.from.Load().supply.Refresh(refused.Value()) }
 		e.own.Scope().OnRelease(func() { e.pump.unwatch() })

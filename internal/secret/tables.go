@@ -13,8 +13,7 @@ func Tables() []support.Table {
 		support.Honour(&tlsv3.SdsSecretConfig{}, "name", "sds_config"),
 		support.Honour(&tlsv3.Secret{}, "name", "generic_secret", "tls_certificate", "validation_context", "session_ticket_keys"),
 		support.Honour(&tlsv3.TlsSessionTicketKeys{}, "keys"),
-		support.Honour(&tlsv3.GenericSecret{}, "secret").
-			Refused("give each value a secret of its own, in generic_secret.secret", "secrets"),
+		support.Honour(&tlsv3.GenericSecret{}, "secret", "secrets"),
 		support.Honour(&tlsv3.TlsCertificate{}, "certificate_chain", "private_key", "watched_directory", "ocsp_staple").
 			Refused(decryptKey+", and remove this", "password").
 			Refused("convert it with openssl pkcs12 -nodes, and set certificate_chain and private_key", "pkcs12").

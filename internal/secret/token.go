@@ -48,6 +48,10 @@ func (tokenKind) Equal(a, b *Token) bool { return a.Value() == b.Value() && a.ex
 
 // Build returns nil, and no problem, for an empty token.
 func (tokenKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token {
+	if len(secret.GetGenericSecret().GetSecrets()) > 0 {
+		s.Field("secrets").Fail("this field is not supported for a token", "give each value a secret of its own, in generic_secret.secret")
+		return nil
+	}
 	var value string
 	if source := secret.GetGenericSecret().GetSecret(); source.GetSpecifier() != nil {
 		data, ok := in.read(s.Field("secret"), source)
