@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -76,6 +77,9 @@ func TestRateLimitDescriptors(t *testing.T) {
 	const perRoute = "filters.http.ratelimit.v3.RateLimitPerRoute"
 	rule := func(actions ...string) string { return "{actions: " + list(actions...) + "}" }
 	named := func(value string) string { return "actions: [{generic_key: {descriptor_value: " + value + "}}]" }
+	zoneOf := func(source string) string {
+		return "{metadata: {descriptor_key: zone, source: " + source + ", metadata_key: {key: place, path: [{key: zone}]}}}"
+	}
 	const formatted = "descriptor_value: '%REQ(x-user)%', default_value: nobody"
 	everyAction := list(
 		rule("{source_cluster: {}}", "{destination_cluster: {}}", "{remote_address: {}}", "{masked_remote_address: {v4_prefix_mask_len: 8}}"),
@@ -95,7 +99,9 @@ func TestRateLimitDescriptors(t *testing.T) {
 		mapping(named("switched"), "disable_key: extra"))
 	service := startLimitService(t)
 	up := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("x-used", "42") })
-	p := startProxy(t, bootstrap{
+	placed := up.cluster(h1)
+	placed.fields = "metadata: {filter_metadata: {place: {zone: all}}}"
+	p := startProxy(t, strings.Replace(bootstrap{
 		secrets: []string{staticToken("token", inline(newSecret()))},
 		listeners: []listener{{
 			filters: []string{
@@ -112,16 +118,18 @@ func TestRateLimitDescriptors(t *testing.T) {
 					"{masked_remote_address: {v6_prefix_mask_len: 48}}", "{generic_key: {"+formatted+"}}",
 					"{header_value_match: {"+formatted+", headers: [{name: ':path'}]}}",
 					"{query_parameter_value_match: {"+formatted+", query_parameters: [{name: q}]}}")))),
+				routeWith("/placed", "limit", typed(perRoute, "override_option: INCLUDE_POLICY", "rate_limits: "+list(
+					rule(zoneOf("CLUSTER_ENTRY")), mapping("apply_on_stream_done: true", "actions: "+list(zoneOf("CLUSTER_LOCALITY_ENTRY")))))),
 				routeWith("/ignored", "limit", typed(perRoute, "vh_rate_limits: IGNORE")),
 				routeWith("/own", "limit", typed(perRoute, "domain: own", "rate_limits: "+list(
 					mapping(named("before"), "hits_addend: {number: 2, is_negative_hits: true}"),
 					mapping(named("after"), "apply_on_stream_done: true, hits_addend: {format: '%RESP(x-used)%'}")))),
 				otherRoutes))},
 		}},
-		clusters: []cluster{up.cluster(h1), service.cluster()},
+		clusters: []cluster{placed, service.cluster()},
 		fields: `layered_runtime: {layers: [{name: base, static_layer: {
 			envoy.reloadable_features.enable_formatter_for_ratelimit_action_descriptor_value: true}}, {name: operator, admin_layer: {}}]}`,
-	}.String())
+	}.String(), "{lb_endpoints:", "{metadata: {filter_metadata: {place: {zone: east}}}, lb_endpoints:", 1))
 	c := p.client(h1)
 
 	const every = "api | source_cluster=test destination_cluster=up remote_address=127.0.0.1 masked_remote_address=127.0.0.0/8" +
@@ -144,6 +152,23 @@ func TestRateLimitDescriptors(t *testing.T) {
 	c.get("/own")
 	service.wantAsked(t, "own | generic_key=before hits:2/true")
 	service.wantAsked(t, "own | generic_key=after hits:42/false")
+	c.get("/placed")
+	service.wantAsked(t, "api | zone=all")
+	service.wantAsked(t, "api | zone=east")
+}
+
+func TestRateLimitsThatCouldNotApplyAreRefused(t *testing.T) {
+	t.Parallel()
+	const perRoute = "filters.http.ratelimit.v3.RateLimitPerRoute"
+	config := gateway(listener{
+		filters: []string{extension("limit", "filters.http.ratelimit.v3.RateLimit", "domain: api", limitServiceConfig)},
+		virtualHosts: []string{mapping(`name: all, domains: ["*"]`, "typed_per_filter_config: {limit: "+typed(perRoute, "override_option: INCLUDE_POLICY")+"}",
+			"routes: "+list(routeWith("/", "limit", typed(perRoute,
+				"rate_limits: [{actions: [{metadata: {descriptor_key: a, source: CLUSTER_LOCALITY_ENTRY, metadata_key: {key: a, path: [{key: a}]}}}]}]"))))},
+	}, cluster{}, cluster{name: "limits", protocol: h2})
+	output, err := sendling(t, "--mode", "validate", "-c", writeFile(t, "envoy.yaml", config)).CombinedOutput()
+	wantEqual(t, "it is refused", err != nil, true)
+	wantContains(t, "the errors", string(output), "which has override_option: INCLUDE_POLICY", "set the rule's apply_on_stream_done")
 }
 
 func TestRateLimitServiceDecides(t *testing.T) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/callout"
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/ratelimit"
@@ -42,27 +43,38 @@ func Global() extension.Extension {
 				"enable_x_ratelimit_headers", "disable_x_envoy_ratelimited_header", "rate_limited_status", "response_headers_to_add",
 				"status_on_error", "stat_prefix", "filter_enabled", "filter_enforced", "failure_mode_deny_percent", "rate_limits",
 				"metadata_namespace", "enable_retry_after_header"),
-			support.Honour(&globalv3.RateLimitPerRoute{}, "vh_rate_limits", "rate_limits", "domain"),
+			support.Honour(&globalv3.RateLimitPerRoute{}, "vh_rate_limits", "override_option", "rate_limits", "domain"),
 			support.Honour(&configv3.RateLimitServiceConfig{}, "grpc_service").Only("transport_api_version", "AUTO", "V3"),
 		},
 		HTTPFilter: extension.NewFactory(compileGlobal),
 		RouteConfig: extension.NewFactory(func(ctx extension.Context, cfg *globalv3.RateLimitPerRoute) message.FilterConfig {
 			return globalRoute{
-				domain:      cfg.GetDomain(),
-				rules:       ratelimit.CompileOwnRules(ctx.Scope.Field("rate_limits"), cfg.GetRateLimits()),
-				virtualHost: commonv3.VhRateLimitsOptions(cfg.GetVhRateLimits()),
+				domain:        cfg.GetDomain(),
+				rules:         ratelimit.CompileOwnRules(ctx.Scope.Field("rate_limits"), cfg.GetRateLimits()),
+				virtualHost:   commonv3.VhRateLimitsOptions(cfg.GetVhRateLimits()),
+				whenOutranked: cfg.GetOverrideOption(),
 			}
 		}),
 	}
 }
 
 type globalRoute struct {
-	domain      string
-	rules       ratelimit.Rules
-	virtualHost commonv3.VhRateLimitsOptions
+	domain        string
+	rules         ratelimit.Rules
+	virtualHost   commonv3.VhRateLimitsOptions
+	whenOutranked globalv3.RateLimitPerRoute_OverrideOptions
 }
 
 func (globalRoute) IsFilterConfig() {}
+
+// Outranked refuses an override_option where it would make a difference. Envoy does not act on it,
+// so neither merging the levels nor leaving one out would do what both the field and Envoy say.
+func (r globalRoute) Outranked(s compile.Scope) {
+	if r.whenOutranked > globalv3.RateLimitPerRoute_OVERRIDE_POLICY {
+		s.Failf("remove that override_option, and list here all the rules that are to apply",
+			"this replaces a less specific configuration, which has override_option: %v", r.whenOutranked)
+	}
+}
 
 type globalFilter struct {
 	cfg                          *globalv3.RateLimit
@@ -118,8 +130,8 @@ func (f *globalFilter) RoundTrip(req *message.Request, next message.Handler) (*m
 	}
 	describe := func(resp *message.Response, done bool) []ratelimit.Descriptor {
 		return ofRoute.Describe(settings.rules, settings.virtualHost, ratelimit.Subject{
-			Input:         format.Input{Request: req, Response: resp, Info: req.Info},
-			SourceCluster: f.sourceCluster, Stage: f.cfg.GetStage(), Done: done,
+			Input:    format.Input{Request: req, Response: resp, Info: req.Info},
+			Clusters: f.clusters, SourceCluster: f.sourceCluster, Stage: f.cfg.GetStage(), Done: done,
 		})
 	}
 	resp, err := f.check(req, next, ofRoute.Cluster, settings.domain, describe(nil, false))

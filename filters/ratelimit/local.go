@@ -47,6 +47,7 @@ func Local() extension.Extension {
 type localLimit struct {
 	cfg               *localv3.LocalRateLimit
 	sourceCluster     string
+	clusters          extension.Clusters
 	enabled, enforced runtimekeys.FractionValue
 	rules             ratelimit.Rules
 	refusal           *refusal
@@ -67,6 +68,7 @@ func compileLocal(ctx extension.Context, cfg *localv3.LocalRateLimit) *localLimi
 	l := &localLimit{
 		cfg:           cfg,
 		sourceCluster: ctx.Node.GetCluster(),
+		clusters:      ctx.Clusters,
 		enabled:       runtimekeys.Fraction(ctx.Scope, cfg.GetFilterEnabled()),
 		enforced:      runtimekeys.Fraction(ctx.Scope, cfg.GetFilterEnforced()),
 		rules:         ratelimit.CompileOwnRules(ctx.Scope.Field("rate_limits"), cfg.GetRateLimits()),
@@ -148,7 +150,7 @@ func (l *localLimit) describe(req *message.Request) []ratelimit.Descriptor {
 	}
 	ofRoute, _ := ratelimit.For(req)
 	return ofRoute.Describe(l.rules, l.cfg.GetVhRateLimits(), ratelimit.Subject{
-		Input: format.Input{Request: req, Info: req.Info}, SourceCluster: l.sourceCluster, Stage: l.cfg.GetStage(),
+		Input: format.Input{Request: req, Info: req.Info}, Clusters: l.clusters, SourceCluster: l.sourceCluster, Stage: l.cfg.GetStage(),
 	})
 }
 

@@ -58,7 +58,7 @@ type endpoint struct {
 
 	// The membership's lock guards the rest.
 	standing
-	metadata metadata
+	metadata, localityMetadata metadata
 	// healthySince is zero until it is healthy, and again while it fails its checks.
 	healthySince time.Time
 	// reportedWeight is zero unless the policy goes by load reports.
@@ -71,7 +71,7 @@ type endpoint struct {
 
 // placement is an endpoint's place in its cluster as requests see it, without the membership's lock.
 type placement struct {
-	metadata metadata
+	metadata, localityMetadata metadata
 	place
 	health balancer.Health
 	// status is its health as override_host_status names it.
@@ -95,7 +95,7 @@ func (c *Cluster) newEndpoint(key endpointKey, t *target, addresses []net.Addr) 
 		e.passed = e.socket.passthrough.collect(t.metadata)
 	}
 	e.moveTo(addresses)
-	e.placement.Store(&placement{metadata: t.metadata, place: t.place})
+	e.placement.Store(&placement{metadata: t.metadata, localityMetadata: t.localityMetadata, place: t.place})
 	e.pool = pool.New(&e.socket.pools, e.dial)
 	e.normal, e.high = sender{endpoint: e}, sender{endpoint: e, highPriority: true}
 	e.watchHealth()

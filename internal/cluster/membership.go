@@ -161,8 +161,8 @@ func (m *membership) enrol(next *roster, key endpointKey, t *target, addresses [
 	} else if m.logical {
 		e.moveTo(addresses)
 	}
-	next.altered = next.altered || e.standing != t.standing || !e.metadata.equal(t.metadata)
-	e.standing, e.metadata, e.lingering = t.standing, t.metadata, false
+	next.altered = next.altered || e.standing != t.standing || !e.metadata.equal(t.metadata) || !e.localityMetadata.equal(t.localityMetadata)
+	e.standing, e.metadata, e.localityMetadata, e.lingering = t.standing, t.metadata, t.localityMetadata, false
 	next.add(e)
 }
 
@@ -241,7 +241,7 @@ func (m *membership) publish() {
 			Locality: e.locality, LocalityWeight: m.assignment.localityWeights[e.place],
 			Address: e.location.Load().text, Hostname: e.hostname, Labels: e.metadata[balancer.Namespace],
 		}
-		e.placement.Store(&placement{metadata: e.metadata, place: e.place, health: health, status: e.statusAt(health)})
+		e.placement.Store(&placement{metadata: e.metadata, localityMetadata: e.localityMetadata, place: e.place, health: health, status: e.statusAt(health)})
 	}
 	options := m.options
 	options.Failover = m.assignment.failover

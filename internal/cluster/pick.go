@@ -40,7 +40,8 @@ func (c *Cluster) pickFor(life lifetime, ch *choice) (e *endpoint, err error) {
 		return nil, message.ErrNoHealthyUpstream
 	}
 	listed := e.placement.Load()
-	info.Upstream.Host, info.Upstream.Hostname, info.Upstream.HostMetadata = e.location.Load().text, e.hostname, listed.metadata
+	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
+	info.Upstream.HostMetadata, info.Upstream.LocalityMetadata = listed.metadata, listed.localityMetadata
 	if override := e.cluster.members.options.Override; override != nil {
 		override.Note(info, info.Upstream.Host)
 	}

@@ -100,8 +100,8 @@ type UpstreamInfo struct {
 	Answered time.Time
 	// Unreachable is why a dynamic forward proxy cluster dialled nothing, or nil.
 	Unreachable *DestinationError
-	// The endpoint's and the cluster's filter_metadata are only read.
-	HostMetadata, ClusterMetadata map[string]*structpb.Struct
+	// The filter_metadata of the endpoint, its locality and the cluster are only read.
+	HostMetadata, LocalityMetadata, ClusterMetadata map[string]*structpb.Struct
 }
 
 // SecuredConn is a connection whose TLS handshake is over, such as a *tls.Conn.

@@ -9,6 +9,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/lookup"
@@ -104,15 +105,27 @@ func maskedAddress(cfg *routev3.RateLimit_Action_MaskedRemoteAddress) valueSourc
 
 func metadataValue(source routev3.RateLimit_Action_MetaData_Source, key *metadatav3.MetadataKey, fallback string) valueSource {
 	return func(s Subject) (string, bool) {
-		metadata := s.Info.Metadata
-		if source == routev3.RateLimit_Action_MetaData_ROUTE_ENTRY {
-			if metadata = nil; s.Info.Route != nil {
-				metadata = s.Info.Route.Metadata()
-			}
-		}
-		value := cmp.Or(lookup.Metadata(metadata, key).GetStringValue(), fallback)
+		value := cmp.Or(lookup.Metadata(s.metadata(source), key).GetStringValue(), fallback)
 		return value, value != ""
 	}
+}
+
+func (s Subject) metadata(source routev3.RateLimit_Action_MetaData_Source) map[string]*structpb.Struct {
+	switch source {
+	case routev3.RateLimit_Action_MetaData_DYNAMIC:
+		return s.Info.Metadata
+	case routev3.RateLimit_Action_MetaData_ROUTE_ENTRY:
+		if s.Info.Route != nil {
+			return s.Info.Route.Metadata()
+		}
+	case routev3.RateLimit_Action_MetaData_CLUSTER_ENTRY:
+		if cluster, found := s.Clusters.Get(s.Cluster); found {
+			return cluster.Metadata()
+		}
+	case routev3.RateLimit_Action_MetaData_CLUSTER_LOCALITY_ENTRY:
+		return s.Info.Upstream.LocalityMetadata
+	}
+	return nil
 }
 
 type stated interface {

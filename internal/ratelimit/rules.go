@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/runtimekeys"
@@ -45,6 +46,7 @@ func (d Descriptor) ShowsQuota(byDefault bool) bool {
 // Subject is a request, as one filter has it described.
 type Subject struct {
 	format.Input
+	Clusters extension.Clusters
 	// SourceCluster is the node's cluster, and Cluster the route's.
 	SourceCluster, Cluster string
 	Stage                  uint32
@@ -78,6 +80,10 @@ func compileRule(s compile.Scope, cfg *routev3.RateLimit) rule {
 	r := rule{cfg: cfg, enabled: runtimekeys.FractionOr(s, nil, switchKey, 100)}
 	for i, a := range cfg.GetActions() {
 		r.actions = append(r.actions, compileAction(s.Field("actions").Index(i), a))
+		if a.GetMetadata().GetSource() == routev3.RateLimit_Action_MetaData_CLUSTER_LOCALITY_ENTRY && !cfg.GetApplyOnStreamDone() {
+			s.Field("actions").Index(i).Field("metadata").Field("source").
+				Fail("no endpoint has been chosen when this rule applies", "set the rule's apply_on_stream_done")
+		}
 	}
 	switch hits := cfg.GetHitsAddend(); {
 	case hits == nil:

@@ -36,6 +36,6 @@ func Tables() []support.Table {
 		support.Honour(&routev3.RateLimit_Action_RemoteAddressMatch{}, "descriptor_value", "default_value", "descriptor_key", "address_matcher"),
 		support.Honour(&routev3.RateLimit_Action_DynamicMetaData{}, "descriptor_key", "metadata_key", "default_value"),
 		support.Honour(&routev3.RateLimit_Action_MetaData{}, "descriptor_key", "metadata_key", "default_value", "skip_if_absent").
-			Only("source", "DYNAMIC", "ROUTE_ENTRY"),
+			Only("source", "DYNAMIC", "ROUTE_ENTRY", "CLUSTER_ENTRY", "CLUSTER_LOCALITY_ENTRY"),
 	}
 }

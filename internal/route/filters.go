@@ -54,7 +54,14 @@ func (c *compiler) filterSettings(ctx extension.Context, configs map[string]*any
 			c.strayNames[name] = true
 			at.Warn(fmt.Sprintf("no filter is named %q, so this has no effect; the key is the filter's name, not its type", name))
 		}
-		settings = settings.with(compileFilterSetting(at, configs[name]))
+		setting := compileFilterSetting(at, configs[name])
+		outer, _ := settings.find(name)
+		for _, config := range outer.configs {
+			if aware, ok := config.(extension.OutrankedAware); ok && len(setting.configs) > 0 {
+				aware.Outranked(at.Scope)
+			}
+		}
+		settings = settings.with(setting)
 	}
 	return settings
 }
