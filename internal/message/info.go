@@ -2,6 +2,7 @@ package message
 
 import (
 	"crypto/tls"
+	"maps"
 	"net"
 	"net/netip"
 	"sync/atomic"
@@ -71,6 +72,27 @@ type Trace interface {
 	Sampled() bool
 	// Propagate writes the headers by which a service that we call joins the trace.
 	Propagate(header *Header)
+}
+
+// Clone returns a copy that another goroutine may read and change. It has no Routes, since
+// matching a copy would make the request's random choices anew.
+func (i *Info) Clone() *Info {
+	clone := &Info{
+		Start: i.Start, Protocol: i.Protocol, Conn: i.Conn, ClientIP: i.ClientIP, Internal: i.Internal,
+		StatedScheme: i.StatedScheme, SchemeFollowsUpstream: i.SchemeFollowsUpstream, HealthCheck: i.HealthCheck,
+		BufferLimit: i.BufferLimit, Route: i.Route, Upstream: i.Upstream, Flags: i.Flags, Details: i.Details,
+		Metadata: maps.Clone(i.Metadata), State: i.State, Trace: i.Trace,
+	}
+	clone.BytesReceived.Store(i.BytesReceived.Load())
+	clone.BytesSent.Store(i.BytesSent.Load())
+	clone.RequestEnded.Store(i.RequestEnded.Load())
+	for namespace, values := range clone.Metadata {
+		clone.Metadata[namespace] = &structpb.Struct{Fields: maps.Collect(maps.All(values.GetFields()))}
+	}
+	if i.Preferred != nil {
+		clone.Preferred = new(*i.Preferred)
+	}
+	return clone
 }
 
 // SetMetadata sets one key of a namespace of dynamic metadata.

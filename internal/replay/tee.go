@@ -50,6 +50,13 @@ func (t *Tee) Next() ([]byte, error) {
 // Ready implements [message.Body].
 func (t *Tee) Ready() bool { return !t.claim(ownReader) || t.Body.Ready() }
 
+// Close leaves a source that its own reader never began for [Tee.Drain].
+func (t *Tee) Close() {
+	if t.owner.Load() == ownReader {
+		t.Body.Close()
+	}
+}
+
 func (t *Tee) claim(who int32) bool {
 	return t.owner.CompareAndSwap(nobody, who) || t.owner.Load() == who
 }

@@ -1,11 +1,11 @@
 package route
 
 import (
+	"maps"
 	"slices"
 	"time"
 
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/extension"
@@ -66,16 +66,9 @@ func (m *Mirror) Cluster(req *message.Request) string {
 // Copy returns req without its body and its credentials, as a request that may outlive it.
 // The copy has no route, since a route's filter settings are meant for its own cluster.
 func (m *Mirror) Copy(req *message.Request) *message.Request {
-	info := &message.Info{
-		Start:       time.Now(),
-		Protocol:    req.Info.Protocol,
-		Conn:        req.Info.Conn,
-		ClientIP:    req.Info.ClientIP,
-		BufferLimit: req.Info.BufferLimit,
-		State:       slices.DeleteFunc(slices.Clone(req.Info.State), func(e message.StateEntry) bool { return e.Secret }),
-		Metadata:    req.Info.Metadata, // Lent to the mutations, and replaced below.
-	}
-	info.SchemeFollowsUpstream = req.Info.SchemeFollowsUpstream
+	info := req.Info.Clone()
+	info.Start, info.State = time.Now(), slices.DeleteFunc(slices.Clone(info.State), func(e message.StateEntry) bool { return e.Secret })
+	info.RequestEnded.Store(false)
 	mirrored := &message.Request{
 		Method:        req.Method,
 		Scheme:        req.Scheme,
@@ -87,10 +80,8 @@ func (m *Mirror) Copy(req *message.Request) *message.Request {
 	}
 	mirrored.Header.DropCredentials()
 	m.mutations.Apply(&mirrored.Header, format.Input{Request: mirrored, Info: info})
-	info.Metadata = nil
-	if criteria := req.Info.Metadata[BalancerNamespace]; criteria != nil {
-		info.Metadata = map[string]*structpb.Struct{BalancerNamespace: proto.CloneOf(criteria)}
-	}
+	info.Route, info.Preferred, info.Trace, info.Upstream = nil, nil, nil, message.UpstreamInfo{}
+	maps.DeleteFunc(info.Metadata, func(namespace string, _ *structpb.Struct) bool { return namespace != BalancerNamespace })
 	if m.host != "" {
 		mirrored.Authority = m.host
 	} else if m.suffixed {

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"math"
 	"net/url"
 	"slices"
 	"strconv"
@@ -50,7 +51,7 @@ func (*Redirection) Error() string { return "the request is redirected internall
 // upstream got it, and body gives req's own again. The reason counts only without a Redirection.
 func (p *RedirectPolicy) Plan(req, sent *message.Request, resp *message.Response, body message.Body) (*Redirection, Passthrough) {
 	next := &message.Request{Method: req.Method, Header: req.Header.Clone(), ContentLength: req.ContentLength, Body: body, Info: req.Info}
-	if !aim(next, resp.Header.Get("location")) || p.echoesCredential(sent, resp) {
+	if !Aim(next, resp.Header.Get("location")) || p.echoesCredential(sent, resp) {
 		return nil, BadLocation
 	}
 	if !p.crossScheme && next.Scheme != Scheme(req) {
@@ -84,8 +85,14 @@ func (r *Redirection) carry(key, value string) {
 	r.carried = append(r.carried, message.StateEntry{Key: key, Value: value, ReadOnly: true})
 }
 
-// aim points req at an absolute URL, whose path it leaves as it is written.
-func aim(req *message.Request, location string) bool {
+// WithoutRedirects returns the filter state of a request that no internal redirect may start again.
+func WithoutRedirects(state message.State) message.State {
+	return state.With(message.StateEntry{Key: redirectCountKey, Value: strconv.FormatUint(math.MaxUint32, 10), ReadOnly: true})
+}
+
+// Aim points req at a URL, whose path it leaves as it is written. It returns false unless
+// that is an absolute HTTP URL, and req must then not be sent.
+func Aim(req *message.Request, location string) bool {
 	location, _, _ = strings.Cut(location, "#")
 	scheme, rest, _ := strings.Cut(location, "://")
 	end := strings.IndexAny(rest+"/", "/?")
@@ -152,6 +159,7 @@ func (r *Redirection) Follow(req *message.Request) {
 	req.Method, req.Scheme, req.Authority, req.Path = r.next.Method, r.next.Scheme, r.next.Authority, r.next.Path
 	req.Header, req.ContentLength, req.Body, req.AddSecrets = r.next.Header, r.next.ContentLength, r.next.Body, nil
 	req.SetDeadline(message.RouteTimeout, time.Time{})
+	req.SetDeadline(message.MaxDurationTimeout, time.Time{})
 	info := req.Info
 	info.Route, info.Upstream, info.Flags, info.Details = nil, message.UpstreamInfo{}, 0, ""
 	info.Metadata, info.Preferred, info.State = nil, nil, info.Conn.State

@@ -18,7 +18,8 @@ import (
 func matcherTables() []support.Table {
 	return []support.Table{
 		support.Honour(&routev3.RouteList{}, "routes"),
-		support.Honour(&routev3.ClusterSpecifierPlugin{}, "extension", "is_optional"),
+		support.Honour(&routev3.ClusterSpecifierPlugin{}, "extension").
+			Harmless("a specifier that is not supported is refused all the same", "is_optional"),
 		support.Honour(&specifierv3.MatcherClusterSpecifier{}, "cluster_matcher"),
 		support.Honour(&specifierv3.ClusterAction{}, "cluster"),
 	}

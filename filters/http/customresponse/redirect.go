@@ -2,13 +2,10 @@ package customresponse
 
 import (
 	"cmp"
-	"math"
 	"slices"
-	"strconv"
 	"strings"
 
 	redirectv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/custom_response/redirect_policy/v3"
-	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/headeredit"
@@ -31,7 +28,7 @@ func compileRedirect(s compile.Scope, cfg *redirectv3.RedirectPolicy) *redirectP
 	action, at := cfg.GetRedirectAction(), s.Field("redirect_action")
 	switch {
 	case action == nil:
-		if _, ok := parseTarget(cfg.GetUri()); !ok {
+		if !route.Aim(new(message.Request), cfg.GetUri()) {
 			s.Field("uri").Fail("this is not an absolute http or https URL", "write it as in https://errors.example.com/503.html")
 		}
 		p.location = func(*message.Request) (string, bool) { return cfg.GetUri(), true }
@@ -48,20 +45,6 @@ func compileRedirect(s compile.Scope, cfg *redirectv3.RedirectPolicy) *redirectP
 	return p
 }
 
-type target struct{ scheme, authority, path string }
-
-// parseTarget keeps the URL's own spelling, which net/url would not.
-func parseTarget(url string) (t target, ok bool) {
-	url, _, _ = strings.Cut(url, "#")
-	t.scheme, t.authority, _ = strings.Cut(url, "://")
-	if i := strings.IndexAny(t.authority, "/?"); i >= 0 {
-		t.authority, t.path = t.authority[:i], t.authority[i:]
-	}
-	t.path = "/" + strings.TrimPrefix(t.path, "/")
-	return t, (t.scheme == "http" || t.scheme == "https") && t.authority != "" && httpguts.ValidHostHeader(t.authority) &&
-		!strings.ContainsFunc(t.path, func(r rune) bool { return r <= ' ' || r == 0x7f })
-}
-
 // redirection is a request for a custom response, which has not begun.
 type redirection struct {
 	*message.Request
@@ -73,14 +56,11 @@ func (f *filter) redirected(req *message.Request, p *redirectPolicy) *redirectio
 	if req.IsTunnel() || req.Err() != nil {
 		return nil
 	}
-	url, built := p.location(req)
-	to, valid := parseTarget(url)
-	if !built || !valid {
+	again := req.Fork()
+	if url, built := p.location(req); !built || !route.Aim(again, url) {
 		f.invalidURI.Inc()
 		return nil
 	}
-	again := req.Fork()
-	again.Scheme, again.Authority, again.Path = to.scheme, to.authority, to.path
 	if again.Method != "HEAD" {
 		again.Method = "GET"
 	}
@@ -105,8 +85,7 @@ func (f *filter) redirected(req *message.Request, p *redirectPolicy) *redirectio
 func (p *redirectPolicy) fetch(again *redirection, state message.State, firstStatus int, next message.Handler) (*message.Response, error) {
 	info := again.Info
 	// An internal redirect would start over without this policy, and so lose the status. None is left to follow.
-	spent := message.StateEntry{Key: "num_internal_redirects", Value: strconv.FormatUint(math.MaxUint32, 10), ReadOnly: true}
-	info.Route, info.State = again.route, markReplaced(state).With(spent)
+	info.Route, info.State = again.route, route.WithoutRedirects(markReplaced(state))
 	info.Metadata, info.Preferred, info.Upstream = nil, nil, message.UpstreamInfo{}
 	resp, err := next.RoundTrip(again.Request)
 	if err != nil {

@@ -2,13 +2,11 @@
 package headermutation
 
 import (
-	"maps"
 	"slices"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	mutationv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/header_mutation/v3"
-	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/compile"
@@ -132,14 +130,7 @@ func mutateTrailer(body message.Body, changes headeredit.Mutations, in format.In
 
 // snapshot is what a format string may see of req from another goroutine than the chain's.
 func snapshot(req *message.Request) format.Input {
-	from := req.Info
-	info := &message.Info{
-		Start: from.Start, Protocol: from.Protocol, Conn: from.Conn, ClientIP: from.ClientIP, Route: from.Route,
-		State: from.State, Upstream: from.Upstream, Metadata: make(map[string]*structpb.Struct),
-	}
-	for namespace, values := range from.Metadata {
-		info.Metadata[namespace] = &structpb.Struct{Fields: maps.Clone(values.GetFields())}
-	}
+	info := req.Info.Clone()
 	head := &message.Request{Method: req.Method, Scheme: req.Scheme, Authority: req.Authority, Path: req.Path, Header: req.Header.Clone(), Info: info}
 	// The body may yet be sent somewhere else, as by a redirect.
 	head.Header.DropCredentials()

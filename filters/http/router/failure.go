@@ -3,6 +3,7 @@ package router
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"strings"
 	"unicode"
 
@@ -77,4 +78,15 @@ func oneWord(text string) string {
 // invalidRewrite answers a request from which its route would make an invalid host, path or location.
 func invalidRewrite(req *message.Request) *message.Response {
 	return message.LocalReply(req, 400, "", "invalid_rewrite")
+}
+
+// survive is for what is sent off the chain's goroutine, where a panic would end the process.
+func (r *router) survive(req *message.Request, send func() (*message.Response, error)) (resp *message.Response, err error) {
+	defer func() {
+		if recovered := recover(); recovered != nil {
+			r.panics.Error("a request panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
+			resp, err = message.LocalReply(req, 500, "", "internal_error"), nil
+		}
+	}()
+	return send()
 }

@@ -2,10 +2,7 @@ package router
 
 import (
 	"errors"
-	"maps"
 	"time"
-
-	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/message"
 )
@@ -63,7 +60,7 @@ func (a *attempts) hedgeUntilDone() (*message.Response, error) {
 
 func (h *hedge) launch() {
 	attempt := h.fork()
-	attempt.Info, attempt.Interim = detach(h.req.Info), nil
+	attempt.Info, attempt.Interim = h.req.Info.Clone(), nil
 	h.latest, h.underWay[attempt], h.due = attempt, true, nil
 	if hasEnded(h.req) {
 		h.clock.requestEnded()
@@ -75,7 +72,7 @@ func (h *hedge) launch() {
 	h.sent++
 	h.req.Info.Upstream.Attempts++
 	go func() {
-		resp, err := x.send(attempt, elapsed)
+		resp, err := x.router.survive(attempt, func() (*message.Response, error) { return x.send(attempt, elapsed) })
 		h.results <- result{attempt, resp, err}
 	}()
 }
@@ -139,25 +136,10 @@ func (h *hedge) abandonLosers() {
 	}
 }
 
-// detach returns a copy of info that another goroutine may change.
-func detach(info *message.Info) *message.Info {
-	own := &message.Info{
-		Start: info.Start, Protocol: info.Protocol, Conn: info.Conn, ClientIP: info.ClientIP,
-		Internal: info.Internal, StatedScheme: info.StatedScheme, HealthCheck: info.HealthCheck, BufferLimit: info.BufferLimit,
-		Route: info.Route, Upstream: info.Upstream, Metadata: maps.Clone(info.Metadata), State: info.State,
-		Preferred: info.Preferred, Trace: info.Trace, SchemeFollowsUpstream: info.SchemeFollowsUpstream,
-	}
-	own.RequestEnded.Store(info.RequestEnded.Load())
-	for namespace, values := range own.Metadata {
-		own.Metadata[namespace] = &structpb.Struct{Fields: maps.Collect(maps.All(values.GetFields()))}
-	}
-	return own
-}
-
-// adopt takes over what an attempt recorded in its detached Info.
+// adopt takes over what an attempt recorded in its own Info.
 func adopt(info, own *message.Info) {
 	attempts := info.Upstream.Attempts
 	info.Upstream, info.Details, info.Metadata, info.State = own.Upstream, own.Details, own.Metadata, own.State
-	info.Upstream.Attempts = attempts
+	info.Upstream.Attempts, info.Preferred = attempts, own.Preferred
 	info.Flags |= own.Flags
 }

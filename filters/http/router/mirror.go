@@ -30,7 +30,7 @@ func (x *exchange) runMirrored() (*message.Response, error) {
 			m.req.Body = branch
 			_ = m.req.Watch(branch) // Nothing can have cancelled the copy yet.
 		}
-		go m.send(x.router.serving, x.selection)
+		go m.send(x.router, x.selection)
 	}
 	if tee == nil {
 		return x.run()
@@ -66,10 +66,12 @@ func (m *mirror) bodyEnded(how error) {
 }
 
 // send leaves out the router's upstream filters, which may add the original's credential.
-func (m *mirror) send(serving context.Context, original extension.Selection) {
-	defer context.AfterFunc(serving, func() { m.req.Cancel(message.ErrExchangeOver) })()
+func (m *mirror) send(r *router, original extension.Selection) {
+	defer context.AfterFunc(r.serving, func() { m.req.Cancel(message.ErrExchangeOver) })()
 	defer m.req.Cancel(message.ErrExchangeOver)
-	resp, err := m.cluster.Send(m.req, extension.SendOptions{Selection: extension.Selection{Subset: original.Subset}})
+	resp, err := r.survive(m.req, func() (*message.Response, error) {
+		return m.cluster.Send(m.req, extension.SendOptions{Selection: extension.Selection{Subset: original.Subset}})
+	})
 	if err == nil {
 		// Reading to the end lets the connection be used again.
 		for resp.Body != nil && err == nil {

@@ -65,17 +65,37 @@ func TestMirrorFollowsTheBodyAtItsOwnPace(t *testing.T) {
 
 func TestMirrorGetsABodyThatTheOriginalNeverSent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFixture(t, config{action: `request_mirror_policies { cluster: "m" }`}, reset(message.ConnectFailure, false))
+		f := newFixture(t, config{action: `request_mirror_policies { cluster: "m" }`}, func(req *message.Request) (*message.Response, error) {
+			req.Body.Close()
+			return reset(message.ConnectFailure, false)(req)
+		})
 		var got []byte
 		f.mirror.script = []step{func(req *message.Request) (*message.Response, error) {
 			got, _ = message.ReadAll(req.Body, 9)
 			return message.NewResponse(200), nil
 		}}
 		req := f.request()
-		req.Body = message.BytesBody([]byte("abc"))
+		req.Body = &perishableBody{message.BytesBody([]byte("abc"))}
 		outcome, _ := f.do(req)
 		if synctest.Wait(); outcome.status != 503 || string(got) != "abc" {
 			t.Errorf("outcome = %+v, and the mirror read %q", outcome, got)
+		}
+	})
+}
+
+// perishableBody has nothing left once it is closed.
+type perishableBody struct{ message.Body }
+
+func (b *perishableBody) Close() { b.Body = message.BytesBody(nil) }
+
+func TestAPanicOffTheChainEndsOnlyItsRequest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		broken := func(*message.Request) (*message.Response, error) { panic("broken filter") }
+		f := newFixture(t, config{action: hedging + `request_mirror_policies { cluster: "m" } retry_policy { retry_on: "5xx" per_try_timeout { seconds: 2 } }`}, broken)
+		f.mirror.script = []step{broken}
+		got, _ := f.do(f.request())
+		if synctest.Wait(); got.status != 500 || got.details != "internal_error" || f.mirror.attempts != 1 {
+			t.Errorf("outcome = %+v, with %d copies", got, f.mirror.attempts)
 		}
 	})
 }

@@ -5,6 +5,7 @@ package router
 
 import (
 	"context"
+	"log/slog"
 
 	routerv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
 
@@ -40,7 +41,8 @@ type router struct {
 	// serving ends when the router is released, and takes with it the mirrored requests still under way.
 	serving context.Context
 	// log is nil without an upstream_log.
-	log *upstreamLog
+	log    *upstreamLog
+	panics *slog.Logger
 
 	total, noRoute, noCluster, redirects, directResponses *stats.Counter
 	passthroughs                                          map[route.Passthrough]*stats.Counter
@@ -56,6 +58,7 @@ func newRouter(ctx extension.Context, cfg *routerv3.Router) message.Filter {
 	return &router{
 		passthroughs:           passthroughs,
 		log:                    compileUpstreamLog(ctx, cfg),
+		panics:                 ctx.Log(),
 		serving:                serving,
 		clusters:               ctx.Clusters,
 		upstreamFilters:        ctx.Registry.CompileUpstreamChain(ctx.Field("upstream_http_filters"), cfg.GetUpstreamHttpFilters()),

@@ -73,10 +73,10 @@ func (c loggedCluster) Send(req *message.Request, opts extension.SendOptions) (*
 
 // describeAttempt copies the request, which filters and later attempts go on to change.
 func describeAttempt(req *message.Request, start time.Time) format.Input {
-	info := detach(req.Info)
-	info.Start = start
+	info := req.Info.Clone()
+	info.Start, info.Flags, info.Details = start, 0, ""
 	// As in Envoy, the directions are those of the upstream's connection.
-	info.BytesSent.Store(req.Info.BytesReceived.Load())
+	info.BytesSent.Store(info.BytesReceived.Swap(0))
 	return format.Input{Info: info, Request: &message.Request{
 		Method: req.Method, Scheme: req.Scheme, Authority: req.Authority, Path: req.Path, Upgrade: req.Upgrade,
 		Header: req.Header.Clone(), ContentLength: req.ContentLength, Info: info,
