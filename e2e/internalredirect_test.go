@@ -36,6 +36,8 @@ func TestInternalRedirects(t *testing.T) {
 	token, keyed := newSecret(), redirecting.cluster(h1)
 	keyed.name, keyed.filters = "keyed", []string{injectorOf("overwrite: true",
 		`{name: own, typed_config: {"@type": type.googleapis.com/sendling.injector.v1.Credential, secret: {name: key}, query: {name: key}, allow_echo: true}}`)}
+	replayed := redirecting.cluster(h1)
+	replayed.name, replayed.filters = "replayed", []string{ownInjector("secret: {name: key}, query: {name: key}, allow_echo: true, replay_on_401: true")}
 	p := startProxy(t, bootstrap{
 		listeners: []listener{{
 			manager: "normalize_path: true",
@@ -55,11 +57,12 @@ func TestInternalRedirects(t *testing.T) {
 				"{match: {prefix: /older}, route: {cluster: up, internal_redirect_action: HANDLE_INTERNAL_REDIRECT, max_internal_redirects: 2}}",
 				"{match: {prefix: /small}, request_body_buffer_limit: 2, route: {cluster: up, internal_redirect_policy: {}}}",
 				"{match: {prefix: /keyed}, route: {cluster: keyed, internal_redirect_policy: {}}}",
+				"{match: {prefix: /replayed}, route: {cluster: replayed, internal_redirect_policy: {}}}",
 				final("end", ""), final("other", ""),
 				final("denied", "rbac: "+typed("filters.http.rbac.v3.RBACPerRoute", "rbac: {rules: {}}")),
 			},
 		}},
-		clusters: []cluster{redirecting.cluster(h2), keyed, {name: "target", endpoints: []string{target.address()}}},
+		clusters: []cluster{redirecting.cluster(h2), keyed, replayed, {name: "target", endpoints: []string{target.address()}}},
 		secrets:  []string{staticToken("token", inline(token)), staticToken("key", inline(newSecret()))},
 	}.String())
 	tests := []struct {
@@ -75,6 +78,7 @@ func TestInternalRedirects(t *testing.T) {
 		{path: "/plain", to: "http://u@b/end", want: "302 "},
 		{path: "/plain", to: "http://b/end?k=ECHO", want: "302 "},
 		{path: "/keyed?a=1", to: "http://b/end?QUERY", want: "302 "},
+		{path: "/replayed", to: "http://b/end?QUERY", want: "302 "},
 		{path: "/keyed?a=1", to: "http://b/end?a=1", want: "200 POST b/end?a=1 abc "},
 		{path: "/plain", to: "https://b/end", want: "302 "},
 		{path: "/plain", to: "http://b/nowhere", want: "302 "},
@@ -104,7 +108,7 @@ func TestInternalRedirects(t *testing.T) {
 		}
 	}
 	wantEqual(t, "original URL", target.last(t).Header.Get("X-Envoy-Original-Url"), "http://a/state")
-	for reason, want := range map[string]int{"bad_location": 4, "unsafe_scheme": 1, "no_route": 1, "too_many_redirects": 2, "predicate": 4} {
+	for reason, want := range map[string]int{"bad_location": 5, "unsafe_scheme": 1, "no_route": 1, "too_many_redirects": 2, "predicate": 4} {
 		wantEqual(t, reason, p.stat("http.in.passthrough_internal_redirect_"+reason), 2*want)
 	}
 	wantEqual(t, "followed", p.stat("cluster.up.upstream_internal_redirect_succeeded_total"), 2*15)

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 func routeChoiceLog(field, format string) string {
@@ -101,7 +102,7 @@ func TestRouteChoices(t *testing.T) {
 func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 	t.Parallel()
 	var arrivals, failures atomic.Int64
-	second, finish := make(chan struct{}), make(chan struct{})
+	second, finish := make(chan struct{}, 2), make(chan struct{})
 	u := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("X-Echo", "<"+r.Header.Get("Authorization")+">")
 		switch r.URL.Path {
@@ -116,11 +117,11 @@ func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 			case <-finish:
 			case <-r.Context().Done():
 			}
-		case "/hedged":
+		case "/hedged", "/asked":
 			// The first attempt is answered only once there is a second, which never is.
 			body, _ := io.ReadAll(r.Body)
-			if arrivals.Add(1) > 1 {
-				close(second)
+			if arrivals.Add(1)%2 == 0 {
+				second <- struct{}{}
 				<-r.Context().Done()
 				return
 			}
@@ -133,10 +134,15 @@ func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 	})
 	keyed := u.cluster(h1)
 	keyed.name, keyed.filters = "keyed", []string{injector("{name: token}")}
+	replayed := u.cluster(h1)
+	replayed.name, replayed.filters = "replayed", []string{ownInjector("secret: {name: token}, allow_echo: true, replay_on_401: true")}
 	p := startProxy(t, bootstrap{
 		listeners: []listener{
 			{network: routeChoiceManager(`virtual_hosts: [{name: all, domains: ["*"], routes: [
 				{match: {path: /keyed}, route: {cluster: keyed}},
+				{match: {path: /replayed}, route: {cluster: replayed}},
+				{match: {path: /asked}, route: {cluster: up, timeout: 0s, retry_policy: {retry_on: 5xx, per_try_timeout: 0.01s}},
+					request_headers_to_add: [{header: {key: x-envoy-hedge-on-per-try-timeout, value: "true"}}]},
 				{match: {path: /hedged}, route: {cluster: up, timeout: 0s, hedge_policy: {hedge_on_per_try_timeout: true}, retry_policy: {retry_on: 5xx, per_try_timeout: 0.01s}}},
 				{match: {prefix: /}, stat_prefix: rest, route: {cluster: up, timeout: 0s, retry_policy: {retry_on: 5xx}}}]}]`,
 				routeChoiceLog("upstream_log", "%ACCESS_LOG_TYPE% %REQ(:PATH)% %RESPONSE_CODE% %BYTES_RECEIVED% %RESP(x-echo)% %UPSTREAM_HOST%"),
@@ -145,7 +151,7 @@ func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 				routeChoiceLog("access_log", "%ACCESS_LOG_TYPE% %BYTES_RECEIVED% %UPSTREAM_HOST%"),
 				"access_log_options: {flush_access_log_on_start: true, flush_access_log_on_connected: true, access_log_flush_interval: 0.05s}")},
 		},
-		clusters: []cluster{u.cluster(h1), keyed},
+		clusters: []cluster{u.cluster(h1), keyed, replayed},
 		secrets:  []string{staticToken("token", inline(newSecret()))},
 	}.String())
 	c := p.client(h1)
@@ -156,11 +162,15 @@ func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 	p.stdout.waitLine(t, "UpstreamEnd /flaky 200 5 <> "+u.address())
 	wantEqual(t, "retries", p.stat("vhost.all.route.rest.upstream_rq_retry"), 1)
 	wantEqual(t, "good retries", p.stat("vhost.all.route.rest.upstream_rq_retry_success"), 1)
-	c.get("/keyed").want(t, 200, "")
-	p.stdout.waitLine(t, "UpstreamEnd /keyed 200 0 - ")
+	for _, path := range []string{"/keyed", "/replayed"} {
+		c.get(path).want(t, 200, "")
+		p.stdout.waitLine(t, "UpstreamEnd "+path+" 200 0 - ")
+	}
 
-	c.do(c.request(http.MethodPost, "/hedged", strings.NewReader("abc"))).want(t, 200, "abc")
-	wantEqual(t, "hedged attempts", arrivals.Load(), 2)
+	for _, path := range []string{"/hedged", "/asked"} {
+		c.do(c.request(http.MethodPost, path, strings.NewReader("abc"))).want(t, 200, "abc")
+	}
+	wantEqual(t, "hedged attempts", arrivals.Load(), 4)
 
 	stream := dialRaw(t, p.address("in")).send("GET /stream HTTP/1.1\r\nHost: a\r\n\r\n")
 	p.stdout.waitLine(t, "UpstreamPeriodic /stream 200 ")
@@ -171,4 +181,91 @@ func TestRouteChoiceAttemptsAreHedgedAndLogged(t *testing.T) {
 	p.stdout.waitLine(t, "TcpConnectionStart 0 -")
 	p.stdout.waitLine(t, "TcpUpstreamConnected 0 "+u.address())
 	p.stdout.waitLine(t, "TcpPeriodic 3 "+u.address())
+}
+
+func TestRouteChoiceOfEndpoints(t *testing.T) {
+	t.Parallel()
+	a, b, c := startBackend(t, "a"), startBackend(t, "b"), startBackend(t, "c")
+	const newer, byKey = "{filter_metadata: {envoy.lb: {v: newer}}}", "{header: {header_name: x-key}}"
+	hashed := func(path, policies string) string {
+		return "{match: {path: " + path + "}, route: {cluster: up, hash_policy: [" + policies + "]}}"
+	}
+	state := func(text string) string {
+		return "[{object_key: key, factory_key: envoy.string, format_string: {text_format_source: " + inline(text) + "}}]"
+	}
+	tcp := func(name string, fields ...string) string {
+		return extension("tcp", "filters.network.tcp_proxy.v3.TcpProxy", "stat_prefix: "+name, joinNonEmpty(fields))
+	}
+	older, current := startUpstream(t, nil), &backend{upstream: startUpstream(t, nil)}
+	config := bootstrap{listeners: []listener{
+		{
+			filters: []string{extension("state", "filters.http.set_filter_state.v3.Config", "on_request_headers: "+state("%REQ(x-state)%"))},
+			routes: []string{
+				hashed("/header", byKey), hashed("/query", "{query_parameter: {name: k}}"), hashed("/state", "{filter_state: {key: key}}"),
+				hashed("/source", "{connection_properties: {source_ip: true}}"),
+				hashed("/terminal", "{header: {header_name: x-key}, terminal: true}, {header: {header_name: x-other}}"),
+				hashed("/rewritten", `{header: {header_name: x-key, regex_rewrite: {pattern: {regex: "^user-"}, substitution: ""}}}`),
+			},
+		},
+		{name: "mirrored", network: routeChoiceManager(`request_mirror_policies: [{cluster: versions}], virtual_hosts: [{name: all, domains: ["*"],
+			routes: [{match: {prefix: /}, route: {cluster: up, metadata_match: ` + newer + `}}]}]`)},
+		{name: "state", network: extension("state", "filters.network.set_filter_state.v3.Config", "on_new_connection: "+state("tenant")) + ", " +
+			tcp("state", "cluster: up, hash_policy: [{filter_state: {key: key}}]")},
+		{name: "patient", network: tcp("patient", "cluster: closed, max_connect_attempts: 3, idle_timeout: 0.2s, backoff_options: {base_interval: 10000000s}",
+			routeChoiceLog("access_log", "gave up after %UPSTREAM_REQUEST_ATTEMPT_COUNT%"))},
+		{name: "brief", network: tcp("brief", "cluster: up, max_downstream_connection_duration: 0.2s, max_downstream_connection_duration_jitter_percentage: {value: 100}")},
+		{name: "flushed", network: tcp("flushed", "cluster: up, flush_access_log_on_connected: true, access_log_flush_interval: 0.05s",
+			routeChoiceLog("access_log", "%ACCESS_LOG_TYPE%"))},
+	}}.String()
+	p := startProxy(t, strings.Replace(config, "clusters: []", "clusters: "+list(
+		balancingCluster("up", "lb_policy: MAGLEV", localityOf("", a.entry(), b.entry(), c.entry())),
+		balancingCluster("versions", "lb_subset_config: {subset_selectors: [{keys: [v]}], fallback_policy: ANY_ENDPOINT}",
+			localityOf("", (&backend{upstream: older}).entry(), current.entry("metadata: "+newer))),
+		cluster{name: "closed", endpoints: []string{closedAddress(t)}}.String()), 1))
+
+	client := p.client(h1)
+	for i := range 16 {
+		key := fmt.Sprint("192.0.2.", i)
+		want := client.get("/header", "X-Key", key).body
+		for policy, got := range map[string]reply{
+			"query":         client.get("/query?k=" + key),
+			"filter state":  client.get("/state", "X-State", key),
+			"source":        client.get("/source", "X-Forwarded-For", key),
+			"terminal":      client.get("/terminal", "X-Key", key, "X-Other", "1"),
+			"not terminal":  client.get("/terminal", "X-Other", key),
+			"regex_rewrite": client.get("/rewritten", "X-Key", "user-"+key),
+		} {
+			wantEqual(t, "the endpoint of "+key+" by "+policy, got.body, want)
+		}
+	}
+
+	mirrored := newClient(t, p.address("mirrored"), h1, nil)
+	balancingTally(mirrored, 4, "/")
+	eventually(t, "the subset has every copy", func() bool { return len(current.seen()) == 4 })
+
+	want, address := client.get("/header", "X-Key", "tenant").body, p.address("state")
+	for range 12 {
+		newClient(t, address, h1, nil).get("/").want(t, 200, want)
+	}
+
+	dialRaw(t, p.address("patient"))
+	wantEqual(t, "a connection that backs off", p.stdout.waitLine(t, "gave up"), "gave up after 1\n")
+
+	dialRaw(t, p.address("flushed"))
+	p.stdout.waitLine(t, "TcpUpstreamConnected")
+	p.stdout.waitLine(t, "TcpPeriodic")
+
+	// A slow machine only makes a connection seem to last longer.
+	address, start := p.address("brief"), time.Now()
+	var conns []*rawConn
+	for range 24 {
+		conns = append(conns, dialRaw(t, address))
+	}
+	for _, conn := range conns {
+		_, _ = io.ReadAll(conn)
+	}
+	if took := time.Since(start); took < 300*time.Millisecond {
+		t.Errorf("every connection ended within %v, as if there were no jitter", took)
+	}
+	p.waitStat("tcp.brief.max_downstream_connection_duration", len(conns))
 }

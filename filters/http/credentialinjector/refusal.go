@@ -33,8 +33,11 @@ func (f *injector) sendAndReplay(req *message.Request, next message.Handler, sen
 		recording = replay.Record(req.Body, req.Info.BufferLimit, func() {})
 		defer recording.Stop()
 	}
+	var attempt *message.Request
+	// The router learns from req which credential was sent, and keeps its echo from logs and redirects.
+	defer func() { req.Header, req.AddSecrets = attempt.Header.Clone(), attempt.AddSecrets }()
 	fork := func() *message.Request {
-		attempt := req.Fork()
+		attempt = req.Fork()
 		attempt.Endpoint = req.Endpoint
 		if recording != nil {
 			attempt.Body = recording.Replay()
