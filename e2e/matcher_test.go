@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/cespare/xxhash/v2"
 )
 
 // matcherAny returns a TypedExtensionConfig of a type with any full name.
@@ -37,8 +39,12 @@ func matcherCustom(input, name string, fields ...string) string {
 }
 
 func matcherCEL(text string) string {
+	return matcherExpression("cel_expr_string: " + strconv.Quote(text))
+}
+
+func matcherExpression(fields string) string {
 	return "{single_predicate: {input: " + matcherAny("xds.type.matcher.v3.HttpAttributesCelMatchInput") +
-		", custom_match: " + matcherAny("xds.type.matcher.v3.CelMatcher", "expr_match: {cel_expr_string: "+strconv.Quote(text)+"}") + "}}"
+		", custom_match: " + matcherAny("xds.type.matcher.v3.CelMatcher", "expr_match: "+mapping(fields)) + "}}"
 }
 
 func matcherRule(predicate, action string, fields ...string) string {
@@ -125,6 +131,35 @@ func TestMatcherDecidesRBAC(t *testing.T) {
 		with("K", "5", 200), with("K", "6", 403), with("K", "six", 403), attempt{status: 403})
 	add("/attributes", allowIf(matcherCEL("xds.node.id == 'test' && xds.cluster_name == 'up' && xds.route_metadata.filter_metadata.site.open && "+
 		"source.address.startsWith('127.') && !connection.mtls && filter_state['who'] == b'me'")), with("K", "me", 200), with("K", "you", 403))
+	add("/exclusive", "matcher: {matcher_tree: {input: "+source+", custom_match: "+matcherAny("xds.type.matcher.v3.IPMatcher", "range_matchers: "+list(
+		"{ranges: [{address_prefix: 192.0.2.0, prefix_len: 24}], exclusive: true, on_match: {action: "+allow+"}}",
+		"{ranges: [{address_prefix: 192.0.2.8, prefix_len: 30}], on_match: {matcher: {}}}"))+"}}",
+		with(forwarded, "192.0.2.7", 200), with(forwarded, "192.0.2.9", 403))
+	add("/or", allowIf("{or_matcher: {predicate: "+list(matcherIs(matcherHeader("k"), "a"), matcherIs(matcherHeader("k"), "b"))+"}}"),
+		with("K", "a", 200), with("K", "b", 200), with("K", "c", 403))
+	for field, value := range map[string]string{"ip": "192.0.2.1", "port": "81"} {
+		add("/field-"+field, allowIf(matcherIs(matcherCommonInput("network.v3.FilterStateInput", "key: who", "field: "+field), value)),
+			with("K", "192.0.2.1:81", 200), with("K", "192.0.2.2:82", 403), with("K", value, 403))
+	}
+	add("/inverted", allowIf(matcherCustom(
+		matcherCommonInput("network.v3.DynamicMetadataInput", "filter: envoy.common", "path: [{key: access_log_hint}]"),
+		"metadata.v3.Metadata", "value: {bool_match: true}", "invert: true")), with("Note", "1", 403), attempt{status: 200})
+	var above, below []attempt
+	for _, key := range strings.Split("abcdefghijkl", "") {
+		digest := xxhash.NewWithSeed(7)
+		_, _ = digest.WriteString(key)
+		high, low := 403, 200
+		if digest.Sum64()%100 >= 50 {
+			high, low = low, high
+		}
+		above, below = append(above, with("K", key, high)), append(below, with("K", key, low))
+	}
+	add("/seeded-hash", allowIf(matcherCustom(matcherHeader("k"), "consistent_hashing.v3.ConsistentHashing", "threshold: 50, modulo: 100, seed: 7")), above...)
+	add("/seeded-fraction", allowIf(matcherCustom(matcherHeader("k"), "runtime_fraction.v3.RuntimeFraction", "runtime_fraction: {default_value: {numerator: 50}}, seed: 7")), below...)
+	for _, form := range []string{"parsed_expr", "checked_expr", "cel_expr_parsed", "cel_expr_checked"} {
+		const hasK = `{call_expr: {function: "@in", args: [{const_expr: {string_value: k}}, {ident_expr: {name: request.headers}}]}}`
+		add("/tree-"+form, allowIf(matcherExpression(form+": {expr: "+hasK+"}")), with("K", "a", 200), attempt{status: 403})
+	}
 	add("/shadow", "shadow_matcher: {on_no_match: {action: "+deny+"}}", attempt{status: 200})
 
 	policy := func(action, permission, more string) string {
@@ -137,6 +172,12 @@ func TestMatcherDecidesRBAC(t *testing.T) {
 	add("/unless", policy("DENY", "{any: true}", functions+"checked_condition: {expr: "+kIsA+"}"), with("K", "A", 403), with("K", "b", 200), attempt{status: 403})
 	add("/template", policy("ALLOW", "{uri_template: "+extension("t", "path.match.uri_template.v3.UriTemplateMatchConfig", `path_template: "/template/*/b"`)+"}", ""),
 		attempt{path: "/a/b?c", status: 200}, attempt{path: "/a/a/b", status: 403})
+	template := func(prefix string) string {
+		return "{uri_template: " + extension("t", "path.match.uri_template.v3.UriTemplateMatchConfig", `path_template: "`+prefix+`/*/b/**"`) + "}"
+	}
+	add("/only", policy("ALLOW", template("/only"), ""), attempt{path: "/a/b/c", status: 200}, attempt{path: "/[/b/[", status: 403})
+	add("/never", policy("DENY", template("/never"), ""), attempt{path: "/a/c", status: 200}, attempt{path: "/[/b/[", status: 403})
+	add("/except", policy("ALLOW", "{not_rule: "+template("/except")+"}", ""), attempt{path: "/a/c", status: 200}, attempt{path: "/[/b/[", status: 403})
 	for value, status := range map[string]int{"true": 200, "false": 403} {
 		add("/route-"+value, policy("ALLOW", "{sourced_metadata: {metadata_source: ROUTE, metadata_matcher: {filter: site, path: [{key: open}], value: {bool_match: "+value+"}}}}", ""),
 			attempt{status: status})
@@ -162,6 +203,33 @@ func TestMatcherDecidesRBAC(t *testing.T) {
 	p.stdout.waitLine(t, "/shadow via_upstream out")
 	wantEqual(t, "shadow denials", p.stat("http.in.rbac.shadow_denied"), 1)
 	wantEqual(t, "unparsed addresses", p.stat("text.ip_parsing_failed"), 1)
+}
+
+func TestMatcherGoesByPortsAndShadowsConnections(t *testing.T) {
+	t.Parallel()
+	u := startUpstream(t, nil)
+	// Nothing dials the addresses that a PROXY header gives.
+	admitted := "{and_matcher: {predicate: " + list(
+		matcherIs(matcherCommonInput("network.v3.SourcePortInput"), "1000"), matcherIs(matcherCommonInput("network.v3.DestinationPortInput"), "80")) + "}}"
+	config := gateway(listener{network: joinNonEmpty([]string{
+		extension("rbac", "filters.network.rbac.v3.RBAC", "stat_prefix: ports, enforcement_type: CONTINUOUS",
+			"matcher: "+mapping(matcherList(matcherRule(admitted, matcherVerdict("ALLOW", "in")))),
+			"shadow_matcher: {on_no_match: {action: "+matcherVerdict("DENY", "dry")+"}}"),
+		extension("tcp", "filters.network.tcp_proxy.v3.TcpProxy", "stat_prefix: tcp, cluster: up",
+			matcherStdoutLog("%DYNAMIC_METADATA(envoy.filters.network.rbac:shadow_effective_policy_id)% "+
+				"%CEL(metadata.filter_metadata['envoy.filters.network.rbac'].shadow_engine_result)%")),
+	})}, u.cluster(h1))
+	p := startProxy(t, strings.Replace(config, "filter_chains:",
+		"listener_filters: "+list(extension("proxy", "filters.listener.proxy_protocol.v3.ProxyProtocol"))+", filter_chains:", 1))
+	for ports, want := range map[string]bool{"1000 80": true, "1001 80": false, "1000 81": false} {
+		conn := dialRaw(t, p.address("in")).send("PROXY TCP4 127.0.0.1 127.0.0.1 " + ports + "\r\nGET / HTTP/1.0\r\n\r\n")
+		answer, _ := io.ReadAll(conn)
+		_ = conn.Close()
+		wantEqual(t, "admitted with ports "+ports, strings.HasSuffix(string(answer), "ok"), want)
+	}
+	wantEqual(t, "shadow denials", p.stat("ports.rbac.shadow_denied"), 3)
+	p.stdout.waitLine(t, "dry denied")
+	p.waitLog("judged only once")
 }
 
 func TestMatcherGoesByTheClientsCertificate(t *testing.T) {
@@ -260,6 +328,8 @@ func TestMatcherSkipsAndChoosesFilters(t *testing.T) {
 		routes: []string{
 			matcherRoute("/open", "guard", typed("common.matching.v3.ExtensionWithMatcherPerRoute", "xds_matcher: "+always(skip))),
 			matcherRoute("/pair", "choice", typed("filters.http.composite.v3.CompositePerRoute", "matcher: "+always(execute("filter_chain_name: pair")))),
+			matcherRoute("/certified", "choice", typed("filters.http.composite.v3.CompositePerRoute", "matcher: "+mapping(
+				matcherList(matcherRule(matcherIs(matcherCommonInput("ssl.v3.DnsSanInput"), "trusted"), skip)), "on_no_match: {action: "+execute("typed_config: "+guard)+"}"))),
 			matcherRoute("/lost", "choice", typed("filters.http.composite.v3.CompositePerRoute", "matcher: "+always(execute("filter_chain_name: lost")))),
 			matcherRoute("/", "", ""),
 		},
@@ -282,7 +352,8 @@ func TestMatcherSkipsAndChoosesFilters(t *testing.T) {
 	}
 	wantEqual(t, "marks by the route's matcher", marks("/pair", "one"), "first,second")
 	c.get("/lost").want(t, 500, "")
-	wantEqual(t, "delegations", p.stat("http.in.composite.filter_delegation_success"), 5)
+	c.get("/certified").want(t, 403, "RBAC: access denied")
+	wantEqual(t, "delegations", p.stat("http.in.composite.filter_delegation_success"), 6)
 	wantEqual(t, "failed delegations", p.stat("http.in.composite.filter_delegation_error"), 1)
 	p.stdout.waitLine(t, "one {", "choice", "one")
 

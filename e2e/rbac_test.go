@@ -92,7 +92,7 @@ func TestNetworkRBACGoesByTheClientsCertificate(t *testing.T) {
 			"shadow_rules: {}") + ", " + extension("tcp", "filters.network.tcp_proxy.v3.TcpProxy", "stat_prefix: db", "cluster: up"),
 	}, u.cluster(h1)))
 	as := func(id string) *tls.Config {
-		return &tls.Config{ServerName: "db.test", RootCAs: ca.Pool(), Certificates: []tls.Certificate{issue(t, ca, "client", id).TLS}}
+		return &tls.Config{ServerName: "DB.test", RootCAs: ca.Pool(), Certificates: []tls.Certificate{issue(t, ca, "client", id).TLS}}
 	}
 
 	newClient(t, p.address("in"), h1, as("spiffe://prod/pay")).get("/").want(t, http.StatusOK, "ok")

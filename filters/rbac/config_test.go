@@ -114,4 +114,12 @@ func TestWhatIsNotEvaluatedIsRefused(t *testing.T) {
 	}
 	network := compiletest.Parse(t, &networkv3.RBAC{}, `stat_prefix: "a" `+policy("DENY", `header { name: "a" }`, ""))
 	compiletest.WantProblem(t, check(t, network), "sees no headers")
+
+	continuous := compiletest.Parse(t, &networkv3.RBAC{}, `stat_prefix: "a" enforcement_type: CONTINUOUS matcher { matcher_list { matchers {
+		predicate { single_predicate {
+			input { name: "i" typed_config { [type.googleapis.com/envoy.extensions.matching.common_inputs.network.v3.SourceIPInput] {} } }
+			custom_match { name: "m" typed_config { [type.googleapis.com/envoy.extensions.matching.input_matchers.runtime_fraction.v3.RuntimeFraction] {
+				runtime_fraction { runtime_key: "open" default_value { numerator: 50 } } } } } } }
+		on_match { action { name: "a" typed_config { [type.googleapis.com/envoy.config.rbac.v3.Action] { name: "a" } } } } } } }`)
+	compiletest.WantProblem(t, check(t, continuous), "judged only once")
 }

@@ -60,12 +60,7 @@ func compileHTTPFilter(ctx extension.Context, cfg *httpv3.RBAC) message.Filter {
 
 // RoundTrip refuses a request that the policies deny.
 func (f *httpFilter) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
-	r, info := f.own, req.Info
-	if info.Route != nil {
-		if ofRoute, ok := info.Route.FilterConfig(f.name).(*rules); ok {
-			r = ofRoute
-		}
-	}
+	r, info := extension.PerRoute(req, f.name, f.own), req.Info
 	if r.shadow != nil {
 		verdict := r.shadow.JudgeRequest(req)
 		f.shadow.count(verdict, r.countByPolicy)

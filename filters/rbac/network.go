@@ -27,6 +27,13 @@ type networkFilter struct {
 func compileNetworkFilter(ctx extension.Context, cfg *networkv3.RBAC) message.NetworkFilter {
 	scope := ctx.HoldStats(below(ctx.RootStats, cfg.GetStatPrefix()))
 	enforced, shadow := compileEngines(ctx, cfg, rbac.Connections)
+	switch at := ctx.Scope.Field("enforcement_type"); {
+	case cfg.GetEnforcementType() != networkv3.RBAC_CONTINUOUS:
+	case enforced.ReadsRuntime():
+		at.Fail("a connection is judged only once, so it would stay open when the matcher's runtime key changes", "remove this field, or the runtime_key")
+	default:
+		at.Warn("a connection is judged only once, so list this filter after those whose metadata or filter state it reads")
+	}
 	return &networkFilter{
 		enforced:      enforced,
 		shadow:        shadow,

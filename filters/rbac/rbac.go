@@ -23,7 +23,6 @@ func Extension() extension.Extension {
 			support.Honour(&httpv3.RBAC{},
 				"rules", "matcher", "rules_stat_prefix", "shadow_rules", "shadow_matcher", "shadow_rules_stat_prefix", "track_per_rule_stats"),
 			support.Honour(&httpv3.RBACPerRoute{}, "rbac"),
-			// No filter changes what a policy reads during a connection, so both types of enforcement are one.
 			support.Honour(&networkv3.RBAC{},
 				"rules", "matcher", "shadow_rules", "shadow_matcher", "shadow_rules_stat_prefix", "stat_prefix", "enforcement_type", "delay_deny"),
 		),

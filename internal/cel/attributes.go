@@ -3,6 +3,7 @@ package cel
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"maps"
 	"net"
 	"net/netip"
 	"strconv"
@@ -14,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/tlstext"
 )
 
@@ -99,6 +101,10 @@ func (a *attributes) member(variable, name string) ref.Val {
 
 func (a *attributes) dynamicMetadata() map[string]*structpb.Struct {
 	switch {
+	case a.Info != nil && a.Request == nil && a.Conn != nil: // A proxied TCP connection.
+		all := maps.Collect(maps.All(a.Conn.Metadata))
+		maps.Copy(all, a.Info.Metadata)
+		return all
 	case a.Info != nil:
 		return a.Info.Metadata
 	case a.Conn != nil:
@@ -112,26 +118,18 @@ func (a *attributes) source(name string) ref.Val {
 		return nil
 	}
 	addr := a.Conn.RemoteAddr()
-	if a.Info != nil && a.Info.ClientIP.IsValid() && a.Info.ClientIP != addrPort(addr).Addr() {
+	if a.Info != nil && a.Info.ClientIP.IsValid() && a.Info.ClientIP != socket.AddrPort(addr).Addr() {
 		addr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.Info.ClientIP, 0))
 	}
 	return addressPart(addr, name)
-}
-
-func addrPort(addr net.Addr) netip.AddrPort {
-	ip, ok := addr.(interface{ AddrPort() netip.AddrPort })
-	if !ok {
-		return netip.AddrPort{}
-	}
-	return netip.AddrPortFrom(ip.AddrPort().Addr().Unmap().WithZone(""), ip.AddrPort().Port())
 }
 
 func addressPart(addr net.Addr, name string) ref.Val {
 	switch {
 	case name == "address" && addr != nil:
 		return types.String(addr.String())
-	case name == "port" && addrPort(addr).IsValid():
-		return types.Int(addrPort(addr).Port())
+	case name == "port" && socket.AddrPort(addr).IsValid():
+		return types.Int(socket.AddrPort(addr).Port())
 	}
 	return nil
 }

@@ -116,6 +116,7 @@ func TestRefusals(t *testing.T) {
 		`xds.node.id`:                         "not available here",
 		`request.path.begins('/')`:            `function "begins"`,
 		`request.path.matches('(')`:           "RE2",
+		`re.capture(request.path, '(')`:       "RE2",
 		`request.headers.exists(h, h == 'a')`: "cannot loop",
 		`string(response.code)`:               "enable_string_conversion",
 		`request.host + ':'`:                  "enable_string_concat",

@@ -2,6 +2,7 @@ package cel
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -130,6 +131,12 @@ func (r *review) function(name string, args []*exprpb.Expr) {
 	case operators.Add:
 		needs("enable_string_concat", r.Config.GetEnableStringConcat() || !slices.ContainsFunc(args, isText))
 		operands = 2
+	case "re.extract", "re.capture", "re.captureN":
+		if len(args) > 1 {
+			if _, err := regexp.Compile(args[1].GetConstExpr().GetStringValue()); err != nil {
+				r.refuse("use RE2 syntax", "the pattern of %s is not valid", name)
+			}
+		}
 	case operators.Conditional:
 		operands = 3
 	case operators.LogicalAnd, operators.LogicalOr:

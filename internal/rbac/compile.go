@@ -50,6 +50,8 @@ type compiler struct {
 	layer  Layer
 	// negated is true anywhere below a not_rule.
 	negated bool
+	// denies is true where a match counts against the request.
+	denies bool
 }
 
 func (c compiler) permission(s compile.Scope, cfg *rbacv3.Permission) predicate {
@@ -61,7 +63,7 @@ func (c compiler) permission(s compile.Scope, cfg *rbacv3.Permission) predicate 
 	case *rbacv3.Permission_OrRules:
 		return anyOf(compileEach(s.Field("or_rules").Field("rules"), rule.OrRules.GetRules(), c.permission))
 	case *rbacv3.Permission_NotRule:
-		c.negated = true
+		c.negated, c.denies = true, !c.denies
 		return not(c.permission(s.Field("not_rule"), rule.NotRule))
 	case *rbacv3.Permission_Header:
 		return c.header(s.Field("header"), rule.Header)
@@ -70,6 +72,9 @@ func (c compiler) permission(s compile.Scope, cfg *rbacv3.Permission) predicate 
 	case *rbacv3.Permission_UriTemplate:
 		c.needRequest(s.Field("uri_template"))
 		template := uritemplate.Compile(s.Field("uri_template"), rule.UriTemplate)
+		if c.denies {
+			template = template.Inclusive()
+		}
 		return func(sub subject) bool { return template.Matches(sub.req.Path) }
 	case *rbacv3.Permission_Matcher:
 		return c.resolvedPath(s.Field("matcher").Field("typed_config"), rule.Matcher)

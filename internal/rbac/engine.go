@@ -69,7 +69,7 @@ func Compile(s compile.Scope, cfg *rbacv3.RBAC, in Surroundings) *Engine {
 		return nil
 	}
 	e := &Engine{action: cfg.GetAction(), logs: cfg.GetAction() == rbacv3.RBAC_LOG}
-	c := compiler{engine: e, layer: in.Layer}
+	c := compiler{engine: e, layer: in.Layer, denies: e.action == rbacv3.RBAC_DENY}
 	for _, name := range slices.Sorted(maps.Keys(cfg.GetPolicies())) {
 		at, p := s.Field("policies").Key(name), cfg.GetPolicies()[name]
 		e.policies = append(e.policies, policy{
@@ -101,6 +101,11 @@ func compileCondition(s compile.Scope, cfg *rbacv3.Policy, node *corev3.Node) *c
 
 // Logs reports whether any action is LOG.
 func (e *Engine) Logs() bool { return e.logs }
+
+// ReadsRuntime reports whether the runtime can change a verdict. e may be nil.
+func (e *Engine) ReadsRuntime() bool {
+	return e != nil && e.matcher != nil && e.matcher.Uses(unified.Runtime)
+}
 
 // JudgeConnection judges a connection before any of its bytes.
 func (e *Engine) JudgeConnection(conn *message.Conn) Verdict { return e.judge(subject{conn: conn}) }

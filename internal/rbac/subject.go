@@ -56,7 +56,7 @@ func (s subject) serverName() string {
 	if s.conn == nil {
 		return ""
 	}
-	return s.conn.ServerName
+	return matcher.LowerASCII(s.conn.ServerName)
 }
 
 func (s subject) metadata() map[string]*structpb.Struct {

@@ -58,6 +58,14 @@ func (t *Template) Matches(path string) bool {
 	return t != nil && t.re.MatchString(path)
 }
 
+// Inclusive returns t with wildcards that take any character, not just those that a path ought to have.
+func (t *Template) Inclusive() *Template {
+	if t == nil {
+		return nil
+	}
+	return &Template{regexp.MustCompile(strings.NewReplacer(oneSegment, `[^/]+`, anySegments, `(?s:.*)`).Replace(t.re.String()))}
+}
+
 // parser turns a template into a regular expression.
 type parser struct {
 	expression strings.Builder

@@ -35,15 +35,6 @@ func compileRoute(ctx extension.Context, cfg *xdsmatcherv3.Matcher) *choices {
 	return c
 }
 
-func choicesFor(req *message.Request, filter string, own *choices) *choices {
-	if route := req.Info.Route; route != nil {
-		if ofRoute, ok := route.FilterConfig(filter).(*choices); ok {
-			return ofRoute
-		}
-	}
-	return own
-}
-
 func (c *choices) passOver(req *message.Request, running chain) {
 	for _, m := range c.aware {
 		if !slices.Contains(running, m) {

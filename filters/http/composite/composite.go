@@ -100,9 +100,10 @@ func (f *composite) place(ctx extension.Context) unified.Place[*action] {
 func (f *composite) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
 	var chosen *action
 	var filters chain
-	choices := choicesFor(req, f.name, f.own)
+	choices := extension.PerRoute(req, f.name, f.own)
 	if choices.matcher != nil {
-		chosen, _ = choices.matcher.Match(unified.Data{Request: req})
+		// A matcher left undecided would run no filter, not even a guard under on_no_match.
+		chosen, _ = choices.matcher.Match(unified.Data{Request: req, Final: true})
 	}
 	if chosen != nil && !chosen.skip && chosen.sample.Draw() {
 		if filters = chosen.filters; chosen.chainName != "" {
@@ -121,7 +122,7 @@ func (f *composite) RoundTrip(req *message.Request, next message.Handler) (*mess
 
 // Skipped implements [message.SkipAware].
 func (f *composite) Skipped(req *message.Request) {
-	f.passOver(req, choicesFor(req, f.name, f.own), nil)
+	f.passOver(req, extension.PerRoute(req, f.name, f.own), nil)
 }
 
 func (f *composite) passOver(req *message.Request, choices *choices, running chain) {

@@ -56,7 +56,7 @@ func compileEither(s compile.Scope, cfg *matchingv3.ExtensionWithMatcher, place 
 
 // RoundTrip runs the filter until the matcher says to skip it.
 func (w *wrapper) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
-	if matcher := choicesFor(req, w.name, w.own).matcher; matcher != nil {
+	if matcher := extension.PerRoute(req, w.name, w.own).matcher; matcher != nil {
 		switch chosen, result := matcher.Evaluate(unified.Data{Request: req}, nil); {
 		case result == unified.Pending && matcher.Uses(unified.Response|unified.ResponseTrailers):
 			return (&undecided{matcher: matcher, req: req, next: next}).around(w.inner)

@@ -64,12 +64,7 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message
 	if req.Method != "POST" && req.Method != "PUT" && req.Method != "DELETE" && req.Method != "PATCH" {
 		return next.RoundTrip(req)
 	}
-	p := f.policy
-	if route := req.Info.Route; route != nil {
-		if ofRoute, ok := route.FilterConfig(f.name).(*policy); ok {
-			p = ofRoute
-		}
-	}
+	p := extension.PerRoute(req, f.name, f.policy)
 	enabled := p.enabled.Draw()
 	if (enabled || p.shadowed.Draw()) && !f.check(req, p) && enabled {
 		return message.LocalReply(req, 403, "Invalid origin", "csrf_origin_mismatch"), nil

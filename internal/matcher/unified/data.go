@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // Inputs is a set of kinds of input.
@@ -31,6 +32,8 @@ const (
 	ResponseTrailers
 	// Endpoint is EndpointMetadata, LocalityMetadata and State.
 	Endpoint
+	// Runtime is a fraction under a runtime key. Every place has it.
+	Runtime
 )
 
 // The inputs of the usual places.
@@ -58,6 +61,17 @@ type Data struct {
 	EndpointMetadata, LocalityMetadata map[string]*structpb.Struct
 	// State is what the client's side shares with an upstream connection.
 	State message.State
+
+	// Final takes a certificate or a query that cannot be there for a missing one, so that
+	// the matcher goes on to its other rules rather than stay [Pending].
+	Final bool
+}
+
+func (d *Data) unavailable() (string, Result) {
+	if d.Final {
+		return "", NoMatch
+	}
+	return "", Pending
 }
 
 // conn is nil for a datagram, and for a request of the proxy's own.
@@ -75,16 +89,16 @@ func (d *Data) conn() *message.Conn {
 
 func (d *Data) destination() netip.AddrPort {
 	if conn := d.conn(); conn != nil {
-		return addrPort(conn.LocalAddr())
+		return socket.AddrPort(conn.LocalAddr())
 	}
-	return addrPort(d.Local)
+	return socket.AddrPort(d.Local)
 }
 
 // source follows x-forwarded-for as far as the connection manager trusts it.
 func (d *Data) source() netip.AddrPort {
-	peer := addrPort(d.Remote)
+	peer := socket.AddrPort(d.Remote)
 	if conn := d.conn(); conn != nil {
-		peer = addrPort(conn.RemoteAddr())
+		peer = socket.AddrPort(conn.RemoteAddr())
 	}
 	if d.Request != nil {
 		if client := d.Request.Info.ClientIP.Unmap().WithZone(""); client.IsValid() && client != peer.Addr() {
@@ -99,9 +113,9 @@ func (d *Data) directSource() netip.AddrPort {
 	case conn == nil:
 		return netip.AddrPort{}
 	case conn.Conn == nil:
-		return addrPort(conn.Remote)
+		return socket.AddrPort(conn.Remote)
 	default:
-		return addrPort(conn.Conn.RemoteAddr())
+		return socket.AddrPort(conn.Conn.RemoteAddr())
 	}
 }
 
@@ -135,13 +149,4 @@ func (d *Data) dynamicMetadata() map[string]*structpb.Struct {
 		return conn.Metadata
 	}
 	return nil
-}
-
-// addrPort is invalid for what is neither TCP nor UDP.
-func addrPort(addr net.Addr) netip.AddrPort {
-	ip, ok := addr.(interface{ AddrPort() netip.AddrPort })
-	if !ok {
-		return netip.AddrPort{}
-	}
-	return netip.AddrPortFrom(ip.AddrPort().Addr().Unmap().WithZone(""), ip.AddrPort().Port())
 }

@@ -79,7 +79,7 @@ func httpInput(_ compile.Scope, input proto.Message) (reader, Inputs) {
 		name := matcher.LowerASCII(cfg.GetHeaderName())
 		return func(d Data) (string, Result) { return found(d.Request.Lookup(name)) }, Request
 	case *matcherv3.HttpRequestQueryParamMatchInput:
-		return func(d Data) (string, Result) { return queryParameter(d.Request, cfg.GetQueryParam()) }, Request
+		return func(d Data) (string, Result) { return queryParameter(d, cfg.GetQueryParam()) }, Request
 	case *matcherv3.HttpResponseTrailerMatchInput:
 		name := matcher.LowerASCII(cfg.GetHeaderName())
 		return func(d Data) (string, Result) { return trailer(d.ResponseTrailer, name) }, ResponseTrailers
@@ -113,11 +113,11 @@ func trailer(fields *message.Header, name string) (string, Result) {
 }
 
 // queryParameter returns the first value, decoded.
-func queryParameter(req *message.Request, name string) (string, Result) {
-	if req.Path == "" {
-		return "", Pending
+func queryParameter(d Data, name string) (string, Result) {
+	if d.Request.Path == "" {
+		return d.unavailable()
 	}
-	return found(lookup.DecodedQuery(req.Path, name))
+	return found(lookup.DecodedQuery(d.Request.Path, name))
 }
 
 func networkInput(s compile.Scope, input proto.Message) (reader, Inputs) {
@@ -212,7 +212,7 @@ func ofCertificate(read func(*x509.Certificate) string) (reader, Inputs) {
 	return func(d Data) (string, Result) {
 		switch conn := d.conn(); {
 		case conn == nil || conn.TLS == nil:
-			return "", Pending
+			return d.unavailable()
 		case len(conn.TLS.PeerCertificates) == 0:
 			return "", NoMatch
 		default:

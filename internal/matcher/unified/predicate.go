@@ -104,6 +104,9 @@ func (l *leaves) single(s compile.Scope, cfg *xdsmatcherv3.Matcher_MatcherList_P
 		matches = aboveThreshold(at, custom)
 	case *fractionv3.RuntimeFraction:
 		matches = inFraction(at, custom)
+		if custom.GetRuntimeFraction().GetRuntimeKey() != "" {
+			l.used |= Runtime
+		}
 	default:
 		if cfg.GetCustomMatch() != nil {
 			at.Failf("docs/matchers.md lists the input matchers", "type %q cannot be a predicate's custom_match", compile.TypeName(packed))
