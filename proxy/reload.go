@@ -3,7 +3,6 @@ package proxy
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -20,6 +19,7 @@ import (
 	"github.com/sendling/sendling/internal/shortfile"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/staging"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // sourcePatience is how long a reload waits for the sources that it changes.
@@ -76,11 +76,7 @@ func backUpFile(path string) (restore func() error) {
 		if now, _ := os.ReadFile(path); err != nil || bytes.Equal(now, before) {
 			return nil
 		}
-		draft := path + "." + rand.Text()
-		if err := os.WriteFile(draft, before, 0o644); err != nil {
-			return err
-		}
-		return os.Rename(draft, path)
+		return textfile.Publish(path, before)
 	}
 }
 

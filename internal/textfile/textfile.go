@@ -1,4 +1,4 @@
-// Package textfile undoes what editors and shells do to text files.
+// Package textfile undoes what editors and shells do to text files, and writes public ones.
 package textfile
 
 import (

@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/mint"
 	"github.com/sendling/sendling/internal/source"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 func planGeneratedCA(c source.Context, cfg *secretsv1.GeneratedCa) source.Plan {
@@ -62,19 +63,7 @@ func replaceCertificate(path string, ca *x509.Certificate) error {
 	if old, err := os.ReadFile(path); err == nil && len(old) > 0 && !isGenerated(old) {
 		return fmt.Errorf("%s holds something else; remove it, or name another file", path)
 	}
-	draft, err := os.CreateTemp(filepath.Dir(path), ".sendling-ca-*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(draft.Name())
-	defer draft.Close()
-	if err := pem.Encode(draft, &pem.Block{Type: "CERTIFICATE", Bytes: ca.Raw}); err != nil {
-		return err
-	}
-	if err := draft.Chmod(0o644); err != nil {
-		return err
-	}
-	return os.Rename(draft.Name(), path)
+	return textfile.Publish(path, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Raw}))
 }
 
 func isGenerated(text []byte) bool {
