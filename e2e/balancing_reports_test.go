@@ -21,8 +21,7 @@ import (
 
 // balancingManagedProxy has the given fields in its cluster_manager.
 func balancingManagedProxy(t *testing.T, manager string, l listener, clusters ...string) *proxy {
-	config := bootstrap{listeners: []listener{l}, fields: "cluster_manager: " + mapping(manager)}.String()
-	return startProxy(t, strings.Replace(config, "clusters: []", "clusters: "+list(clusters...), 1))
+	return balancingProxyWith(t, bootstrap{listeners: []listener{l}, fields: "cluster_manager: " + mapping(manager)}, clusters...)
 }
 
 // balancingAwaitEvent waits for a line of JSON that holds all of the parts once it is made compact.
@@ -149,4 +148,23 @@ func TestLoadIsReported(t *testing.T) {
 	sent := p.stat("load_reporter.responses")
 	eventually(t, "more reports are sent", func() bool { return p.stat("load_reporter.responses") > sent+2 })
 	wantEqual(t, "what has been told by then", told(), "8 4 3 20 0")
+}
+
+func TestBrokenReportingOnlyWarns(t *testing.T) {
+	t.Parallel()
+	up, nowhere := startBackend(t, "up"), filepath.Join(t.TempDir(), "absent", "events")
+	check := mapping("tcp_health_check: {}, timeout: 30s, interval: 1s, healthy_threshold: 1, unhealthy_threshold: 1", "event_log_path: "+nowhere,
+		"event_logger: "+list(extension("other", "filters.http.router.v3.Router")))
+	for cause, service := range map[string]string{
+		"there is no cluster named": "{envoy_grpc: {cluster_name: absent}}",
+		"google_default":            `{google_grpc: {target_uri: "` + closedAddress(t) + `", stat_prefix: lrs, channel_credentials: {google_default: {}}}}`,
+	} {
+		p := balancingManagedProxy(t, "outlier_detection: {event_log_path: "+nowhere+"}, load_stats_config: {api_type: GRPC, grpc_services: ["+service+"]}",
+			listener{}, balancingCluster("up", "health_checks: "+list(check), localityOf("", up.entry())))
+		p.client(h1).get("/").want(t, 200, "up")
+		p.waitLog("load is not reported", cause)
+		p.waitLog("cannot open an event log", "outlier_detection.event_log_path")
+		p.waitLog("cannot open an event log", "health_checks[0].event_log_path")
+		p.waitLog("this logger gets no events")
+	}
 }

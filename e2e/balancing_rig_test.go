@@ -23,7 +23,12 @@ func balancingRoute(name string, fields ...string) string {
 }
 
 func balancingProxy(t *testing.T, l listener, clusters ...string) *proxy {
-	return startProxy(t, strings.Replace(gateway(l), "clusters: []", "clusters: "+list(clusters...), 1))
+	return balancingProxyWith(t, bootstrap{listeners: []listener{l}}, clusters...)
+}
+
+// balancingProxyWith takes a bootstrap that has no clusters.
+func balancingProxyWith(t *testing.T, b bootstrap, clusters ...string) *proxy {
+	return startProxy(t, strings.Replace(b.String(), "clusters: []", "clusters: "+list(clusters...), 1))
 }
 
 // balancingTally counts the bodies of some answers to the same request.

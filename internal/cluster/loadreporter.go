@@ -31,21 +31,25 @@ type loadReporter struct {
 	asked, sent, failed *stats.Counter
 }
 
-// compileLoadReports starts a reporter with ctx, and stops it at the release.
+// compileLoadReports starts a reporter with ctx, and stops it at the release. What is wrong
+// with cfg is a warning, and costs only the reports.
 func (m *Manager) compileLoadReports(ctx extension.Context, cfg *corev3.ApiConfigSource) {
 	if len(cfg.GetGrpcServices())+len(cfg.GetClusterNames()) == 0 {
 		ctx.Harmless("it names no server, so load is not reported")
 		return
 	}
-	if cfg.GetApiType() == corev3.ApiConfigSource_REST || len(cfg.GetGrpcServices()) != 1 {
-		ctx.Fail("load is reported to one gRPC service", "set api_type: GRPC, with one entry in grpc_services")
+	part, within := ctx.Open(ctx.Path(), cfg)
+	ctx.OnRelease(part.Release)
+	service := compileLoadService(within, cfg)
+	if problems := part.Problems(); len(problems) > 0 {
+		for _, problem := range problems {
+			ctx.Warn("load is not reported, because of " + problem.Error())
+		}
 		return
 	}
-	// The stream lasts, so no timeout applies.
-	service := ctx.Callouts.GRPC(ctx.Scope.Field("grpc_services").Index(0), compile.Without(cfg.GetGrpcServices()[0], "timeout"))
-	if service == nil {
-		return
-	}
+	ctx.Include(part)
+	ctx.OnStart(part.Start)
+
 	scope := m.root.Sub("load_reporter")
 	r := &loadReporter{
 		manager: m, service: service, node: new(corev3.Node),
@@ -65,6 +69,15 @@ func (m *Manager) compileLoadReports(ctx extension.Context, cfg *corev3.ApiConfi
 		stop()
 		running.Wait()
 	})
+}
+
+func compileLoadService(ctx extension.Context, cfg *corev3.ApiConfigSource) *controlplane.Service {
+	if cfg.GetApiType() == corev3.ApiConfigSource_REST || len(cfg.GetGrpcServices()) != 1 {
+		ctx.Fail("it must name one gRPC service", "set api_type: GRPC, with one entry in grpc_services")
+		return nil
+	}
+	// The stream lasts, so no timeout applies.
+	return ctx.Callouts.GRPC(ctx.Scope.Field("grpc_services").Index(0), compile.Without(cfg.GetGrpcServices()[0], "timeout"))
 }
 
 func (r *loadReporter) run(ctx context.Context) {

@@ -37,7 +37,8 @@ func Tables() []support.Table {
 
 func clusterTables() []support.Table {
 	return []support.Table{
-		support.Honour(&bootstrapv3.ClusterManager{}, "local_cluster_name", "upstream_bind_config", "outlier_detection", "load_stats_config").
+		support.Honour(&bootstrapv3.ClusterManager{}, "local_cluster_name", "upstream_bind_config", "outlier_detection").
+			BestEffort("load_stats_config").
 			Harmless("a cluster exists once, not once for each thread", "enable_deferred_cluster_creation"),
 		support.Honour(&bootstrapv3.ClusterManager_OutlierDetection{}, "event_log_path").
 			Harmless("events go to a file and to the proxy's own log", "event_service"),

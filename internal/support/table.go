@@ -36,6 +36,8 @@ type rule struct {
 	text string
 	// values, if any, are the only enum values that are honoured.
 	values []string
+	// shallow keeps the walk out of an honoured field's value.
+	shallow bool
 }
 
 // Honour starts the table of msg's type with the fields that its compiler acts on.
@@ -51,6 +53,12 @@ func (t Table) Only(field string, values ...string) Table {
 		t.defaulted = append(slices.Clip(t.defaulted), f)
 	}
 	return t.with(rule{verdict: honoured, values: values}, []string{field})
+}
+
+// BestEffort honours telemetry that must not keep a proxy from starting. The walk does not
+// descend into these fields: their compiler checks them, and warns of what it leaves out.
+func (t Table) BestEffort(fields ...string) Table {
+	return t.with(rule{verdict: honoured, shallow: true}, fields)
 }
 
 // Harmless accepts fields that are left out. That is for tuning and telemetry alone: never

@@ -140,7 +140,7 @@ func (w *walk) gather(table Table, msg protoreflect.Message) {
 
 func (w *walk) checkField(p position, field protoreflect.FieldDescriptor, r rule, value protoreflect.Value) {
 	switch {
-	case field.Message() == nil && field.Enum() == nil:
+	case r.shallow, field.Message() == nil && field.Enum() == nil:
 	case field.IsList():
 		for i := range value.List().Len() {
 			w.moveTo(i, "")

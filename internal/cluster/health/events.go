@@ -16,9 +16,11 @@ func compileEventLogs(s compile.Scope, cfg *corev3.HealthCheck, sinks *accesslog
 	}
 	for i, logger := range cfg.GetEventLogger() {
 		at, file := s.Field("event_logger").Index(i).Field("typed_config"), new(filesinkv3.HealthCheckEventFileSink)
-		if compile.Unpack(at, logger.GetTypedConfig(), file) {
-			logs = append(logs, sinks.CompileEventLog(at.Field("event_log_path"), file.GetEventLogPath()))
+		if logger.GetTypedConfig().UnmarshalTo(file) != nil {
+			at.Warn("only a HealthCheckEventFileSink is supported, so this logger gets no events")
+			continue
 		}
+		logs = append(logs, sinks.CompileEventLog(at.Field("event_log_path"), file.GetEventLogPath()))
 	}
 	return logs
 }

@@ -18,7 +18,8 @@ func Tables() []support.Table {
 			"interval", "initial_jitter", "interval_jitter", "interval_jitter_percent",
 			"unhealthy_interval", "unhealthy_edge_interval", "healthy_edge_interval",
 			"no_traffic_interval", "no_traffic_healthy_interval",
-			"always_log_health_check_failures", "always_log_health_check_success", "event_log_path", "event_logger").
+			"always_log_health_check_failures", "always_log_health_check_success", "event_log_path").
+			BestEffort("event_logger").
 			Harmless("events go to files and to the proxy's own log", "event_service").
 			Refused("set port_value in each endpoint's health_check_config", "alt_port").
 			Refused("use http_health_check, tcp_health_check or grpc_health_check", "custom_health_check"),

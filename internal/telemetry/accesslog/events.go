@@ -1,7 +1,6 @@
 package accesslog
 
 import (
-	"fmt"
 	"sync/atomic"
 
 	"google.golang.org/protobuf/encoding/protojson"
@@ -14,12 +13,14 @@ import (
 type EventLog struct{ sink atomic.Pointer[sink] }
 
 // CompileEventLog returns a log that is open from s's start to its release.
+// One that cannot be opened is warned of, and stops nothing.
 func (ss *Sinks) CompileEventLog(s compile.Scope, path string) *EventLog {
 	l := new(EventLog)
 	s.OnStart(func() error {
 		k, err := ss.acquire(path)
 		if err != nil {
-			return fmt.Errorf("%s: cannot open the event log: %w", s.Path(), err)
+			ss.log.Warn("cannot open an event log, so its events are lost; create its folder, or choose another path", "field", string(s.Path()), "error", err)
+			return nil
 		}
 		l.sink.Store(k)
 		return nil
