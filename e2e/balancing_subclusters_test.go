@@ -35,12 +35,26 @@ func TestSubClustersBalanceAmongTheAddressesOfAHost(t *testing.T) {
 		return mapping("match: {prefix: /"+name+"}", "route: "+mapping("cluster: "+name, fields),
 			"typed_per_filter_config: {dfp: "+typed("filters.http.dynamic_forward_proxy.v3.PerRouteConfig", "host_rewrite_header: x-to")+"}")
 	}
-	client := balancingProxy(t, listener{
-		filters: []string{extension("dfp", "filters.http.dynamic_forward_proxy.v3.FilterConfig", "sub_cluster_config: {}")},
-		routes:  []string{route("turns", ""), route("hashed", "hash_policy: [{header: {header_name: x-key}}]")},
-	},
+	const filterType = "filters.http.dynamic_forward_proxy.v3.FilterConfig"
+	l := listener{
+		filters: []string{extension("dfp", filterType, "sub_cluster_config: {}")},
+		routes:  []string{route("hashed", "hash_policy: [{header: {header_name: x-key}}]")},
+	}
+	for _, name := range []string{"turns", "ttl", "fixed", "often", "jittered", "few", "brief"} {
+		l.routes = append(l.routes, route(name, ""))
+	}
+	guarded := listener{name: "guarded", routes: l.routes, filters: []string{extension("dfp", filterType,
+		"dns_cache_config: "+mapping("name: guarded", resolver, "resolved_address_filter: {ranges: [{address_prefix: 127.0.0.2, prefix_len: 32}]}"))}}
+	p := balancingProxyWith(t, bootstrap{listeners: []listener{l, guarded}},
 		dynamic("turns", resolver, "lb_policy: ROUND_ROBIN"),
-		dynamic("hashed", "", "lb_policy: RING_HASH, dns_cluster_config: "+mapping(resolver))).client(h1)
+		dynamic("hashed", "", "lb_policy: RING_HASH, dns_cluster_config: "+mapping(resolver)),
+		dynamic("ttl", resolver+", dns_refresh_rate: 3600s, respect_dns_ttl: true", ""),
+		dynamic("fixed", resolver+", dns_refresh_rate: 3600s", "preresolve_clusters: [{address: one.test, port_value: "+port+"}]"),
+		dynamic("often", "", "dns_cluster_config: "+mapping(resolver, "dns_refresh_rate: 0.01s")),
+		dynamic("jittered", "", "dns_cluster_config: "+mapping(resolver, "dns_refresh_rate: 0.01s, dns_jitter: 1000000000s")),
+		dynamic("few", resolver, "max_sub_clusters: 1"),
+		dynamic("brief", resolver, "sub_cluster_ttl: 0.01s"))
+	client := p.client(h1)
 
 	pair := "pair.test:" + port
 	wantEqual(t, "in turn", balancingReach(client, "/turns", "x-to", pair), "first second")
@@ -49,4 +63,29 @@ func TestSubClustersBalanceAmongTheAddressesOfAHost(t *testing.T) {
 	if got := balancingReach(client, "/hashed", "x-to", pair, "x-key", "k"); got != "first" && got != "second" {
 		t.Errorf("one key reaches %q, want one address", got)
 	}
+
+	newClient(t, p.address("guarded"), h1, nil).get("/turns", "x-to", pair).want(t, 503, "the destination's address is not allowed")
+	p.waitLog("cannot judge what sub-clusters dial")
+
+	one := "one.test:" + port
+	cacheStat := func(cluster, name string) int { return p.stat("dns_cache.sub_clusters." + cluster + "." + name) }
+	p.waitStat("dns_cache.sub_clusters.fixed.dns_query_success", 1)
+	// The third look-up shows that two TTLs have passed.
+	eventually(t, "answers are renewed as their TTL ends", func() bool {
+		for _, path := range []string{"/fixed", "/often", "/jittered", "/ttl"} {
+			client.get(path, "x-to", one).want(t, 200, "second")
+		}
+		return cacheStat("ttl", "dns_query_attempt") >= 3 && cacheStat("often", "dns_query_attempt") > 1
+	})
+	wantEqual(t, "look-ups without respect_dns_ttl", cacheStat("fixed", "dns_query_attempt"), 1)
+	wantEqual(t, "look-ups with much jitter", cacheStat("jittered", "dns_query_attempt"), 1)
+
+	for _, path := range []string{"/few", "/brief"} {
+		client.get(path, "x-to", one).want(t, 200, "second")
+	}
+	wantEqual(t, "the status beyond max_sub_clusters", client.get("/few", "x-to", pair).status, 200)
+	wantEqual(t, "names that made way", cacheStat("few", "host_overflow"), 1)
+	eventually(t, "an unused name is forgotten", func() bool {
+		return client.get("/brief", "x-to", pair).status == 200 && cacheStat("brief", "host_removed") > 0
+	})
 }

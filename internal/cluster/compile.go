@@ -150,6 +150,9 @@ func checkProvidedBalancing(s compile.Scope, cfg *clusterv3.Cluster) {
 	if cfg.GetLbSubsetConfig() != nil {
 		s.Field("lb_subset_config").Fail(cause, "remove it")
 	}
+	if cfg.GetCommonLbConfig().GetCloseConnectionsOnHostSetChange() {
+		s.Field("common_lb_config").Field("close_connections_on_host_set_change").Fail("a cluster of this type lists no endpoints that could change", "remove it")
+	}
 }
 
 // joinZones has the local cluster say where the proxy's replicas run, and the others route by that.

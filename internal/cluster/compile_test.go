@@ -35,6 +35,9 @@ func TestRefusals(t *testing.T) {
 		{"lb_policy: LOAD_BALANCING_POLICY_CONFIG", "no policy is given"},
 		{"load_balancing_policy { policies {} }", "no supported policy"},
 		{"lb_policy: LEAST_REQUEST least_request_lb_config { active_request_bias { default_value: -1 } }", "not a usable bias"},
+		{originalDstType + "common_lb_config { close_connections_on_host_set_change: true }", "lists no endpoints that could change"},
+		{`round_robin_lb_config { slow_start_config {} } cluster_type { typed_config {
+			[type.googleapis.com/envoy.extensions.clusters.dynamic_forward_proxy.v3.ClusterConfig] { sub_clusters_config {} } } }`, "do not start slowly"},
 		{"type: ORIGINAL_DST", "has nothing to balance"},
 		{"lb_policy: CLUSTER_PROVIDED", "proxy cluster chooses its own endpoint"},
 		{"original_dst_lb_config {}", "applies only to an ORIGINAL_DST cluster"},

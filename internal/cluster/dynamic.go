@@ -3,9 +3,11 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
 	dynamicv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/clusters/dynamic_forward_proxy/v3"
@@ -17,6 +19,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 )
 
 // dynamic is a dynamic forward proxy: it has an endpoint for each host and port that its clients name.
@@ -26,6 +29,9 @@ type dynamic struct {
 	defaultPort uint16
 	// byName is true if the next hop is told the name, and resolves it.
 	byName bool
+	// ofSubClusters is true under sub_clusters_config, which has no address filter.
+	ofSubClusters bool
+	warnings      logging.Throttle
 	// subOptions is nil unless each address of a host is an endpoint.
 	subOptions *balancer.Options
 }
@@ -48,9 +54,11 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 	}
 	c.refuseListing(s, cfg, "a dynamic forward proxy cluster")
 	d, cache, cacheAt := &dynamic{defaultPort: 80}, typed.GetDnsCacheConfig(), at.Field("dns_cache_config")
+	user := dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)}
 	if sub := typed.GetSubClustersConfig(); sub != nil {
 		cacheAt = at.Field("sub_clusters_config")
-		d.subOptions, cache = c.compileSubClusters(s, cfg, sub)
+		d.ofSubClusters, d.subOptions = true, c.compileSubClusters(s, cfg, sub)
+		cache, user.Renewal = c.subClusterCache(s, cfg, sub)
 	} else if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
 		s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cache_config")
 	}
@@ -61,7 +69,7 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 	if way.tls != nil {
 		d.defaultPort = 443
 	}
-	d.cache = c.manager.dnsCaches.Acquire(cacheAt, cache, dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)})
+	d.cache = c.manager.dnsCaches.Acquire(cacheAt, cache, user)
 	d.hostTable = newHostTable(s, c, d.cache.MaxHosts, d.cache.HostTTL, func(key dynamicKey) *endpoint {
 		to := key.destination
 		e := c.newEndpoint(endpointKey{address: to.String()}, &target{hostname: to.authority(d.defaultPort)}, []net.Addr{to})
@@ -157,6 +165,9 @@ func (f filterCache) For(cluster string) (extension.DestinationCheck, bool) {
 	return nil, false
 }
 
+var errUnguardedSubClusters = errors.New("a filter's resolved_address_filter cannot judge what sub-clusters dial; " +
+	"give the cluster the filter's dns_cache_config in place of sub_clusters_config")
+
 type destinationCheck struct {
 	cluster *dynamic
 	cache   *dns.Cache
@@ -165,8 +176,16 @@ type destinationCheck struct {
 // Check implements [extension.DestinationCheck].
 func (c destinationCheck) Check(req *message.Request, state message.State) error {
 	to, err := destinationOf(state, nil, req, c.cluster.defaultPort)
-	if err == nil {
-		_, err = c.cluster.resolve(req.Context(), c.cache, to.host)
+	if err != nil {
+		return err
 	}
+	if d := c.cluster; d.ofSubClusters && c.cache.Guards() {
+		// The cluster resolves the name for itself, and would dial whatever it found.
+		if d.warnings.Allow(10 * time.Second) {
+			d.cluster.connector.log.Warn("refusing requests", "error", errUnguardedSubClusters)
+		}
+		return &message.DestinationError{Fault: message.AddressRefused, Host: to.host.String(), Err: errUnguardedSubClusters}
+	}
+	_, err = c.cluster.resolve(req.Context(), c.cache, to.host)
 	return err
 }

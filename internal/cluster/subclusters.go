@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/sendling/sendling/internal/cluster/balancer"
+	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
 )
 
@@ -30,9 +31,9 @@ type subHost struct {
 // Load implements the balancer's Host.
 func (h subHost) Load() int64 { return h.table.loadOf(h.key) }
 
-// compileSubClusters returns the options by which a destination's addresses are balanced, and
-// the DNS cache that stands in for a STRICT_DNS cluster for each. s is cfg's position.
-func (c *Cluster) compileSubClusters(s compile.Scope, cfg *clusterv3.Cluster, sub *dynamicv3.SubClustersConfig) (*balancer.Options, *dfpv3.DnsCacheConfig) {
+// compileSubClusters returns the options by which a destination's addresses are balanced, or
+// nil if they are all one endpoint. s is cfg's position.
+func (c *Cluster) compileSubClusters(s compile.Scope, cfg *clusterv3.Cluster, sub *dynamicv3.SubClustersConfig) *balancer.Options {
 	if policy := sub.GetLbPolicy(); policy == clusterv3.Cluster_CLUSTER_PROVIDED || policy == clusterv3.Cluster_LOAD_BALANCING_POLICY_CONFIG {
 		s.Field("cluster_type").Field("typed_config").Field("sub_clusters_config").Field("lb_policy").Fail(
 			"it does not say how to pick an address", "write a policy such as ROUND_ROBIN")
@@ -40,13 +41,24 @@ func (c *Cluster) compileSubClusters(s compile.Scope, cfg *clusterv3.Cluster, su
 	if cfg.GetOutlierDetection() != nil {
 		s.Field("outlier_detection").Fail("the addresses of a sub-cluster are not ejected", "remove it")
 	}
+	if cfg.GetRoundRobinLbConfig().GetSlowStartConfig() != nil || cfg.GetLeastRequestLbConfig().GetSlowStartConfig() != nil {
+		s.Field("cluster_type").Fail("the addresses of a sub-cluster do not start slowly", "remove slow_start_config")
+	}
 	each := compile.Without(cfg, "load_balancing_policy", "lb_subset_config")
 	each.LbPolicy = sub.GetLbPolicy()
 	options := balancer.Compile(s, each, c.stats.scope)
 	if options.Hashes() {
 		options.HashPolicies = c.http.hashPolicies
 	}
+	if sub.GetDnsClusterConfig().GetAllAddressesInSingleEndpoint() {
+		return nil
+	}
+	return &options
+}
 
+// subClusterCache describes the DNS cache that stands in for a STRICT_DNS cluster for each destination.
+func (c *Cluster) subClusterCache(s compile.Scope, cfg *clusterv3.Cluster, sub *dynamicv3.SubClustersConfig) (*dfpv3.DnsCacheConfig, dns.Renewal) {
+	respectTTL, jitter := cfg.GetRespectDnsTtl(), cfg.GetDnsJitter()
 	cache := &dfpv3.DnsCacheConfig{
 		Name: "sub_clusters." + c.name, MaxHosts: sub.GetMaxSubClusters(), HostTtl: sub.GetSubClusterTtl(), PreresolveHostnames: sub.GetPreresolveClusters(),
 		DnsLookupFamily: cfg.GetDnsLookupFamily(), DnsRefreshRate: cfg.GetDnsRefreshRate(), DnsFailureRefreshRate: cfg.GetDnsFailureRefreshRate(),
@@ -59,6 +71,7 @@ func (c *Cluster) compileSubClusters(s compile.Scope, cfg *clusterv3.Cluster, su
 		if cache.GetTypedDnsResolverConfig() != nil || cache.GetDnsResolutionConfig() != nil {
 			s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cluster_config")
 		}
+		respectTTL, jitter = own.GetRespectDnsTtl(), own.GetDnsJitter()
 		cache.DnsLookupFamily = clusterv3.Cluster_DnsLookupFamily(clusterv3.Cluster_DnsLookupFamily_value[own.GetDnsLookupFamily().String()])
 		cache.DnsRefreshRate, cache.DnsMinRefreshRate, cache.TypedDnsResolverConfig = own.GetDnsRefreshRate(), own.GetDnsMinRefreshRate(), own.GetTypedDnsResolverConfig()
 		if cache.DnsFailureRefreshRate = nil; own.GetDnsFailureRefreshRate() != nil {
@@ -70,12 +83,10 @@ func (c *Cluster) compileSubClusters(s compile.Scope, cfg *clusterv3.Cluster, su
 		cache.DnsRefreshRate = durationpb.New(5 * time.Second)
 	}
 	if cache.GetDnsMinRefreshRate() == nil {
-		cache.DnsMinRefreshRate = cache.GetDnsRefreshRate()
+		// No TTL is shorter.
+		cache.DnsMinRefreshRate = durationpb.New(time.Second)
 	}
-	if sub.GetDnsClusterConfig().GetAllAddressesInSingleEndpoint() {
-		return nil, cache
-	}
-	return &options, cache
+	return cache, dns.Renewal{NeedsTTL: respectTTL, IgnoresTTL: !respectTTL, Jitter: jitter.AsDuration()}
 }
 
 // spread picks one of a destination's addresses, of which there are several.

@@ -33,6 +33,7 @@ type Cache struct {
 	guard    guard
 	// refresh stands in for a TTL that is not known.
 	refresh, minRefresh time.Duration
+	renewal             Renewal
 	// onFailure is nil if it is not configured.
 	onFailure     *backoff.Policy
 	retriesAtOnce bool
@@ -108,6 +109,9 @@ func (o *outcome) result() ([]netip.Addr, error) {
 	}
 	return o.addresses, nil
 }
+
+// Guards reports whether the cache has a resolved_address_filter that could refuse an address.
+func (c *Cache) Guards() bool { return c.guard.allowList || len(c.guard.ranges) > 0 }
 
 // Vet is [Cache.Resolve] for a host that someone else will resolve. Any name passes.
 func (c *Cache) Vet(host Host) error {

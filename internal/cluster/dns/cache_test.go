@@ -325,3 +325,14 @@ func TestAllWhoNameACacheMustAgree(t *testing.T) {
 		t.Error("a cluster's next version has the cache of the last")
 	}
 }
+
+func TestCacheThatNeedsTTLsLeavesTheSystemResolver(t *testing.T) {
+	all := NewCaches(new(stats.Store).Root())
+	defer all.Close()
+	for _, needs := range []bool{false, true} {
+		c := all.Acquire(compiletest.NewResource(t).Scope(), &dfpv3.DnsCacheConfig{Name: "c"}, User{Renewal: Renewal{NeedsTTL: needs}})
+		if _, system := c.resolver.(systemResolver); system == needs {
+			t.Errorf("with NeedsTTL %v, the resolver is a %T", needs, c.resolver)
+		}
+	}
+}

@@ -49,6 +49,16 @@ type User struct {
 	Cluster string
 	// Mark is the packet mark for its queries, or zero.
 	Mark uint32
+	Renewal
+}
+
+// Renewal is what a DNS cluster can say of when to ask again, and a DnsCacheConfig cannot. With
+// the zero value a TTL counts if the resolver happens to tell it.
+type Renewal struct {
+	// NeedsTTL chooses a resolver that tells it, and IgnoresTTL goes by the refresh rate alone.
+	NeedsTTL, IgnoresTTL bool
+	// Jitter is the most that is added to the life of an answer.
+	Jitter time.Duration
 }
 
 // NewCaches returns an empty set.
@@ -69,14 +79,14 @@ func (all *Caches) Close() {
 // agree on it, except that a cluster may differ from the version that it replaces.
 func (all *Caches) Acquire(s compile.Scope, cfg *dfpv3.DnsCacheConfig, user User) *Cache {
 	// It is compiled even if it exists, so that each place is told of its own mistakes.
-	h := &holder{User: user, cfg: cfg, cache: all.compile(s, cfg, user.Mark)}
+	h := &holder{User: user, cfg: cfg, cache: all.compile(s, cfg, user)}
 	disagrees, shared := false, false
 	for _, other := range all.holders {
 		switch {
 		case other.cfg.GetName() != cfg.GetName():
 		case !proto.Equal(other.cfg, cfg):
 			disagrees = disagrees || user.Cluster == "" || other.Cluster != user.Cluster
-		case other.Mark == user.Mark:
+		case other.Mark == user.Mark && other.Renewal == user.Renewal:
 			h.cache, shared = other.cache, true
 		}
 	}
@@ -102,11 +112,12 @@ func (all *Caches) release(h *holder) {
 	}
 }
 
-func (all *Caches) compile(s compile.Scope, cfg *dfpv3.DnsCacheConfig, mark uint32) *Cache {
+func (all *Caches) compile(s compile.Scope, cfg *dfpv3.DnsCacheConfig, user User) *Cache {
 	const defaultLimit = 1024
 	c := &Cache{
 		owner:         all,
-		resolver:      marked(compileAnyResolver(s, cfg, nil, false), mark),
+		resolver:      marked(compileAnyResolver(s, cfg, nil, user.NeedsTTL), user.Mark),
+		renewal:       user.Renewal,
 		family:        familyNamed(cfg.GetDnsLookupFamily().String()),
 		guard:         compileGuard(s.Field("resolved_address_filter"), cfg.GetResolvedAddressFilter()),
 		refresh:       compile.Duration(cfg.GetDnsRefreshRate(), time.Minute),

@@ -163,10 +163,10 @@ func (c *Cache) publish(l *lookup, before outcome, replies []reply, final bool) 
 
 func (c *Cache) lifeOf(ttl time.Duration, failures int) time.Duration {
 	switch {
-	case failures == 0 && ttl == 0:
-		return c.refresh
+	case failures == 0 && (ttl == 0 || c.renewal.IgnoresTTL):
+		return jittered(c.refresh, c.renewal.Jitter)
 	case failures == 0:
-		return max(ttl, c.minRefresh)
+		return jittered(max(ttl, c.minRefresh), c.renewal.Jitter)
 	case c.retriesAtOnce:
 		return 0
 	case c.onFailure != nil:

@@ -94,8 +94,12 @@ func (w *Watcher) afterSuccess(ttl time.Duration) time.Duration {
 	if w.respectTTL && ttl > 0 {
 		wait = max(ttl, w.minRefresh)
 	}
-	if w.jitter > 0 {
-		wait += rand.N(w.jitter)
+	return jittered(wait, w.jitter)
+}
+
+func jittered(wait, jitter time.Duration) time.Duration {
+	if jitter > 0 {
+		wait += rand.N(jitter)
 	}
 	return wait
 }
