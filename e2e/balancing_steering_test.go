@@ -42,12 +42,19 @@ func TestHashKeepsAKeyWithAnEndpoint(t *testing.T) {
 		return "lb_policy: MAGLEV, typed_extension_protocol_options: {envoy.extensions.upstreams.http.v3.HttpProtocolOptions: " +
 			typed("upstreams.http.v3.HttpProtocolOptions", "explicit_http_config: {http_protocol_options: {}}", policy) + "}"
 	}
+	zones := joinNonEmpty([]string{localityOf("locality: {zone: a}, load_balancing_weight: 1", a.entry()), localityOf("locality: {zone: b}, load_balancing_weight: 9", b.entry()),
+		localityOf("locality: {zone: c}", c.entry())})
+	const byZone = "locality_weighted_lb_config: {}"
 	p := balancingProxy(t, listener{routes: []string{
+		balancingRoute("zoned-ring"), balancingRoute("zoned-maglev"), balancingRoute("zoned-legacy"),
 		balancingRoute("ring", byKey), balancingRoute("murmur", byKey), balancingRoute("maglev", byKey), balancingRoute("typed", byOther),
 		balancingRoute("options", byOther), balancingRoute("hostnames", byKey), balancingRoute("labels", byKey), balancingRoute("cookie"),
 	}},
 		balancingCluster("ring", "lb_policy: RING_HASH, ring_hash_lb_config: {minimum_ring_size: 300}", all),
 		balancingCluster("murmur", "load_balancing_policy: "+balancingPolicy("ring_hash.v3.RingHash", "hash_function: MURMUR_HASH_2, minimum_ring_size: 300"), all),
+		balancingCluster("zoned-ring", "load_balancing_policy: "+balancingPolicy("ring_hash.v3.RingHash", byZone), zones),
+		balancingCluster("zoned-maglev", maglev(byZone), zones),
+		balancingCluster("zoned-legacy", "lb_policy: RING_HASH, common_lb_config: "+mapping(byZone), zones),
 		balancingCluster("maglev", "lb_policy: MAGLEV", all),
 		balancingCluster("typed", maglev("consistent_hashing_lb_config: "+mapping(byKey)), all),
 		balancingCluster("options", withOptions(byKey), all),
@@ -66,6 +73,11 @@ func TestHashKeepsAKeyWithAnEndpoint(t *testing.T) {
 	wantEqual(t, "with the same names for the other endpoints",
 		strings.NewReplacer("a", "b", "b", "a").Replace(balancingKeys(t, client, "/labels")), balancingKeys(t, client, "/hostnames"))
 	wantEqual(t, "endpoints reached without a key", len(balancingTally(client, 100, "/maglev")), 3)
+	for _, path := range []string{"/zoned-ring", "/zoned-maglev", "/zoned-legacy"} {
+		if got := balancingTally(client, 200, path); got["a"] == 0 || got["a"] > 60 || got["c"] != 0 {
+			t.Errorf("%s: answers = %v, want a tenth from a and the rest from b", path, got)
+		}
+	}
 
 	first := client.get("/cookie")
 	cookie, _, _ := strings.Cut(first.header.Get("set-cookie"), ";")
@@ -90,7 +102,7 @@ func TestBoundedLoadSpreadsAHotKey(t *testing.T) {
 	held := make(map[string]int)
 	for range 10 {
 		requests.Go(func() { _, _ = client.try(client.request("GET", "/up", nil, "x-key", "hot")) })
-		held[<-arrived]++
+		held[receive(t, "a request", arrived)]++
 	}
 	close(release)
 	requests.Wait()
@@ -133,5 +145,57 @@ func TestSubsetsAndRetriesChooseByLabels(t *testing.T) {
 	wantEqual(t, "with retries on another endpoint", balancingKeys(t, client, "/hashed"), strings.Repeat("a", 40))
 	for name, want := range map[string]int{"active": 2, "selected": 12, "fallback": 12} {
 		wantEqual(t, name, p.stat("cluster.typed.lb_subsets_"+name), want)
+	}
+}
+
+func TestSubsetOptions(t *testing.T) {
+	t.Parallel()
+	a, b, c := startBackend(t, "a"), startBackend(t, "b"), startBackend(t, "c")
+	labelled := func(labels string) string { return "{filter_metadata: {envoy.lb: {" + labels + "}}}" }
+	zones := joinNonEmpty([]string{
+		localityOf("locality: {zone: small}, load_balancing_weight: 1", a.entry("metadata: "+labelled("v: one, stage: prod"))),
+		localityOf("locality: {zone: large}, load_balancing_weight: 6", b.entry("metadata: "+labelled("v: one, stage: dev")), c.entry("metadata: "+labelled("v: two, stage: [prod, dev]"))),
+	})
+	const (
+		byV, byBoth = "subset_selectors: [{keys: [v]}], ", "subset_selectors: [{keys: [v]}, {keys: [v, stage]"
+		toNobody    = byV + "fallback_policy: DEFAULT_SUBSET, default_subset: {v: none}"
+	)
+	// want is who answers, or how often each does in 28 requests.
+	tests := []struct{ options, criteria, want string }{
+		{byV + "fallback_policy: ANY_ENDPOINT", "v: none", "a b c"},
+		{toNobody, "v: none", "no healthy upstream"},
+		{toNobody + ", panic_mode_any: true", "v: none", "a b c"},
+		{"subset_selectors: [{keys: [stage]}]", "stage: dev", "b"},
+		{"subset_selectors: [{keys: [stage]}], list_as_any: true", "stage: dev", "b c"},
+		{"subset_selectors: [{keys: [v], single_host_per_subset: true}]", "v: one", "a"},
+		{byBoth + ", fallback_policy: NO_FALLBACK}], fallback_policy: ANY_ENDPOINT", "v: one, stage: qa", "no healthy upstream"},
+		{byBoth + ", fallback_policy: KEYS_SUBSET, fallback_keys_subset: [v]}]", "v: two, stage: qa", "c"},
+		{byBoth + "}], metadata_fallback_policy: FALLBACK_LIST", "v: one, fallback_list: [{stage: qa}, {stage: dev}, {stage: prod}]", "b"},
+		{byV + "allow_redundant_keys: true", "v: two, other: x", "c"},
+		{byV + "locality_weight_aware: true", "v: one", "map[a:4 b:24]"},
+		{byV + "locality_weight_aware: true, scale_locality_weight: true", "v: one", "map[a:7 b:21]"},
+	}
+	var routes, clusters []string
+	wants := make(map[string]string)
+	for i, tt := range tests {
+		const byZone = "locality_weighted_lb_config: {}"
+		inner := balancingPolicy("round_robin.v3.RoundRobin", "locality_lb_config: "+mapping(byZone))
+		forms := map[string]string{"typed": "load_balancing_policy: " + balancingPolicy("subset.v3.Subset", tt.options, "subset_lb_policy: "+inner)}
+		if !strings.Contains(tt.options, "redundant") {
+			forms["legacy"] = "common_lb_config: " + mapping(byZone) + ", lb_subset_config: " + mapping(tt.options)
+		}
+		for form, fields := range forms {
+			name := fmt.Sprintf("%s%02d", form, i)
+			routes, clusters = append(routes, balancingRoute(name, "metadata_match: "+labelled(tt.criteria))), append(clusters, balancingCluster(name, fields, zones))
+			wants["/"+name] = tt.want
+		}
+	}
+	client := balancingProxy(t, listener{routes: routes}, clusters...).client(h1)
+	for path, want := range wants {
+		if strings.HasPrefix(want, "map") {
+			wantEqual(t, path, fmt.Sprint(balancingTally(client, 28, path)), want)
+		} else {
+			wantEqual(t, path, balancingReach(client, path), want)
+		}
 	}
 }

@@ -18,16 +18,18 @@ func TestRequestNamesItsEndpoints(t *testing.T) {
 	t.Parallel()
 	a, b, c, stranger := startBackend(t, "a"), startBackend(t, "b"), startBackend(t, "c"), startBackend(t, "stranger")
 	policy := balancingPolicy("override_host.v3.OverrideHost",
-		"override_host_sources: [{header: x-first}, {header: x-second}]",
+		"override_host_sources: [{header: x-first}, {header: x-second}, {metadata: {key: m, path: [{key: host}]}}]",
 		"selected_host_key: {key: picked, path: [{key: host}, {key: address}]}",
 		"fallback_policy: "+balancingPolicy("round_robin.v3.RoundRobin"))
 	route := mapping("match: {prefix: /}", "route: {cluster: up, retry_policy: {retry_on: 5xx, num_retries: 1}}",
 		`response_headers_to_add: [{header: {key: x-picked, value: "%DYNAMIC_METADATA(picked:host:address)%"}}]`)
-	client := balancingProxy(t, listener{routes: []string{route}},
+	noting := extension("note", "filters.http.header_to_metadata.v3.Config", "request_rules: [{header: x-noted, on_header_present: {metadata_namespace: m, key: host}}]")
+	client := balancingProxy(t, listener{filters: []string{noting}, routes: []string{route}},
 		balancingCluster("up", "load_balancing_policy: "+policy, localityOf("", a.entry(), b.entry(), c.entry()))).client(h1)
 
 	wantEqual(t, "with no header", balancingReach(client, "/"), "a b c")
 	wantEqual(t, "with a header", balancingReach(client, "/", "x-second", b.address()), "b")
+	wantEqual(t, "with metadata", balancingReach(client, "/", "x-noted", c.address()), "c")
 	wantEqual(t, "with both", balancingReach(client, "/", "x-second", b.address(), "x-first", c.address()), "c")
 	wantEqual(t, "for an address outside the cluster", balancingReach(client, "/", "x-first", stranger.address()), "a b c")
 	a.sick.Store(true)
@@ -38,8 +40,17 @@ func TestRequestNamesItsEndpoints(t *testing.T) {
 
 func TestNewEndpointStartsSlowly(t *testing.T) {
 	t.Parallel()
+	for _, policyType := range []string{"round_robin.v3.RoundRobin", "least_request.v3.LeastRequest"} {
+		t.Run(policyType, func(t *testing.T) {
+			t.Parallel()
+			balancingWantSlowStart(t, policyType)
+		})
+	}
+}
+
+func balancingWantSlowStart(t *testing.T, policyType string) {
 	old, young := startBackend(t, "old"), startBackend(t, "young")
-	policy := balancingPolicy("round_robin.v3.RoundRobin",
+	policy := balancingPolicy(policyType,
 		"slow_start_config: {slow_start_window: 1s, min_weight_percent: {value: 0}, aggression: {default_value: 0.02, runtime_key: a}}")
 	f := startWithEndpointsFile(t, "load_balancing_policy: "+policy, localityOf("", old.entry()))
 	client, began := f.client(h1), time.Now()
@@ -153,7 +164,8 @@ func TestAssignmentShedsLoad(t *testing.T) {
 		return mapping("name: "+name, "load_assignment: "+mapping("cluster_name: "+name, "endpoints: "+list(localityOf("", up.entry())), "policy: {drop_overloads: ["+drops+"]}"))
 	}
 	const half = "{category: c, drop_percentage: {numerator: 50}}"
-	p := balancingProxy(t, listener{routes: []string{balancingRoute("some"), balancingRoute("all", "retry_policy: {retry_on: 5xx}")}},
+	l := listener{routes: []string{balancingRoute("some"), balancingRoute("all", "retry_policy: {retry_on: 5xx}")}}
+	p := balancingProxyWith(t, bootstrap{listeners: []listener{l}, fields: "layered_runtime: {layers: [{name: admin, admin_layer: {}}]}"},
 		dropping("some", half+", "+half), dropping("all", "{category: c, drop_percentage: {numerator: 100}}"))
 	client := p.client(h1)
 
@@ -166,6 +178,8 @@ func TestAssignmentShedsLoad(t *testing.T) {
 	r.want(t, 503, "unconditional drop overload")
 	wantEqual(t, "the header", r.header.Get("x-envoy-unconditional-drop-overload"), "true")
 	wantEqual(t, "drops", p.stat("cluster.all.upstream_rq_drop_overload"), 1)
+	p.modifyRuntime("load_balancing_policy.drop_overload_limit=0")
+	wantEqual(t, "with a limit of nothing", balancingReach(client, "/all"), "up")
 }
 
 func TestChangeOfEndpointsRenewsConnections(t *testing.T) {

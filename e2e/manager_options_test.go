@@ -233,17 +233,25 @@ func TestManagerSchemes(t *testing.T) {
 	u := startUpstream(t, nil)
 	absolute := u.cluster(h1)
 	absolute.protocolOptions = "send_fully_qualified_url: true"
+	ca := newCA(t, "ca")
+	secured := startTLSUpstream(t, serverTLS(issue(t, ca, "up.test"), nil), nil)
+	overTLS := cluster{name: "tls", endpoints: []string{secured.address()}, protocolOptions: absolute.protocolOptions, tls: "sni: up.test"}
+	routes := []string{"{match: {prefix: /tls}, route: {cluster: tls}}", "{match: {prefix: /}, route: {cluster: up}}"}
 	behindBalancer := listener{name: "balanced", manager: "use_remote_address: true, forward_proto_config: {https_destination_ports: [443]}"}.String()
 	behindBalancer = strings.Replace(behindBalancer, "{", "{listener_filters: "+list(extension("proxy", "filters.listener.proxy_protocol.v3.ProxyProtocol"))+", ", 1)
 	config := bootstrap{
-		listeners: []listener{{name: "kept"}, {manager: "scheme_header_transformation: {match_upstream: true}"}},
-		clusters:  []cluster{absolute},
+		listeners: []listener{{name: "kept", routes: routes}, {routes: routes, manager: "scheme_header_transformation: {match_upstream: true}"}},
+		clusters:  []cluster{absolute, overTLS},
 	}.String()
 	p := startProxy(t, strings.Replace(config, "listeners: [", "listeners: ["+behindBalancer+", ", 1))
 
 	for name, want := range map[string]string{"kept": "https://a/", "in": "http://a/"} {
 		newClient(t, p.address(name), h1, nil).get("/", "Host", "a", "X-Forwarded-Proto", "https").want(t, 200, "ok")
 		wantEqual(t, name+": the upstream's target", u.last(t).RequestURI, want)
+	}
+	for name, want := range map[string]string{"kept": "http://a/tls", "in": "https://a/tls"} {
+		newClient(t, p.address(name), h1, nil).get("/tls", "Host", "a").want(t, 200, "ok")
+		wantEqual(t, name+": the TLS upstream's target", secured.last(t).RequestURI, want)
 	}
 	for port, want := range map[string]string{"443": "https", "80": "http"} {
 		dialRaw(t, p.address("balanced")).send("PROXY TCP4 192.0.2.1 192.0.2.2 5000 "+port+"\r\nGET / HTTP/1.1\r\nHost: a\r\n\r\n").reply().want(t, 200, "ok")
