@@ -75,6 +75,8 @@ func TestUDPProxy(t *testing.T) {
 	defer routed.Close()
 	defer unrouted.Close()
 	const session = "udp.proxy.session:"
+	sessionLog := udpLog("access_log",
+		"%ACCESS_LOG_TYPE% %DOWNSTREAM_REMOTE_ADDRESS% %UPSTREAM_HOST% %DYNAMIC_METADATA("+session+"cluster_name)% %BYTES_RECEIVED% %DYNAMIC_METADATA("+session+"datagrams_sent)%")
 	p := startProxy(t, listenersBootstrap([]string{
 		udpListener("sticky", "127.0.0.1:0", "cluster: both"),
 		udpListener("spread", "127.0.0.1:0", "cluster: both, use_per_packet_load_balancing: true"),
@@ -86,13 +88,15 @@ func TestUDPProxy(t *testing.T) {
 			"udp_listener_config: {downstream_socket_config: {max_rx_datagram_size: 100}}"),
 		udpListener("routed", "127.0.0.1:0", fmt.Sprintf(`matcher: {matcher_tree: {input: %s, exact_match_map: {map: {"%d": %s}}}}`,
 			extension("port", "matching.common_inputs.network.v3.SourcePortInput"), routed.LocalAddr().(*net.UDPAddr).Port, udpRoute("a"))),
-		udpListener("brief", "127.0.0.1:0", "cluster: a, idle_timeout: 1s, access_log_options: {access_log_flush_interval: 0.3s}, "+udpLog("access_log",
-			"%ACCESS_LOG_TYPE% %DOWNSTREAM_REMOTE_ADDRESS% %UPSTREAM_HOST% %DYNAMIC_METADATA("+session+"cluster_name)% %DYNAMIC_METADATA("+session+"datagrams_sent)% %BYTES_RECEIVED%")),
+		udpListener("announced", "127.0.0.1:0", "cluster: announced"),
+		udpListener("logged", "127.0.0.1:0", "cluster: a, access_log_options: {access_log_flush_interval: 0.1s}, "+sessionLog),
+		udpListener("brief", "127.0.0.1:0", "cluster: a, idle_timeout: 0.1s, "+sessionLog),
 	},
 		cluster{name: "a", endpoints: []string{a}}.String(),
 		cluster{name: "both", endpoints: []string{a, b}}.String(),
 		cluster{name: "ring", endpoints: []string{a, b}, fields: "lb_policy: RING_HASH"}.String(),
 		cluster{name: "one", endpoints: []string{a}, fields: "circuit_breakers: {thresholds: [{max_connections: 1}]}"}.String(),
+		cluster{name: "announced", endpoints: []string{a}, fields: proxyProtoSocket("version: V2", "")}.String(),
 		cluster{name: "secured", endpoints: []string{a}, tls: "sni: a.test"}.String(),
 	))
 	dial := func(listener string) udpClient { return udpDial(t, p.address(listener)) }
@@ -123,9 +127,11 @@ func TestUDPProxy(t *testing.T) {
 	p.waitStat("cluster.one.upstream_cx_overflow", 1)
 	first.ask("still")
 
-	dial("secured").send("x")
-	p.waitLog("datagrams cannot go through the cluster's TLS")
-	wantEqual(t, "sessions to a cluster with TLS", p.stat("udp.secured.downstream_sess_total"), 0)
+	for _, name := range []string{"secured", "announced"} {
+		dial(name).send("x")
+		p.waitLog("datagrams cannot go through the cluster's TLS", name)
+		wantEqual(t, "sessions of "+name, p.stat("udp."+name+".downstream_sess_total"), 0)
+	}
 
 	sized := dial("sized")
 	sized.send(strings.Repeat("x", 101))
@@ -140,13 +146,17 @@ func TestUDPProxy(t *testing.T) {
 	p.waitStat("udp.routed.downstream_sess_tx_datagrams", 1)
 	p.waitStat("udp.routed.downstream_sess_no_route", 1)
 
+	logged := dial("logged")
+	logged.ask("four")
+	p.stdout.waitLine(t, "UdpPeriodic "+logged.LocalAddr().String()+" "+a+" a 4 1")
+
+	// This session may end before its reply comes.
 	brief := dial("brief")
-	brief.ask("four")
-	p.stdout.waitLine(t, "UdpPeriodic "+brief.LocalAddr().String())
-	p.stdout.waitLine(t, "UdpSessionEnd "+brief.LocalAddr().String()+" "+a+" a 1 4")
+	brief.send("four")
+	p.stdout.waitLine(t, "UdpSessionEnd "+brief.LocalAddr().String()+" "+a+" a 4 ")
 	p.waitStat("udp.brief.idle_timeout", 1)
 	p.waitStat("udp.brief.downstream_sess_active", 0)
-	brief.ask("again")
+	brief.send("again")
 	p.waitStat("udp.brief.downstream_sess_total", 2)
 }
 
@@ -154,12 +164,13 @@ func TestUDPListenerThroughUpdates(t *testing.T) {
 	t.Parallel()
 	a, b, c := udpServer(t, "a"), udpServer(t, "b"), udpServer(t, "c")
 	plane, address := startControlPlane(t), reservedAddress(t)
+	other := c
 	resources := func(proxyFields, endpoint string) []string {
 		return []string{
 			xdsResource(ldsType, udpListener("udp", address, proxyFields+", "+udpLog("proxy_access_log", "total %DYNAMIC_METADATA(udp.proxy.proxy:datagrams_received)%"))),
 			listener{address: address, routes: []string{"{match: {prefix: /}, direct_response: {status: 204}}"}}.resource(),
 			cluster{name: "up"}.withEDS(modeADS.source()).resource(), endpointsResource("up", endpoint),
-			cluster{name: "other", endpoints: []string{c}}.resource(),
+			cluster{name: "other", endpoints: []string{other}}.resource(),
 		}
 	}
 	plane.set("1", resources("cluster: up", a)...)
@@ -180,7 +191,11 @@ func TestUDPListenerThroughUpdates(t *testing.T) {
 	p.stdout.waitLine(t, "total ")
 	reach("c")
 
-	plane.set("4", resources("cluster: other", b)[1:]...)
+	other = a
+	plane.set("4", resources("cluster: other", b)...)
+	reach("a")
+
+	plane.set("5", resources("cluster: other", b)[1:]...)
 	eventually(t, "the UDP port is free", func() bool {
 		conn, err := net.ListenPacket("udp", address)
 		return err == nil && conn.Close() == nil

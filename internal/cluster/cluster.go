@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"sync/atomic"
 
 	"google.golang.org/protobuf/types/known/structpb"
 
@@ -25,6 +26,8 @@ type Cluster struct {
 	// serviceName is empty unless EDS knows the endpoints by another name.
 	name, statName, serviceName string
 	discovered                  bool
+	// superseded is true once it has left service.
+	superseded atomic.Bool
 
 	metadata  metadata
 	http      httpOptions
@@ -82,6 +85,7 @@ func (c *Cluster) enterService(previous *Cluster) {
 }
 
 func (c *Cluster) leaveService() {
+	c.superseded.Store(true)
 	c.checker.SetInService(false)
 	c.members.leaveService()
 }

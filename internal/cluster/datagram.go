@@ -19,8 +19,8 @@ func (c *Cluster) PickDatagramHost(ctx context.Context, info *message.Info, sel 
 	if _, isIP := e.location.Load().addresses[0].(*net.TCPAddr); !isIP {
 		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "the endpoint has no IP address to send datagrams to"}
 	}
-	if e.socket.secured() || e.socket.parent.choose(e.proxy) != "" {
-		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "datagrams cannot go through the cluster's TLS, HBONE or parent proxy"}
+	if e.socket.secured() || e.socket.header != nil || e.socket.parent.choose(e.proxy) != "" {
+		return nil, &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "datagrams cannot go through the cluster's TLS, HBONE, PROXY protocol or parent proxy"}
 	}
 	return datagramHost{e}, nil
 }
@@ -33,11 +33,11 @@ func (h datagramHost) Dial(ctx context.Context) (net.Conn, error) {
 
 func (h datagramHost) Stats() stats.Scope { return h.e.cluster.stats.scope }
 
-func (h datagramHost) Gone() bool { return h.e.placement.Load().gone }
+// Gone is also true once the cluster has been replaced or removed, which retires no endpoint.
+func (h datagramHost) Gone() bool { return h.e.placement.Load().gone || h.e.cluster.superseded.Load() }
 
 func (h datagramHost) Usable() bool {
-	listed := h.e.placement.Load()
-	return !listed.gone && listed.health <= balancer.Degraded
+	return !h.Gone() && h.e.placement.Load().health <= balancer.Degraded
 }
 
 func (h datagramHost) Reserve() (release func(), ok bool) {
