@@ -5,7 +5,7 @@ import (
 	"net"
 	"net/http"
 	"os/exec"
-	"strings"
+	"regexp"
 	"testing"
 )
 
@@ -19,19 +19,22 @@ func TestHTTP3ClustersBindTheirSource(t *testing.T) {
 func TestHTTP3ClustersSurviveANarrowPath(t *testing.T) {
 	inOwnNetwork(t, func(t *testing.T) {
 		u := startUpstream(t, nil)
-		p := startProxy(t, gateway(listener{}, u.cluster(h3)))
+		up := u.cluster(h3)
+		up.protocolOptions = "quic_protocol_options: {connection_keepalive: {initial_interval: 0.1s}}"
+		p := startProxy(t, gateway(listener{}, up))
+		c := p.client(h1)
+		c.get("/").want(t, 200, "ok")
 		nft := func(command string) string {
 			return string(must(exec.Command(must(networkTool("nft"))(t), command).Output())(t))
 		}
-		// Like a router, it answers "fragmentation needed" to the probes of the path's MTU.
+		// It answers "fragmentation needed" as a router would to a probe of the path's MTU, but to
+		// lone PINGs. On loopback the write that follows a probe would take the error before a read does.
 		_, port, _ := net.SplitHostPort(quicAddress(u.address()))
 		nft("add table ip narrow; add chain ip narrow in { type filter hook input priority 0; }; " +
-			"add rule ip narrow in udp dport " + port + " udp length 1300-1500 counter reject with icmp type 4")
-		c := p.client(h1)
-		eventually(t, "a probe is refused", func() bool {
-			c.get("/").want(t, 200, "ok")
-			return !strings.Contains(nft("list table ip narrow"), "packets 0 ")
-		})
+			"add rule ip narrow in udp dport " + port + " counter reject with icmp type 4")
+		few := regexp.MustCompile(`packets [0-3] `)
+		eventually(t, "several packets are refused", func() bool { return !few.MatchString(nft("list table ip narrow")) })
+		nft("delete table ip narrow")
 		c.get("/").want(t, 200, "ok")
 		wantEqual(t, "upstream connections", p.stat("cluster.up.upstream_cx_total"), 1)
 	})

@@ -256,7 +256,9 @@ func TestHTTP3ProtocolOptions(t *testing.T) {
 	defer unread.Body.Close()
 	<-stalled
 	filler := strings.Repeat("a", 32<<10)
-	wantEqual(t, "a response beside a stalled one", p.client(h3).get("/", "X-Text", filler).header.Get("X-Text") == filler, true)
+	beside := p.client(h3)
+	beside.http.Timeout = patience / 2 // Or it would outlast the stalled request.
+	wantEqual(t, "a response beside a stalled one", beside.get("/", "X-Text", filler).header.Get("X-Text") == filler, true)
 	wantEqual(t, "upstream connections", p.stat("cluster.up.upstream_cx_total"), 1)
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/tlstext"
 )
 
@@ -36,7 +37,7 @@ func (v *verifier) chainFault(presented []*x509.Certificate) string {
 		usage = x509.ExtKeyUsageClientAuth
 	}
 	paths, err := presented[0].Verify(x509.VerifyOptions{
-		Roots: roots, Intermediates: poolOf(presented[1:]), KeyUsages: []x509.ExtKeyUsage{usage},
+		Roots: roots, Intermediates: certpool.Of(presented[1:]), KeyUsages: []x509.ExtKeyUsage{usage},
 	})
 	if err != nil {
 		return v.describeVerifyError(err)
@@ -134,12 +135,4 @@ func timeless(certs []*x509.Certificate) []*x509.Certificate {
 		copies[i].NotBefore, copies[i].NotAfter = time.Time{}, time.Date(9999, time.December, 31, 0, 0, 0, 0, time.UTC)
 	}
 	return copies
-}
-
-func poolOf(certs []*x509.Certificate) *x509.CertPool {
-	pool := x509.NewCertPool()
-	for _, cert := range certs {
-		pool.AddCert(cert)
-	}
-	return pool
 }

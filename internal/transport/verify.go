@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/tlstext"
 )
@@ -41,7 +42,7 @@ func newVerifier(trust *secret.Trust, peer role, needsCA bool) *verifier {
 	}
 	v := &verifier{trust: trust, peer: peer, roots: trust.Roots, defect: trustDefect(trust, needsCA)}
 	if trust.AllowExpired && len(trust.RootCerts) > 0 {
-		v.roots = poolOf(timeless(trust.RootCerts))
+		v.roots = certpool.Of(timeless(trust.RootCerts))
 	}
 	return v
 }
