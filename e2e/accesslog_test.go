@@ -2,9 +2,13 @@ package e2e
 
 import (
 	"fmt"
+	"io"
+	"net"
 	"net/http"
+	"strconv"
 	"strings"
 	"testing"
+	"time"
 )
 
 // accessLogNamed writes its name and then the format, for the requests that filter lets by.
@@ -96,4 +100,35 @@ func TestAccessLogCommands(t *testing.T) {
 	wantContains(t, "the logs", p.stdout.String(),
 		`{"lower":"get","text":"200","typed":200}`+"\n", `metadata route host cluster {"of":"cluster"}`+"\n", "tls TLSv1.3 up.test CN=ca -\n",
 		"endpoint it it\n", "cel /?access_token=[redacted] [redacted] [redacted] -\n")
+}
+
+func TestAccessLogDescribesTheRequest(t *testing.T) {
+	t.Parallel()
+	arrived := make(chan struct{}, 2)
+	u := must(net.Listen("tcp", "127.0.0.1:0"))(t)
+	server := &http.Server{Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		arrived <- struct{}{}
+		_, _ = io.Copy(io.Discard, r.Body)
+	})}
+	go func() { _ = server.Serve(u) }()
+	t.Cleanup(func() { _ = server.Close() })
+	config := bootstrap{listeners: []listener{{
+		virtualHosts: []string{`{name: all, domains: ["*"], virtual_clusters: [{name: uploads, headers: [{name: ":path", string_match: {exact: /slow}}]}],
+			routes: [{match: {prefix: /}, route: {cluster: up, prefix_rewrite: /moved/}}]}`},
+		manager: managerLog("%REQ(:method)% %VIRTUAL_CLUSTER_NAME% %FILTER_CHAIN_NAME% %REQUEST_DURATION% %UNIQUE_ID%"),
+	}}, clusters: []cluster{{endpoints: []string{u.Addr().String()}}}, fields: "stats_config: {stats_matcher: {reject_all: true}}"}.String()
+	p := startProxy(t, strings.Replace(config, "filter_chains: [{", "filter_chains: [{name: only, ", 1))
+
+	conn := dialRaw(t, p.address("in")).send("POST /slow HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\na")
+	receive(t, "the request's start", arrived)
+	const pause = 30 // Milliseconds, and only a lower bound.
+	time.Sleep(pause * time.Millisecond)
+	conn.send("b").reply().want(t, 200, "")
+	conn.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n").reply().want(t, 200, "")
+
+	slow, quick := strings.Fields(p.stdout.waitLine(t, "POST uploads only ")), strings.Fields(p.stdout.waitLine(t, "GET - only "))
+	wantEqual(t, "the upload took its pause", must(strconv.Atoi(slow[3]))(t) >= pause, true)
+	must(strconv.Atoi(quick[3]))(t)
+	wantEqual(t, "two UUIDs", len(slow[4]) == 36 && len(quick[4]) == 36 && slow[4] != quick[4], true)
+	wantEqual(t, "statistics under reject_all", p.admin("/stats").body, "")
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"net/http"
+	"strings"
 	"testing"
 )
 
@@ -24,7 +25,8 @@ func TestHealthFilter(t *testing.T) {
 	halfWell := "{name: half, load_assignment: {cluster_name: half, endpoints: [{lb_endpoints: " +
 		list(endpoint(u.address(), "DEGRADED"), endpoint(closedAddress(t), "UNHEALTHY")) + "}]}}"
 	p := startProxy(t, gateway(listener{
-		manager: managerLog("%REQ(:path)% %RESPONSE_FLAGS% %RESPONSE_CODE_DETAILS%"),
+		manager: "access_log: " + list(accessLogNamed("traffic", "{not_health_check_filter: {}}", "%REQ(:path)%"),
+			accessLogNamed("all", "", "%REQ(:path)% %RESPONSE_FLAGS% %RESPONSE_CODE_DETAILS%")),
 		filters: []string{
 			healthFilter("/own", "pass_through_mode: false"),
 			healthFilter("/passed", "pass_through_mode: true"),
@@ -81,5 +83,7 @@ func TestHealthFilter(t *testing.T) {
 	}
 	command("/healthcheck/ok")
 	c.get("/own").want(t, 200, "")
-	wantEqual(t, failNow, c.get("/other").header.Get(failNow), "")
+	wantEqual(t, failNow, c.get("/last").header.Get(failNow), "")
+	p.stdout.waitLine(t, "traffic /last")
+	wantEqual(t, "entries that are no health checks", strings.Count(p.stdout.String(), "traffic /"), 2)
 }

@@ -22,20 +22,27 @@ func TestManagerRewritesLocalReplies(t *testing.T) {
 		"{match: {prefix: /up}, route: {cluster: up}}",
 		"{match: {prefix: /teapot}, direct_response: {status: 418, body: " + inline("short") + "}}",
 		"{match: {prefix: /gone}, direct_response: {status: 410, body: " + inline("gone") + "}}",
+		"{match: {prefix: /markup}, direct_response: {status: 200, body: " + inline("<b>ours") + "}}",
 		"{match: {prefix: /empty}, direct_response: {status: 409, body: " + inline("text") + "}}",
 	}
 	mappers := "mappers: " + list(
 		mapping(onStatus("404"), "status_code: 401", "body: "+inline("who?"), `headers_to_add: [{header: {key: x-why, value: "%RESPONSE_FLAGS%"}}]`),
 		mapping(onStatus("404"), "status_code: 500"),
 		mapping(onStatus("409"), "body: "+inline("")),
+		mapping(onStatus("400"), `headers_to_add: [{header: {key: x-copy, value: "%REQ(authorization)%"}}]`),
 		mapping(onStatus("403"), "status_code: 200"),
 		mapping(onStatus("418"), "body_format_override: {content_type: text/html, text_format_source: "+
 			inline("<p>%LOCAL_REPLY_BODY% %REQ(x-name)% %REQ(authorization)%")+"}"))
-	p := startProxy(t, bootstrap{listeners: []listener{
+	config := bootstrap{listeners: []listener{
 		{routes: routes, manager: managerLog("%REQ(:path)% %RESPONSE_CODE%") + ", local_reply_config: " +
 			mapping(mappers, `body_format: {json_format: {code: "%RESPONSE_CODE%", text: "%LOCAL_REPLY_BODY%"}}`)},
+		{name: "page", routes: routes, manager: "local_reply_config: " + mapping(mappers,
+			"body_format: {content_type: text/html, text_format_source: "+inline("<p>%LOCAL_REPLY_BODY%")+"}") +
+			", use_remote_address: true, internal_address_config: {cidr_ranges: [{address_prefix: 127.0.0.0, prefix_len: 8}]}",
+			filters: []string{injector("{name: token}")}},
 		{name: "plain", routes: append(routes, "{match: {connect_matcher: {}}, route: {cluster: up}}"), manager: "local_reply_config: " + mapping(mappers)},
-	}, clusters: []cluster{u.cluster(h1)}}.String())
+	}, clusters: []cluster{u.cluster(h1)}, secrets: []string{staticToken("token", inline(newSecret()))}}.String()
+	p := startProxy(t, strings.ReplaceAll(config, "v3.Router", "v3.Router, strict_check_headers: [x-envoy-max-retries]"))
 
 	for _, via := range []protocol{h1, h2} {
 		c := p.client(via)
@@ -60,6 +67,12 @@ func TestManagerRewritesLocalReplies(t *testing.T) {
 	wantEqual(t, "gRPC's form", call.header.Get("Content-Type")+" "+call.header.Get("Grpc-Status")+" "+call.header.Get("Grpc-Message"),
 		`application/grpc 16 {"code":401,"text":"who?"}`)
 	dialRaw(t, p.address("in")).send("GET / HTTP/1.1\r\nbad line\r\n\r\n").reply().want(t, 400, `{"code":400,"text":"Bad Request"}`+"\n")
+
+	page := newClient(t, p.address("page"), h1, nil)
+	page.get("/markup").want(t, 200, "<p><b>ours")
+	quoting := page.get("/up", "X-Envoy-Max-Retries", "<b>")
+	quoting.want(t, 400, "<p>invalid header &#39;x-envoy-max-retries&#39; with value &#39;&lt;b&gt;&#39;")
+	wantNoSecret(t, "a mapper's header", quoting.header.Get("X-Copy"))
 
 	plain := newClient(t, p.address("plain"), h1, nil)
 	for path, want := range map[string]string{"/nowhere": "text/plain who?", "/gone": "text/plain gone", "/empty": " "} {
@@ -237,8 +250,11 @@ func TestManagerSchemes(t *testing.T) {
 	secured := startTLSUpstream(t, serverTLS(issue(t, ca, "up.test"), nil), nil)
 	overTLS := cluster{name: "tls", endpoints: []string{secured.address()}, protocolOptions: absolute.protocolOptions, tls: "sni: up.test"}
 	routes := []string{"{match: {prefix: /tls}, route: {cluster: tls}}", "{match: {prefix: /}, route: {cluster: up}}"}
-	behindBalancer := listener{name: "balanced", manager: "use_remote_address: true, forward_proto_config: {https_destination_ports: [443]}"}.String()
-	behindBalancer = strings.Replace(behindBalancer, "{", "{listener_filters: "+list(extension("proxy", "filters.listener.proxy_protocol.v3.ProxyProtocol"))+", ", 1)
+	balanced := func(name, tls string) string {
+		l := listener{name: name, tls: tls, manager: "use_remote_address: true, forward_proto_config: {https_destination_ports: [443], http_destination_ports: [80]}"}
+		return strings.Replace(l.String(), "{", "{listener_filters: "+list(extension("proxy", "filters.listener.proxy_protocol.v3.ProxyProtocol"))+", ", 1)
+	}
+	behindBalancer := balanced("balanced", "") + ", " + balanced("secured", "common_tls_context: "+mapping(inlineCertificate(issue(t, ca, "proxy.test"))))
 	config := bootstrap{
 		listeners: []listener{{name: "kept", routes: routes}, {routes: routes, manager: "scheme_header_transformation: {match_upstream: true}"}},
 		clusters:  []cluster{absolute, overTLS},
@@ -256,5 +272,13 @@ func TestManagerSchemes(t *testing.T) {
 	for port, want := range map[string]string{"443": "https", "80": "http"} {
 		dialRaw(t, p.address("balanced")).send("PROXY TCP4 192.0.2.1 192.0.2.2 5000 "+port+"\r\nGET / HTTP/1.1\r\nHost: a\r\n\r\n").reply().want(t, 200, "ok")
 		wantEqual(t, "the protocol of port "+port, u.last(t).Header.Get("X-Forwarded-Proto"), want)
+	}
+	for port, want := range map[string]string{"80": "http", "81": "https"} {
+		raw := dialRaw(t, p.address("secured")).send("PROXY TCP4 192.0.2.1 192.0.2.2 5000 " + port + "\r\n")
+		secured := tls.Client(raw.TCPConn, &tls.Config{RootCAs: ca.Pool(), ServerName: "proxy.test"})
+		must(io.WriteString(secured, "GET / HTTP/1.1\r\nHost: a\r\n\r\n"))(t)
+		raw.reader.Reset(secured)
+		raw.reply().want(t, 200, "ok")
+		wantEqual(t, "the protocol of port "+port+" over TLS", u.last(t).Header.Get("X-Forwarded-Proto"), want)
 	}
 }

@@ -174,3 +174,33 @@ func TestOtelRecordJoinsItsTrace(t *testing.T) {
 	wantEqual(t, "what the upstream was told", u.last(t).Header.Get("traceparent"), "00-"+ids+"-01")
 	wantContains(t, "the IDs", ids, traceID)
 }
+
+// It is not parallel, since it sets the environment.
+func TestOtelVariablesReachOnlyTheDetector(t *testing.T) {
+	for name, value := range map[string]string{
+		"RESOURCE_ATTRIBUTES": "pod=a%20b", "SERVICE_NAME": "theirs", "SDK_DISABLED": "true", "TRACES_SAMPLER": "always_off",
+		"ATTRIBUTE_COUNT_LIMIT": "1", "ATTRIBUTE_VALUE_LENGTH_LIMIT": "1", "LOGRECORD_ATTRIBUTE_VALUE_LENGTH_LIMIT": "1",
+		"BSP_SCHEDULE_DELAY": "3600000", "BSP_EXPORT_TIMEOUT": "1", "BLRP_SCHEDULE_DELAY": "3600000", "METRIC_EXPORT_INTERVAL": "3600000",
+	} {
+		t.Setenv("OTEL_"+name, value)
+	}
+	spans, c := startTracingCollector(t), startOtelCollector(t)
+	detector := "resource_detectors: " + list(extension("env", "tracers.opentelemetry.resource_detectors.v3.EnvironmentResourceDetectorConfig"))
+	l := tracingListener("in", "provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC, "service_name: ours", detector))
+	l.manager += ", access_log: " + list(otelLog(otelViaGRPC, "log_name: plain", "buffer_flush_interval: 0.01s", "filter_state_objects_to_log: [tenant, absent]"))
+	l.filters = []string{extension("state", "filters.http.set_filter_state.v3.Config",
+		"on_request_headers: [{object_key: tenant, factory_key: envoy.string, format_string: {text_format_source: "+inline("%REQ(x-tenant)%")+"}}]")}
+	p := startProxy(t, bootstrap{
+		listeners: []listener{l}, clusters: append(spans.clusters, c.clusters()[0], startUpstream(t, nil).cluster(h1)),
+		fields: tracingAtOnce + ", stats_flush_interval: 0.05s, stats_config: {stats_matcher: {inclusion_list: {patterns: [{exact: server.live}]}}}, " +
+			"stats_sinks: " + list(otelSink(otelViaGRPC)),
+	}.String())
+	p.client(h1).get("/seen", "x-tenant", "blue").want(t, 200, "ok")
+
+	span := spans.request("/seen")
+	wantEqual(t, "the span's resource", span.resource["service.name"]+", "+span.resource["pod"], "ours, a b")
+	resource, record := c.waitRecord("log_name", "plain")
+	wantEqual(t, "the resource without a detector", resource["pod"]+resource["service.name"], "")
+	wantEqual(t, "the filter state", fmt.Sprint(otelTexts(record.GetAttributes())), "map[tenant:blue]")
+	eventually(t, "metrics arrive", func() bool { return len(c.reports("server.live")) > 0 })
+}

@@ -24,9 +24,11 @@ func TestSettingsChooseTheLogsFormat(t *testing.T) {
 	t.Parallel()
 	p := startProxy(t, bootstrap{fields: `application_log_config: {log_format: {json_format: {level: "%l", message: "%j"}}}`}.String())
 	p.waitLog(`{"level":"info","message":"starting main dispatch loop"}`)
+	p = startProxy(t, bootstrap{fields: `application_log_config: {log_format: {text_format: "<%l> %v"}}`}.String())
+	p.waitLog("<info> starting main dispatch loop")
 	output, code := validate(t, "envoy.yaml", `application_log_config: {log_format: {json_format: {message: "%v"}}}`)
-	wantEqual(t, "exit code", code, 1)
-	wantContains(t, "the error", output, "application_log_config.log_format", "write %j")
+	wantEqual(t, "exit code", code, 0)
+	wantContains(t, "the warning", output, "left out", "application_log_config.log_format", "write %j")
 }
 
 func TestSettingsFollowADiskLayer(t *testing.T) {

@@ -137,6 +137,28 @@ func TestStatsMetricsServiceFlushedByTheAdminPort(t *testing.T) {
 	})
 }
 
+func TestStatsMetricsServiceSendsSummaries(t *testing.T) {
+	t.Parallel()
+	address, service := socketPath(t), statsService{make(chan *metricsv3.StreamMetricsMessage, 100)}
+	server := grpc.NewServer()
+	metricsv3.RegisterMetricsServiceServer(server, service)
+	serveGRPC(server, must(net.Listen("unix", address))(t))
+	t.Cleanup(server.Stop)
+	p := startProxy(t, bootstrap{
+		listeners: []listener{{}}, clusters: []cluster{startUpstream(t, nil).cluster(h1), {name: "metrics", endpoints: []string{address}, protocol: h2}},
+		fields: `stats_flush_on_admin: true, stats_config: {stats_matcher: {inclusion_list: {patterns: [{exact: cluster.up.upstream_rq_time}]}},
+			histogram_bucket_settings: [{match: {suffix: rq_time}, buckets: [3600000]}]}, stats_sinks: ` +
+			list(statsSink("MetricsServiceConfig", "grpc_service: {envoy_grpc: {cluster_name: metrics}}", "histogram_emit_mode: SUMMARY")),
+	}.String())
+	p.client(h1).get("/").want(t, 200, "ok")
+	eventually(t, "a flush has the timing", func() bool { p.admin("/stats"); return len(service.messages) > 0 })
+	families := (<-service.messages).GetEnvoyMetrics()
+	summary := families[0].GetMetric()[0].GetSummary()
+	median := summary.GetQuantile()[2]
+	wantEqual(t, "the summary", fmt.Sprintln(len(families), families[0].GetName(), summary.GetSampleCount(), median.GetQuantile(), median.GetValue()),
+		"1 cluster.up.upstream_rq_time 1 0.5 1.8e+06\n")
+}
+
 func TestStatsConfigShapesThePages(t *testing.T) {
 	t.Parallel()
 	up := startUpstream(t, nil).cluster(h1)

@@ -199,11 +199,12 @@ func TestTracingWithOpenTelemetry(t *testing.T) {
 		"{match: {prefix: /quiet}, route: {cluster: up}, decorator: {operation: quiet, propagate: false}}",
 		`{match: {prefix: /named}, route: {cluster: up}, decorator: {operation: unused}, tracing: {operation: "%REQ(:method)% by route",
 			upstream_operation: "to %UPSTREAM_CLUSTER%", custom_tags: [{tag: team, literal: {value: route}}]}}`,
-		"{match: {prefix: /}, route: {cluster: up}}",
+		"{match: {prefix: /}, route: {cluster: up}, metadata: {filter_metadata: {own: {tier: gold}}}}",
 	}
 	full := tracingListener("in", "spawn_upstream_span: true, verbose: true, max_path_tag_length: 40",
 		`custom_tags: [{tag: team, literal: {value: manager}}, {tag: user, request_header: {name: x-user, default_value: nobody}},
-			{tag: token, request_header: {name: authorization}}]`,
+			{tag: token, request_header: {name: authorization}}, {tag: summary, value: "%REQ(:method)% %REQ(authorization)%"},
+			{tag: tier, metadata: {kind: {route: {}}, metadata_key: {key: own, path: [{key: tier}]}, default_value: none}}]`,
 		"provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC, "service_name: front", "resource_detectors: "+
 			list(extension("static", "tracers.opentelemetry.resource_detectors.v3.StaticConfigResourceDetectorConfig", "attributes: {stage: test}"))))
 	full.routes, full.filters = routes, []string{healthFilter("/health", "pass_through_mode: true"), injector("{name: token}")}
@@ -241,7 +242,8 @@ func TestTracingWithOpenTelemetry(t *testing.T) {
 	wantContains(t, "events", strings.Join(span.events, " "), "first_upstream_rx_byte_received", "last_downstream_tx_byte_sent")
 	span.wantTags(t, "http.url", "http://a/joined?access_token=[redacted]", "http.method", "GET", "http.status_code", "200", "http.protocol", "HTTP/1.1",
 		"upstream_cluster", "up", "response_size", "2", "response_flags", "-", "peer.address", "127.0.0.1", "node_id", "test",
-		"guid:x-request-id", sent("X-Request-Id"), "team", "manager", "user", "alice", "token", "[redacted]")
+		"guid:x-request-id", sent("X-Request-Id"), "team", "manager", "user", "alice", "token", "[redacted]",
+		"summary", "GET [redacted]", "tier", "gold")
 	child.wantTags(t, "upstream_address", u.address(), "http.protocol", "HTTP/2", "user", "alice")
 	p.stdout.waitLine(t, "/joined", "in trace "+tracingID)
 	wantEqual(t, "spans of the health check", len(collector.matching(tracingOfPath("/health"))), 0)
@@ -267,7 +269,7 @@ func TestTracingWithOpenTelemetry(t *testing.T) {
 	c.get("/named")
 	span = collector.request("/named")
 	wantEqual(t, "names by route", span.name+", "+collector.children(span, 1)[0].name, "GET by route, to up")
-	span.wantTags(t, "team", "route", "user", "nobody")
+	span.wantTags(t, "team", "route", "user", "nobody", "tier", "none")
 
 	const operation = "X-Envoy-Decorator-Operation"
 	out := newClient(t, p.address("outbound"), h1, nil)
@@ -375,8 +377,15 @@ func TestTracingSampling(t *testing.T) {
 	check("cel", "/no", 0, "4", false, "4")
 	collector.request("/yes")
 
-	_ = must(http.Post(p.adminURL+"/runtime_modify?tracing.random_sampling=100", "", nil))(t).Body.Close()
+	set := func(key string) {
+		_ = must(http.Post(p.adminURL+"/runtime_modify?tracing."+key, "", nil))(t).Body.Close()
+	}
+	set("client_enabled=0")
+	check("in", "/", 5000, "4", false, "4", clientID, "mine")
+	set("random_sampling=100")
 	check("in", "/", 5000, "4", true, "9")
+	set("global_enabled=0")
+	check("in", "/", 5000, "4", false, "4")
 }
 
 func TestTracingWithZipkin(t *testing.T) {
@@ -492,4 +501,46 @@ func TestTracingSendsTheLastSpansOnExit(t *testing.T) {
 		p.waitStat("http.in.tracing.random_sampling", 1)
 	})
 	collector.request("/last")
+}
+
+func TestTracingAndSinksThatCannotWorkOnlyWarn(t *testing.T) {
+	t.Parallel()
+	u := startUpstream(t, nil)
+	in := tracingListener("in", "provider: "+tracingProvider("OpenTelemetry", tracingOverGRPC))
+	in.routes = []string{`{match: {prefix: /}, route: {cluster: up}, tracing: {operation: "%NOPE%"}}`}
+	p := startProxy(t, bootstrap{
+		listeners: []listener{in,
+			tracingListener("grpc", "provider: "+tracingProvider("Zipkin", "collector_cluster: up, collector_endpoint: /, collector_endpoint_version: GRPC")),
+			tracingListener("vendor", `provider: {name: v, typed_config: {"@type": type.googleapis.com/example.vendor.Tracer}}`),
+			tracingListener("fallback")},
+		clusters: []cluster{u.cluster(h1)},
+		fields: "tracing: {http: " + tracingProvider("Zipkin", "collector_cluster: lost, collector_endpoint: /") + "}, " +
+			"stats_config: {stats_tags: [{tag_name: bad, regex: '('}]}, stats_flush_on_admin: true, stats_flush_interval: 1s, stats_sinks: " +
+			list(statsSink("StatsdSink", "tcp_cluster_name: gone"), otelSink()),
+	}.String())
+	const parent = "00-" + tracingID + "-" + tracingCaller + "-01"
+	for _, name := range []string{"in", "grpc", "vendor", "fallback"} {
+		newClient(t, p.address(name), h1, nil).get("/", "Traceparent", parent).want(t, 200, "ok")
+		wantEqual(t, name+": the context", u.last(t).Header.Get("Traceparent")+u.last(t).Header.Get("X-B3-Traceid"), parent)
+	}
+	for _, cause := range []string{`"collector"`, "GRPC is not supported", "example.vendor.Tracer", `"lost"`, `"gone"`, "no collector is given"} {
+		p.waitLog("nothing is exported", cause)
+	}
+	p.waitLog("stats_config is left out")
+	p.waitLog("tracing and decorator are left out", "NOPE")
+
+	output, code := validate(t, "envoy.yaml", bootstrap{
+		clusters: []cluster{u.cluster(h1)}, fields: "tracing: {http: " + tracingProvider("Zipkin", "collector_cluster: up, collector_endpoint: /") + "}",
+	}.String())
+	wantEqual(t, "exit code with an unused tracer", code, 0)
+	wantContains(t, "the warning", output, "nothing is exported", "no connection manager uses it")
+}
+
+func TestTracingDoesNotHinderExplain(t *testing.T) {
+	t.Parallel()
+	config := gateway(tracingListener("in", "provider: "+tracingProvider("Zipkin", "collector_cluster: up, collector_endpoint: /")),
+		cluster{endpoints: []string{closedAddress(t)}})
+	output, code := explained(t, writeFile(t, "envoy.yaml", config), "GET", "http://a/")
+	wantEqual(t, "exit code", code, 0)
+	wantContains(t, "the explanation", output, "allowed: GET http://a/")
 }

@@ -132,7 +132,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
 	s.LogSinks.UseGRPC(s.Callouts, node)
-	s.Tracers = &tracing.Tracers{Dialer: s.Callouts, Node: node, Stats: root, Tokens: s.LogSinks.Tokens}
+	s.Tracers = &tracing.Tracers{Dialer: s.Callouts, Node: node, Stats: root, Tokens: s.LogSinks.Tokens, Checker: s.Checker}
 	s.HealthCheckFailed = p.healthCheckFailed.Load
 	p.discovered = discovered.NewSet()
 	s.Discovered = p.discovered
@@ -182,6 +182,9 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
 		p.resources = append(p.resources, p.listeners.Set().AddStatic(staticPath("listeners", i), name, l))
+	}
+	if dynamic.GetLdsConfig() == nil {
+		ctx.Tracers.WarnIfUnused(ctx.Scope.Field("tracing"))
 	}
 
 	p.cds = p.subscribe(dynamicAt.Field("cds_config"), dynamic.GetCdsConfig(), xds.ClusterType(), p.clusterSet, ctx.RootStats.Sub("cluster_manager.cds"))

@@ -3,7 +3,6 @@ package proxy
 import (
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	metricsv3 "github.com/envoyproxy/go-control-plane/envoy/config/metrics/v3"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -15,13 +14,7 @@ import (
 // checkedSettings returns what the walk is to see of a bootstrap: not its resources, which
 // have their turn, nor the insides of other projects' telemetry, which is left out with a warning.
 func checkedSettings(cfg *bootstrapv3.Bootstrap) *bootstrapv3.Bootstrap {
-	settings := compile.Without(cfg, "static_resources", "stats_sinks", "bootstrap_extensions")
-	for _, sink := range cfg.GetStatsSinks() {
-		if statsink.IsForeign(sink) {
-			sink = &metricsv3.StatsSink{}
-		}
-		settings.StatsSinks = append(settings.StatsSinks, sink)
-	}
+	settings := compile.Without(cfg, "static_resources", "bootstrap_extensions")
 	for _, extension := range cfg.GetBootstrapExtensions() {
 		if isIstioWorkloadLabels(extension) {
 			extension = &corev3.TypedExtensionConfig{Name: extension.GetName(), TypedConfig: compile.Pack(new(emptypb.Empty))}

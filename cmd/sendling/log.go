@@ -55,14 +55,18 @@ func (c *commandLine) adoptLogFormat(flags *pflag.FlagSet, bootstrap *config.Boo
 		log.Warn(at + ": left out, since --log-format is given")
 		return log, nil
 	}
-	if c.LogFormat = cfg.GetTextFormat(); cfg.GetJsonFormat() != nil {
+	pattern := cfg.GetTextFormat()
+	if cfg.GetJsonFormat() != nil {
 		encoded, _ := json.Marshal(cfg.GetJsonFormat().AsMap()) // What came from a Struct always encodes.
-		if c.LogFormat = string(encoded); strings.Contains(c.LogFormat, "%v") || strings.Contains(c.LogFormat, "%_") {
-			return nil, fmt.Errorf("%s: a message could break out of its JSON string; write %%j for the message", at)
+		if pattern = string(encoded); strings.Contains(pattern, "%v") || strings.Contains(pattern, "%_") {
+			log.Warn(at + ": left out, since a message could break out of its JSON string; write %j for the message")
+			return log, nil
 		}
 	}
-	if _, err := logging.ParseFormat(c.LogFormat); err != nil {
-		return nil, fmt.Errorf("%s: %w", at, err)
+	if _, err := logging.ParseFormat(pattern); err != nil {
+		log.Warn(at + ": left out: " + err.Error())
+		return log, nil
 	}
+	c.LogFormat = pattern
 	return c.openLog()
 }

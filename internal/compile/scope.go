@@ -76,3 +76,23 @@ func (s Scope) OnStart(start func() error) { s.resource.starts = append(s.resour
 func (s Scope) OnRelease(release func()) {
 	s.resource.releases = append(s.resource.releases, release)
 }
+
+// Tolerate is for telemetry, which is not worth refusing a resource for. If build reports
+// problems, each becomes a warning that starts with consequence, what build added to the
+// resource is released, and the result is false: the caller must not use what was built.
+func (s Scope) Tolerate(consequence string, build func()) bool {
+	r, before := s.resource, *s.resource
+	build()
+	problems := r.problems[len(before.problems):]
+	if len(problems) == 0 {
+		return true
+	}
+	for _, release := range slices.Backward(r.releases[len(before.releases):]) {
+		release()
+	}
+	*r = before
+	for _, p := range problems {
+		r.notes = append(r.notes, Note{Path: p.Path, Text: consequence + ": " + p.Cause + "; " + p.Fix})
+	}
+	return false
+}

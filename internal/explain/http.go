@@ -118,7 +118,7 @@ type placedRoute struct {
 
 // withoutFilters also names each route after its place, which leads from a match back to the file.
 func (x *exchange) withoutFilters() *hcmv3.HttpConnectionManager {
-	cfg := dry(x.rehearsal, compile.Without(x.cfg, "http_filters", "access_log"))
+	cfg := dry(x.rehearsal, compile.Without(x.cfg, "http_filters", "access_log", "tracing"))
 	for _, upgrade := range cfg.GetUpgradeConfigs() {
 		upgrade.Filters = nil
 	}

@@ -3,6 +3,7 @@ package manager
 import (
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
@@ -98,6 +99,9 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		}
 	}()
 
+	if c.timesRequests {
+		timeRequest(req)
+	}
 	if c.shedding != nil {
 		if refusal := c.shedding.refuse(req); refusal != nil {
 			return c.witnessed(req, refusal), nil
@@ -143,6 +147,19 @@ func (c *connection) handle(req *message.Request) (resp *message.Response, err e
 		req.SetDeadline(message.RequestTimeout, req.Info.Start.Add(c.requestTimeout))
 	}
 	return c.runChain(chain, req)
+}
+
+// timeRequest leaves a tunnel untimed. The body may end on another goroutine, after the Info is reused.
+func timeRequest(req *message.Request) {
+	taken, start := new(atomic.Int64), req.Info.Start
+	req.Info.RequestDuration = taken
+	switch ended := func() { taken.Store(int64(max(time.Since(start), 1))) }; {
+	case req.IsTunnel():
+	case req.Body == nil || req.Info.RequestEnded.Load():
+		ended()
+	default:
+		req.Body = message.OnEnd(req.Body, ended)
+	}
 }
 
 func (c *connection) witnessed(req *message.Request, refusal *message.Response) *message.Response {

@@ -83,11 +83,12 @@ func (r *localReplyRules) apply(req *message.Request, resp *message.Response) {
 	resp.Header.Del("content-type")
 
 	in := format.Input{Request: req, Response: resp, Info: req.Info, Tokens: r.tokens(), LocalReplyBody: resp.Origin.Text}
+	in.BodyMayQuote = req.Info.Details != "direct_response"
 	layout := r.format
 	if i := slices.IndexFunc(r.mappers, func(m replyMapper) bool { return m.matches(in) }); i >= 0 {
 		m := &r.mappers[i]
 		if m.body != nil {
-			in.LocalReplyBody = *m.body
+			in.LocalReplyBody, in.BodyMayQuote = *m.body, false
 		}
 		m.headers.Apply(&resp.Header, in)
 		layout = cmp.Or(m.format, layout)

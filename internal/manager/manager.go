@@ -28,6 +28,8 @@ type Manager struct {
 	requestTimeout    time.Duration
 	maxStreamDuration time.Duration
 	proxyContinue     bool
+	// timesRequests is true if a log shows %REQUEST_DURATION%.
+	timesRequests bool
 
 	target   targetRules
 	inbound  requestRules
@@ -59,7 +61,7 @@ type upgrade struct {
 
 // Compile builds a Manager. ctx.Stats is the listener's scope.
 func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
-	common := cfg.GetCommonHttpProtocolOptions()
+	common, logsRequestDuration := cfg.GetCommonHttpProtocolOptions(), ctx.LogSinks.WatchRequestDuration()
 	m := &Manager{
 		codecType:         cfg.GetCodecType(),
 		options:           compileOptions(ctx.Scope, cfg),
@@ -89,6 +91,7 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	m.chain = ctx.Registry.CompileHTTPChain(filters, cfg.GetHttpFilters())
 	m.upgrades = compileUpgrades(ctx.Field("upgrade_configs"), cfg.GetUpgradeConfigs(), m.chain)
 	m.routes = compileRoutes(ctx, cfg)
+	m.timesRequests = logsRequestDuration()
 	return m
 }
 

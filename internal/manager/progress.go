@@ -29,8 +29,8 @@ func compileProgressLog(s compile.Scope, cfg *hcmv3.HttpConnectionManager, logs 
 	p := &progressLog{logs: logs, atStart: cfg.GetFlushAccessLogOnNewRequest(), interval: cfg.GetAccessLogFlushInterval().AsDuration()}
 	if options := cfg.GetAccessLogOptions(); options != nil {
 		if p.atStart || p.interval > 0 {
-			s.Field("access_log_options").Fail(
-				"flush_access_log_on_new_request or access_log_flush_interval is set beside it too", "move those into access_log_options")
+			s.Field("access_log_options").Warn(
+				"flush_access_log_on_new_request and access_log_flush_interval beside it are left out; move them into access_log_options")
 		}
 		p.atStart, p.atTunnel = options.GetFlushAccessLogOnNewRequest(), options.GetFlushLogOnTunnelSuccessfullyEstablished()
 		p.interval = options.GetAccessLogFlushInterval().AsDuration()
@@ -106,6 +106,7 @@ func snapshot(req *message.Request, resp *message.Response) format.Input {
 		Start: live.Start, Protocol: live.Protocol, Conn: live.Conn, ClientIP: live.ClientIP, Internal: live.Internal,
 		HealthCheck: live.HealthCheck, Route: live.Route, Upstream: live.Upstream, Flags: live.Flags, Details: live.Details,
 		Metadata: maps.Clone(live.Metadata), State: live.State, Trace: live.Trace,
+		VirtualCluster: live.VirtualCluster, RequestDuration: live.RequestDuration,
 	}
 	for namespace, values := range info.Metadata {
 		info.Metadata[namespace] = &structpb.Struct{Fields: maps.Clone(values.GetFields())}

@@ -25,9 +25,10 @@ func Tables() []support.Table {
 			"normalize_path", "merge_slashes", "path_with_escaped_slashes_action",
 			"strip_matching_host_port", "strip_any_host_port", "strip_trailing_host_dot",
 			"original_ip_detection_extensions", "early_header_mutation_extensions", "request_id_extension", "forward_proto_config",
-			"forward_client_cert_matcher", "local_reply_config", "proxy_status_config", "tracing",
+			"forward_client_cert_matcher", "local_reply_config", "proxy_status_config",
 			"access_log_options", "access_log_flush_interval", "flush_access_log_on_new_request",
 			"server_name", "server_header_transformation").
+			BestEffort("tracing").
 			Only("codec_type", "AUTO", "HTTP1", "HTTP2", "HTTP3").
 			Refused("remove it: Envoy's releases do not act on it either",
 				"represent_ipv4_remote_address_as_ipv4_mapped_ipv6", "path_normalization_options").

@@ -41,6 +41,11 @@ type Info struct {
 	Routes RouteTable
 	// Route is nil if none matched.
 	Route Route
+	// VirtualCluster is the name of the one that the router counts the request in, if any.
+	VirtualCluster string
+	// RequestDuration is nil unless a log asks for it. It holds the nanoseconds from Start
+	// to the request's end, and 0 until then.
+	RequestDuration *atomic.Int64
 
 	Upstream UpstreamInfo
 	Flags    Flags

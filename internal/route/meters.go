@@ -1,6 +1,7 @@
 package route
 
 import (
+	"cmp"
 	"time"
 
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
@@ -46,6 +47,8 @@ func newMeter(ctx extension.Context, host, kind, label, name string) *meter {
 }
 
 type virtualCluster struct {
+	// name is empty for the one that takes every other request.
+	name    string
 	headers matcher.Headers
 	meter   *meter
 }
@@ -53,7 +56,8 @@ type virtualCluster struct {
 // compileVirtualClusters ends the list with one that takes every other request.
 func compileVirtualClusters(ctx extension.Context, host *routev3.VirtualHost) (clusters []virtualCluster) {
 	add := func(name string, headers matcher.Headers) {
-		clusters = append(clusters, virtualCluster{headers, newMeter(ctx, host.GetName(), "vcluster", "envoy_virtual_cluster", name)})
+		counts := newMeter(ctx, host.GetName(), "vcluster", "envoy_virtual_cluster", cmp.Or(name, "other"))
+		clusters = append(clusters, virtualCluster{name, headers, counts})
 	}
 	for i, cfg := range host.GetVirtualClusters() {
 		s := ctx.Scope.Field("virtual_clusters").Index(i)
@@ -63,15 +67,16 @@ func compileVirtualClusters(ctx extension.Context, host *routev3.VirtualHost) (c
 		add(cfg.GetName(), matcher.CompileHeaders(s.Field("headers"), cfg.GetHeaders()))
 	}
 	if clusters != nil {
-		add("other", nil)
+		add("", nil)
 	}
 	return clusters
 }
 
-// Meters returns where req is counted.
+// Meters returns where req is counted, and notes its virtual cluster in its Info.
 func (e *Entry) Meters(req *message.Request) Meters {
 	for _, cluster := range e.host.virtualClusters {
 		if cluster.headers.MatchAll(req) {
+			req.Info.VirtualCluster = cluster.name
 			return Meters{e.meter, cluster.meter}
 		}
 	}

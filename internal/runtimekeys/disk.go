@@ -102,6 +102,9 @@ func (d *diskLayer) load(underLock func(func())) error {
 
 func readTree(folder, prefix string, depth int, budget *int, texts map[string]string) error {
 	list, err := os.ReadDir(folder)
+	if err != nil {
+		return err
+	}
 	if *budget -= len(list); depth == 0 || *budget < 0 {
 		return fmt.Errorf("at %s the tree is more than %d folders deep or has more than %d files", folder, maxDiskDepth, maxDiskFiles)
 	}

@@ -54,6 +54,12 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 	return loggers
 }
 
+// WatchRequestDuration returns a function that reports whether any log compiled since shows %REQUEST_DURATION%.
+func (ss *Sinks) WatchRequestDuration() (isShown func() bool) {
+	before := ss.requestDurations.Load()
+	return func() bool { return ss.requestDurations.Load() > before }
+}
+
 // Conceal keeps what clients send in these places out of every access log, once the
 // resource of s is started. It goes by configuration, as a request may be answered before
 // the filter that knows the places has run. It is never undone, so that a request that
@@ -191,6 +197,7 @@ func (ss *Sinks) compileLayout(s compile.Scope, cfg *corev3.SubstitutionFormatSt
 func (ss *Sinks) formatOptions(s compile.Scope, formatters []*corev3.TypedExtensionConfig) format.Options {
 	opts := format.CheckFormatters(s.Field("formatters"), formatters)
 	opts.ForLog, opts.CEL.Node = true, ss.node
+	opts.OnRequestDuration = func() { ss.requestDurations.Add(1) }
 	return opts
 }
 

@@ -40,6 +40,8 @@ type Sinks struct {
 	node   *corev3.Node
 	// sending counts the goroutines of gRPC streams and OTLP pipelines, released ones too.
 	sending sync.WaitGroup
+	// requestDurations counts the uses of %REQUEST_DURATION% that were ever compiled.
+	requestDurations atomic.Uint64
 	// tokens is replaced under mu.
 	tokens atomic.Pointer[format.TokenPlaces]
 

@@ -51,7 +51,7 @@ func escapingOf(contentType string) escaping {
 func (b *Body) ContentType() string { return b.contentType }
 
 // Append appends the body, with secrets redacted. Values are escaped as the content type
-// needs, apart from %LOCAL_REPLY_BODY% in a text format.
+// needs, apart from %LOCAL_REPLY_BODY% in a text format, unless that may quote a peer.
 func (b *Body) Append(dst []byte, in Input) []byte {
 	if b.json != nil {
 		return b.json.Append(dst, in)

@@ -81,6 +81,8 @@ func commandWithArgument(name string) func(call) reader {
 		return compileCEL
 	case "COMMON_DURATION":
 		return compileCommonDuration
+	case "REQUEST_DURATION":
+		return compileRequestDuration
 	case "ENVIRONMENT":
 		return compileEnvironment
 	case "START_TIME":
@@ -138,7 +140,9 @@ func exchangeCommand(name string) reader {
 	case "RESPONSE_TRAILERS_BYTES":
 		return func(in Input) value { return number(int64(headerBytes(in.Trailer))) }
 	case "LOCAL_REPLY_BODY":
-		return func(in Input) value { return value{kind: bodyKind, text: in.LocalReplyBody} }
+		return localReplyBody
+	case "VIRTUAL_CLUSTER_NAME":
+		return func(in Input) value { return nonEmpty(in.Info.VirtualCluster) }
 	case "ACCESS_LOG_TYPE":
 		return func(in Input) value { return text(in.Occasion().String()) }
 	case "HOSTNAME":
@@ -146,6 +150,13 @@ func exchangeCommand(name string) reader {
 		return constant(nonEmpty(hostname))
 	}
 	return nil
+}
+
+func localReplyBody(in Input) value {
+	if in.BodyMayQuote {
+		return text(in.LocalReplyBody)
+	}
+	return value{kind: bodyKind, text: in.LocalReplyBody}
 }
 
 func connectionCommand(name string) reader {

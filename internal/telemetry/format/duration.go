@@ -45,3 +45,16 @@ func timePoint(name string) func(Input) time.Time {
 	}
 	return nil
 }
+
+func compileRequestDuration(c call) reader {
+	if c.opts.OnRequestDuration == nil {
+		return c.unrecorded("")
+	}
+	c.opts.OnRequestDuration()
+	return func(in Input) value {
+		if taken := in.Info.RequestDuration; taken != nil && taken.Load() > 0 {
+			return number(time.Duration(taken.Load()).Milliseconds())
+		}
+		return value{}
+	}
+}

@@ -30,6 +30,8 @@ type Input struct {
 	Tokens *TokenPlaces
 	// LocalReplyBody is the body that a [Body] is about to replace.
 	LocalReplyBody string
+	// BodyMayQuote has LocalReplyBody escaped like any other value, as it may repeat a peer's words.
+	BodyMayQuote bool
 	// LogType is the occasion of a log's entry. It may be left out for the end of an exchange or of a TCP connection.
 	LogType datav3.AccessLogType
 
@@ -84,6 +86,8 @@ type Options struct {
 	OmitEmpty bool
 	// ForLog accepts, with a note, the commands whose values the proxy does not record.
 	ForLog bool
+	// OnRequestDuration is called for %REQUEST_DURATION%, which is recorded only on demand. It may be nil.
+	OnRequestDuration func()
 	// CEL is for %CEL% and %TYPED_CEL%.
 	CEL cel.Options
 

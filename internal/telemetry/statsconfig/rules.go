@@ -25,7 +25,14 @@ func Tables() []support.Table {
 }
 
 // Compile compiles cfg, which may be nil. flagTags are those of --stats-tag, as name:value.
-func Compile(s compile.Scope, cfg *metricsv3.StatsConfig, flagTags []string) stats.Rules {
+func Compile(s compile.Scope, cfg *metricsv3.StatsConfig, flagTags []string) (rules stats.Rules) {
+	if !s.Tolerate("stats_config is left out", func() { rules = compileRules(s, cfg, flagTags) }) {
+		return compileRules(s, nil, flagTags)
+	}
+	return rules
+}
+
+func compileRules(s compile.Scope, cfg *metricsv3.StatsConfig, flagTags []string) stats.Rules {
 	return stats.Rules{
 		Shows:   compileMatcher(s.Field("stats_matcher"), cfg.GetStatsMatcher()),
 		Relabel: compileTags(s.Field("stats_tags"), cfg, flagTags),

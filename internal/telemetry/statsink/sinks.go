@@ -6,7 +6,6 @@ import (
 	"context"
 	"log/slog"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -47,16 +46,6 @@ func Tables() []support.Table {
 			"report_histograms_as_deltas", "emit_tags_as_attributes", "use_tag_extracted_name", "prefix", "max_data_points_per_request").
 			Refused("rename metrics in the collector, and drop them with stats_config.stats_matcher", "custom_metric_conversions"),
 	}
-}
-
-// IsForeign reports whether a sink is one that loads although nothing is exported to it.
-// One that runs code, and one whose type looks like a slip, are left to be refused.
-func IsForeign(cfg *metricsv3.StatsSink) bool {
-	name := compile.TypeName(cfg.GetTypedConfig())
-	ours := []string{"envoy.config.metrics.", "envoy.extensions.stat_sinks.open_telemetry.", "envoy.extensions.stat_sinks.graphite_statsd."}
-	return name == "envoy.config.metrics.v3.HystrixSink" || name != "" &&
-		!slices.ContainsFunc(ours, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) &&
-		!strings.Contains(name, "wasm") && !strings.Contains(name, "dynamic_modules")
 }
 
 // NeedSamples reports whether any of the sinks needs [stats.Rules.KeepSamples].
@@ -126,10 +115,12 @@ type Set struct {
 // started. refresh is called before each reading of the store.
 func Compile(ctx extension.Context, cfg *bootstrapv3.Bootstrap, store *stats.Store, refresh func()) *Set {
 	interval := compile.Duration(cfg.GetStatsFlushInterval(), defaultInterval)
-	if cfg.GetStatsFlushOnAdmin() {
-		if interval = 0; cfg.GetStatsFlushInterval() != nil {
-			ctx.Field("stats_flush_on_admin").Fail("stats_flush_interval is set too", "keep one of the two")
-		}
+	switch {
+	case !cfg.GetStatsFlushOnAdmin():
+	case cfg.GetStatsFlushInterval() != nil:
+		ctx.Field("stats_flush_on_admin").Warn("this is left out, since stats_flush_interval is set too; keep one of the two")
+	default:
+		interval = 0
 	}
 	if len(cfg.GetStatsSinks()) == 0 {
 		return nil
@@ -138,11 +129,12 @@ func Compile(ctx extension.Context, cfg *bootstrapv3.Bootstrap, store *stats.Sto
 	set := &Set{stop: make(chan struct{}), endLife: endLife}
 	for i, sinkCfg := range cfg.GetStatsSinks() {
 		at := ctx.Field("stats_sinks").Index(i)
-		if IsForeign(sinkCfg) {
-			at.Warn("this kind of sink is not built in, so nothing is exported to it; use OpenTelemetry, statsd or /stats/prometheus")
+		const lost = "nothing is exported to this sink"
+		var k sink
+		if !at.Tolerate(lost, func() { ctx.Checker.Check(at.Scope, sinkCfg) }) ||
+			!at.Tolerate(lost, func() { k = compileSink(at.Field("typed_config"), sinkCfg.GetTypedConfig()) }) {
 			continue
 		}
-		k := compileSink(at.Field("typed_config"), sinkCfg.GetTypedConfig())
 		s := &schedule{
 			reader: reader{store: store, refresh: refresh, last: time.Now()}, interval: interval, stop: set.stop, life: life,
 			log: ctx.Log().With("component", "stats", "sink", at.Path()), failures: ctx.RootStats.Sub("stats_sinks").Counter("flush_failed"),

@@ -6,10 +6,12 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tracev3 "github.com/envoyproxy/go-control-plane/envoy/config/trace/v3"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
+	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -23,9 +25,12 @@ type Tracers struct {
 	Stats stats.Scope
 	// Tokens says what a span hides besides the standard places.
 	Tokens func() *format.TokenPlaces
+	// Checker sees what the tables leave to this package.
+	Checker *support.Checker
 
 	// fallback is the bootstrap's, or nil.
-	fallback *tracer
+	fallback     *tracer
+	fallbackUsed bool
 
 	mu       sync.Mutex
 	held     map[string]*heldTracer
@@ -39,9 +44,22 @@ type heldTracer struct {
 
 // Configure takes the bootstrap's tracer, for connection managers whose tracing names none.
 func (ts *Tracers) Configure(s compile.Scope, cfg *tracev3.Tracing) {
-	if cfg.GetHttp() != nil {
-		ts.fallback = ts.hold(s.Field("http"), cfg.GetHttp())
+	if cfg.GetHttp() != nil && !ts.attempt(s, cfg, func() { ts.fallback = ts.hold(s.Field("http"), cfg.GetHttp()) }) {
+		ts.fallback = nil
 	}
+}
+
+// WarnIfUnused takes the scope that Configure did, once every connection manager is known.
+func (ts *Tracers) WarnIfUnused(s compile.Scope) {
+	if ts.fallback != nil && !ts.fallbackUsed {
+		s.Warn("nothing is exported to this tracer, since no connection manager uses it; give one a tracing block without a provider")
+	}
+}
+
+// attempt checks cfg and then builds it. Their problems cost the traces, and not the traffic.
+func (ts *Tracers) attempt(s compile.Scope, cfg proto.Message, build func()) bool {
+	const lost = "nothing is exported, and trace headers pass through"
+	return s.Tolerate(lost, func() { ts.Checker.Check(s, cfg) }) && s.Tolerate(lost, build)
 }
 
 // hold returns nil for a provider that exports nothing.

@@ -49,11 +49,16 @@ type settings struct {
 	operation, upstreamOperation *format.Template
 }
 
-// Compile returns nil if cfg is nil.
-func (ts *Tracers) Compile(s compile.Scope, cfg *hcmv3.HttpConnectionManager_Tracing, site Site) *Config {
-	if cfg == nil {
+// Compile returns nil if cfg is nil or cannot be used.
+func (ts *Tracers) Compile(s compile.Scope, cfg *hcmv3.HttpConnectionManager_Tracing, site Site) (c *Config) {
+	if cfg == nil || !ts.attempt(s, cfg, func() { c = ts.compileConfig(s, cfg, site) }) {
 		return nil
 	}
+	ts.fallbackUsed = ts.fallbackUsed || cfg.GetProvider() == nil
+	return c
+}
+
+func (ts *Tracers) compileConfig(s compile.Scope, cfg *hcmv3.HttpConnectionManager_Tracing, site Site) *Config {
 	scope := site.Stats.Sub("tracing")
 	c := &Config{
 		settings:      compileSettings(s, cfg),
@@ -116,11 +121,15 @@ type Route struct {
 	announces bool
 }
 
-// CompileRoute returns nil if the route at s says nothing of tracing.
-func CompileRoute(s compile.Scope, cfg *routev3.Tracing, decorator *routev3.Decorator) *Route {
-	if cfg == nil && decorator == nil {
+// CompileRoute returns nil if the route at s says nothing of tracing that can be used.
+func CompileRoute(s compile.Scope, cfg *routev3.Tracing, decorator *routev3.Decorator) (r *Route) {
+	if cfg == nil && decorator == nil || !s.Tolerate("the route's tracing and decorator are left out", func() { r = compileRoute(s, cfg, decorator) }) {
 		return nil
 	}
+	return r
+}
+
+func compileRoute(s compile.Scope, cfg *routev3.Tracing, decorator *routev3.Decorator) *Route {
 	r := &Route{decoration: decorator.GetOperation(), announces: decorator != nil && compile.Bool(decorator.GetPropagate(), true)}
 	if !httpguts.ValidHeaderFieldValue(r.decoration) {
 		s.Field("decorator").Field("operation").Fail("the name has a line break or another control character", "remove it")
