@@ -78,8 +78,8 @@ func TestSettingsValidationListsRefusalsAndOmissionsTogether(t *testing.T) {
 	wantEqual(t, "exit code", code, 1)
 	wantContains(t, "the report", output,
 		"lua.v3.Lua is not supported", "%NO_SUCH_COMMAND% is unknown", "conect_timeout", "header_prefix: this field is not supported",
-		"stats_tags[0].regex: this is not a regular expression", "stats_tags[1]: the tag has no value", "wasm.v3.Wasm is not supported",
-		"stats_sinks[1].typed_config: this is not a statistics sink", "nowhere",
+		"stats_tags[0].regex: stats_config is left out: this is not a regular expression", "the tag has no value", "wasm.v3.Wasm is not supported",
+		"stats_sinks[1].typed_config: nothing is exported to this sink: this is not a statistics sink", "nowhere",
 		"watchdogs: left out", "left out: format command %UPSTREAM_WIRE_BYTES_SENT%")
 	wantEqual(t, "it claims success", strings.Contains(output, "' OK"), false)
 }

@@ -523,7 +523,7 @@ func TestTracingAndSinksThatCannotWorkOnlyWarn(t *testing.T) {
 		newClient(t, p.address(name), h1, nil).get("/", "Traceparent", parent).want(t, 200, "ok")
 		wantEqual(t, name+": the context", u.last(t).Header.Get("Traceparent")+u.last(t).Header.Get("X-B3-Traceid"), parent)
 	}
-	for _, cause := range []string{`"collector"`, "GRPC is not supported", "example.vendor.Tracer", `"lost"`, `"gone"`, "no collector is given"} {
+	for _, cause := range []string{`"collector"`, "GRPC is not supported", "example.vendor.Tracer", `"lost"`, `"gone"`, "set grpc_service or http_service"} {
 		p.waitLog("nothing is exported", cause)
 	}
 	p.waitLog("stats_config is left out")

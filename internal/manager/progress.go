@@ -1,13 +1,11 @@
 package manager
 
 import (
-	"maps"
 	"sync"
 	"time"
 
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
-	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
@@ -101,16 +99,7 @@ func (t *ticker) tick() {
 
 // snapshot copies what a log can show. resp may be nil.
 func snapshot(req *message.Request, resp *message.Response) format.Input {
-	live := req.Info
-	info := &message.Info{
-		Start: live.Start, Protocol: live.Protocol, Conn: live.Conn, ClientIP: live.ClientIP, Internal: live.Internal,
-		HealthCheck: live.HealthCheck, Route: live.Route, Upstream: live.Upstream, Flags: live.Flags, Details: live.Details,
-		Metadata: maps.Clone(live.Metadata), State: live.State, Trace: live.Trace,
-		VirtualCluster: live.VirtualCluster, RequestDuration: live.RequestDuration,
-	}
-	for namespace, values := range info.Metadata {
-		info.Metadata[namespace] = &structpb.Struct{Fields: maps.Clone(values.GetFields())}
-	}
+	info := req.Info.Clone()
 	in := format.Input{Info: info, LogType: datav3.AccessLogType_DownstreamPeriodic, Request: &message.Request{
 		Method: req.Method, Scheme: req.Scheme, Authority: req.Authority, Path: req.Path, Upgrade: req.Upgrade,
 		Header: req.Header.Clone(), ContentLength: req.ContentLength, Info: info,

@@ -87,6 +87,7 @@ func (i *Info) Clone() *Info {
 		StatedScheme: i.StatedScheme, SchemeFollowsUpstream: i.SchemeFollowsUpstream, HealthCheck: i.HealthCheck,
 		BufferLimit: i.BufferLimit, Route: i.Route, Upstream: i.Upstream, Flags: i.Flags, Details: i.Details,
 		Metadata: maps.Clone(i.Metadata), State: i.State, Trace: i.Trace,
+		VirtualCluster: i.VirtualCluster, RequestDuration: i.RequestDuration,
 	}
 	clone.BytesReceived.Store(i.BytesReceived.Load())
 	clone.BytesSent.Store(i.BytesSent.Load())

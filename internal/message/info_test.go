@@ -21,6 +21,7 @@ func TestCloneOfInfoIsWholeAndApart(t *testing.T) {
 	info.RequestEnded.Store(true)
 	info.SetMetadata("space", "key", structpb.NewBoolValue(true))
 
+	info.VirtualCluster, info.RequestDuration = "v", &info.BytesSent
 	clone := info.Clone()
 	fields := reflect.ValueOf(clone).Elem()
 	for i := range fields.NumField() {

@@ -37,8 +37,7 @@ func tuningReason(key string) string {
 // replacement returns what to do in the key's place, or "" if the key acts here too or is not one of Envoy's.
 func replacement(key string) string {
 	switch {
-	case key == "overload.global_downstream_max_connections",
-		strings.HasPrefix(key, "envoy.resource_limits.listener.") && strings.HasSuffix(key, ".connection_limit"):
+	case actsHere(key):
 		return ""
 	case hasAnyPrefix(key, "overload.", "envoy.resource_limits."):
 		return "docs/overload.md describes the limits that apply"
@@ -49,6 +48,20 @@ func replacement(key string) string {
 		return "docs/compatibility.md describes the behaviour that applies"
 	}
 	return ""
+}
+
+// actsHere reports whether the proxy too reads key without being told to, of the families that get a warning.
+func actsHere(key string) bool {
+	switch key {
+	case "overload.global_downstream_max_connections",
+		"ratelimit.http_filter_enforcing", "ratelimit.tcp_filter_enabled", "ratelimit.tcp_filter_enforcing",
+		"fault.http.max_active_faults", "fault.http.delay.fixed_delay_percent", "fault.http.delay.fixed_duration_ms",
+		"fault.http.abort.abort_percent", "fault.http.abort.http_status", "fault.http.abort.grpc_status",
+		"fault.http.rate_limit.response_percent":
+		return true
+	}
+	return strings.HasPrefix(key, "ratelimit.") && strings.HasSuffix(key, ".http_filter_enabled") ||
+		strings.HasPrefix(key, "envoy.resource_limits.listener.") && strings.HasSuffix(key, ".connection_limit")
 }
 
 func hasAnyPrefix(key string, prefixes ...string) bool {
