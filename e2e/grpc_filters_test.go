@@ -41,10 +41,8 @@ func TestGRPCWeb(t *testing.T) {
 		filters: []string{
 			extension("web", "filters.http.grpc_web.v3.GrpcWeb"),
 			extension("stats", "filters.http.grpc_stats.v3.FilterConfig",
-				"stats_for_all_methods: true, replace_dots_in_grpc_service_name: true, enable_upstream_stats: true, emit_filter_state: true"),
+				"stats_for_all_methods: true, replace_dots_in_grpc_service_name: true, enable_upstream_stats: true"),
 		},
-		manager: "access_log: " + list(extension("log", "access_loggers.stream.v3.StderrAccessLog",
-			`log_format: {text_format_source: {inline_string: "messages %FILTER_STATE(envoy.filters.http.grpc_stats:PLAIN)%\n"}}`)),
 		routes: []string{"{match: {prefix: /plain}, route: {cluster: plain}}", otherRoutes},
 	}, startHealthServer(t), cluster{name: "plain", endpoints: []string{plain.address()}}))
 	c := p.client(h1)
@@ -57,7 +55,6 @@ func TestGRPCWeb(t *testing.T) {
 	wantContains(t, "trailers", trailers, "grpc-status:0\r\n")
 	wantHeaders(t, got.header, "content-type", binaryType+"+proto")
 	wantEqual(t, "HTTP trailers", len(got.trailer), 0)
-	p.waitLog("messages 1,1")
 
 	// A client may pad each piece.
 	call := grpcFramed(0, healthOfKnown)

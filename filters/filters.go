@@ -2,47 +2,110 @@
 package filters
 
 import (
-	"slices"
-
 	"github.com/sendling/sendling/filters/egress/gate"
+	"github.com/sendling/sendling/filters/extauthz"
+	"github.com/sendling/sendling/filters/http/admissioncontrol"
+	"github.com/sendling/sendling/filters/http/apikeyauth"
+	"github.com/sendling/sendling/filters/http/bandwidthlimit"
+	"github.com/sendling/sendling/filters/http/basicauth"
+	"github.com/sendling/sendling/filters/http/buffer"
+	"github.com/sendling/sendling/filters/http/composite"
+	"github.com/sendling/sendling/filters/http/compression"
+	"github.com/sendling/sendling/filters/http/cors"
 	"github.com/sendling/sendling/filters/http/credentialinjector"
+	"github.com/sendling/sendling/filters/http/csrf"
+	"github.com/sendling/sendling/filters/http/customresponse"
 	"github.com/sendling/sendling/filters/http/dynamicforwardproxy"
+	"github.com/sendling/sendling/filters/http/extproc"
+	"github.com/sendling/sendling/filters/http/fault"
+	"github.com/sendling/sendling/filters/http/geoip"
+	"github.com/sendling/sendling/filters/http/grpc"
+	"github.com/sendling/sendling/filters/http/headermutation"
+	"github.com/sendling/sendling/filters/http/headertometadata"
+	"github.com/sendling/sendling/filters/http/healthcheck"
 	"github.com/sendling/sendling/filters/http/jwtauthn"
+	"github.com/sendling/sendling/filters/http/oauth2"
 	"github.com/sendling/sendling/filters/http/router"
+	"github.com/sendling/sendling/filters/http/setmetadata"
+	"github.com/sendling/sendling/filters/http/statefulsession"
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/filters/listener/httpinspector"
 	"github.com/sendling/sendling/filters/listener/internallistener"
+	"github.com/sendling/sendling/filters/listener/listenerratelimit"
 	"github.com/sendling/sendling/filters/listener/originaldst"
+	"github.com/sendling/sendling/filters/listener/proxyprotocol"
 	"github.com/sendling/sendling/filters/listener/tlsinspector"
 	"github.com/sendling/sendling/filters/mesh"
+	"github.com/sendling/sendling/filters/network/connectionlimit"
+	"github.com/sendling/sendling/filters/network/connectionratelimit"
+	"github.com/sendling/sendling/filters/network/directresponse"
+	"github.com/sendling/sendling/filters/network/echo"
 	"github.com/sendling/sendling/filters/network/httpmanager"
+	"github.com/sendling/sendling/filters/network/snicluster"
 	"github.com/sendling/sendling/filters/network/snidynamicforwardproxy"
 	"github.com/sendling/sendling/filters/network/tcpproxy"
+	"github.com/sendling/sendling/filters/ratelimit"
 	"github.com/sendling/sendling/filters/rbac"
 	"github.com/sendling/sendling/filters/setfilterstate"
+	"github.com/sendling/sendling/filters/udp/udpproxy"
 	"github.com/sendling/sendling/internal/extension"
 )
 
 // Registry returns the extensions that a proxy knows. To add one, add a line here.
 func Registry() *extension.Registry {
-	return extension.NewRegistry(slices.Concat(matchList(), routingList(), balancingList(), connectionsList(), managerList(), calloutsList(), leadList(), loginList(), trafficList(), []extension.Extension{
+	return extension.NewRegistry(append(composite.Extensions(),
 		internallistener.Extension(),
 
 		httpinspector.Extension(),
+		listenerratelimit.Extension(),
 		originaldst.Extension(),
+		proxyprotocol.Extension(),
 		tlsinspector.Extension(),
+		udpproxy.Extension(),
 
+		// An error suggests the first terminal filter of a kind.
 		httpmanager.Extension(),
+		connectionlimit.Extension(),
+		connectionratelimit.Extension(),
+		directresponse.Extension(),
+		echo.Extension(),
+		ratelimit.Network(),
+		snicluster.Extension(),
 		snidynamicforwardproxy.Extension(),
 		tcpproxy.Extension(),
 
+		admissioncontrol.Extension(),
+		apikeyauth.Extension(),
+		bandwidthlimit.Extension(),
+		basicauth.Extension(),
+		buffer.Extension(),
+		compression.Compressor(),
+		compression.Decompressor(),
+		cors.Extension(),
 		credentialinjector.Extension(),
+		csrf.Extension(),
+		customresponse.Extension(),
 		dynamicforwardproxy.Extension(),
+		extproc.Extension(),
+		fault.Extension(),
 		gate.Extension(),
+		geoip.Extension(),
+		grpc.HTTP1Bridge(),
+		grpc.Stats(),
+		grpc.Web(),
+		headermutation.Extension(),
+		headertometadata.Extension(),
+		healthcheck.Extension(),
 		jwtauthn.Extension(),
+		oauth2.Extension(),
+		ratelimit.Global(),
+		ratelimit.Local(),
 		router.Extension(),
+		setmetadata.Extension(),
+		statefulsession.Extension(),
 		upstreamcodec.Extension(),
 
+		extauthz.Extension(),
 		rbac.Extension(),
 		setfilterstate.Extension(),
 
@@ -52,5 +115,5 @@ func Registry() *extension.Registry {
 		mesh.InboundPlaintext(),
 		mesh.Outbound(),
 		mesh.SOCKS5(),
-	})...)
+	)...)
 }

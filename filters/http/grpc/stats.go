@@ -1,9 +1,7 @@
 package grpc
 
 import (
-	"fmt"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -16,15 +14,14 @@ import (
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
-const stateKey = "envoy.filters.http.grpc_stats"
-
 // Stats registers the grpc_stats filter.
 func Stats() extension.Extension {
 	return extension.Extension{
 		Tables: []support.Table{
 			support.Honour(&statsv3.FilterConfig{},
-				"emit_filter_state", "individual_method_stats_allowlist", "stats_for_all_methods", "enable_upstream_stats",
-				"replace_dots_in_grpc_service_name"),
+				"individual_method_stats_allowlist", "stats_for_all_methods", "enable_upstream_stats",
+				"replace_dots_in_grpc_service_name").
+				Harmless("messages are counted in statistics, and not for each call's log entry", "emit_filter_state"),
 			support.Honour(&corev3.GrpcMethodList{}, "services"),
 			support.Honour(&corev3.GrpcMethodList_Service{}, "name", "method_names"),
 		},
@@ -64,8 +61,7 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 	if !found {
 		return next.RoundTrip(req)
 	}
-	var sent, received atomic.Uint64
-	req.Body = countMessages(req.Body, scope.Counter("request_message_count"), &sent)
+	req.Body = countMessages(req.Body, scope.Counter("request_message_count"))
 	start := time.Now()
 	resp, err := next.RoundTrip(req)
 	if err != nil {
@@ -73,16 +69,12 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 	}
 	countOutcome(scope, resp)
 	if strings.HasPrefix(resp.Header.Get("content-type"), "application/grpc") {
-		resp.Body = countMessages(resp.Body, scope.Counter("response_message_count"), &received)
+		resp.Body = countMessages(resp.Body, scope.Counter("response_message_count"))
 	}
-	ended := func() {
-		if f.cfg.GetEnableUpstreamStats() && !req.Info.Upstream.Answered.IsZero() {
-			scope.Histogram("upstream_rq_time").Observe(time.Since(start))
-		}
-		if f.cfg.GetEmitFilterState() {
-			req.Info.State = req.Info.State.With(message.StateEntry{Key: stateKey, Value: fmt.Sprintf("%d,%d", sent.Load(), received.Load())})
-		}
+	if !f.cfg.GetEnableUpstreamStats() || req.Info.Upstream.Answered.IsZero() {
+		return resp, nil
 	}
+	ended := func() { scope.Histogram("upstream_rq_time").Observe(time.Since(start)) }
 	if resp.Body == nil {
 		ended()
 	} else {
@@ -91,15 +83,14 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 	return resp, nil
 }
 
-func countMessages(body message.Body, all *stats.Counter, ofCall *atomic.Uint64) message.Body {
+func countMessages(body message.Body, messages *stats.Counter) message.Body {
 	if body == nil {
 		return nil
 	}
 	var frames frameCounter
 	return bodyedit.Watch(body, func(chunk []byte) {
 		if n := frames.count(chunk); n > 0 {
-			all.Add(n)
-			ofCall.Add(n)
+			messages.Add(n)
 		}
 	})
 }

@@ -1,9 +1,0 @@
-package filters
-
-import (
-	"github.com/sendling/sendling/internal/extension"
-)
-
-func leadList() []extension.Extension {
-	return []extension.Extension{}
-}
