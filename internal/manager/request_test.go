@@ -158,17 +158,23 @@ func TestContradictoryOptions(t *testing.T) {
 			"[type.googleapis.com/envoy.extensions.http.original_ip_detection.xff.v3.XffConfig] { " + fields + " } } }"
 	}
 	for config, want := range map[string]string{
-		"use_remote_address { value: true } " + detector(""):          "says who the client is too",
-		detector("xff_num_trusted_hops: 1 xff_trusted_cidrs {}"):      "xff_num_trusted_hops is set too",
-		`original_ip_detection_extensions { name: "a" }`:              "cannot detect a client's address",
-		"forward_proto_config { https_destination_ports: 65536 }":     "65536 is not a port",
-		"flush_access_log_on_new_request: true access_log_options {}": "is set beside it too",
-		"proxy_status_config { use_node_id: true }":                   "the proxy's name is empty",
+		"use_remote_address { value: true } " + detector(""):      "says who the client is too",
+		detector("xff_num_trusted_hops: 1 xff_trusted_cidrs {}"):  "xff_num_trusted_hops is set too",
+		`original_ip_detection_extensions { name: "a" }`:          "cannot detect a client's address",
+		"forward_proto_config { https_destination_ports: 65536 }": "65536 is not a port",
+		"proxy_status_config { use_node_id: true }":               "the proxy's name is empty",
 	} {
 		resource, cfg := compiletest.NewResource(t), compiletest.Parse(t, &hcmv3.HttpConnectionManager{}, config)
 		compileForwardingRules(resource.Scope(), cfg, false)
-		compileProgressLog(resource.Scope(), cfg, nil)
 		compileProxyStatus(resource.Scope(), cfg, nil)
 		compiletest.WantProblem(t, resource, want)
+	}
+}
+
+func TestOlderLogOptionsBesideTheNewOnlyWarn(t *testing.T) {
+	resource := compiletest.NewResource(t)
+	compileProgressLog(resource.Scope(), compiletest.Parse(t, &hcmv3.HttpConnectionManager{}, "flush_access_log_on_new_request: true access_log_options {}"), nil)
+	if notes := resource.Notes(); len(resource.Problems()) != 0 || len(notes) != 1 || !strings.Contains(notes[0].Text, "are left out") {
+		t.Errorf("problems = %v and notes = %v, want one warning", resource.Problems(), notes)
 	}
 }

@@ -266,15 +266,15 @@ func TestJSON(t *testing.T) {
 		t.Fatal(err)
 	}
 	const start = `{"agent":"\"\\\u000a\ufffd","code":200,"cut":"{\"cl",`
-	for opts, want := range map[format.Options]string{
-		{}: start + `"hollow":{"none":null},"key":"[redacted]","mixed\"":"\"-/22\u000a",` +
+	for omitEmpty, want := range map[bool]string{
+		false: start + `"hollow":{"none":null},"key":"[redacted]","mixed\"":"\"-/22\u000a",` +
 			`"nested":{"list":[null,1.5,true],"roles":["x",true]},"none":null,"time":"1767366245"}`,
-		{OmitEmpty: true}: start + `"key":"[redacted]","mixed\"":"\"/22\u000a",` +
+		true: start + `"key":"[redacted]","mixed\"":"\"/22\u000a",` +
 			`"nested":{"list":[1.5,true],"roles":["x",true]},"time":"1767366245"}`,
 	} {
 		in := exchange()
 		in.Request.Header.Set("user-agent", "\"\\\n\xff")
-		resource := compiletest.NewResource(t)
+		resource, opts := compiletest.NewResource(t), format.Options{OmitEmpty: omitEmpty}
 		layout := format.CompileJSON(resource.Scope(), object, opts)
 		compiletest.Start(t, resource)
 		if got := layout.Append(nil, in); string(got) != want+"\n" || !json.Valid(got) {
