@@ -25,7 +25,7 @@ linters:
     rules:
       # Stock Envoy configuration uses fields that its protos mark as deprecated.
       - linters: [staticcheck]
-        text: "SA1019: .*Marked as deprecated in envoy/"
+        text: "SA1019: .*Marked as deprecated in (envoy|xds)/"
   settings:
     nolintlint:
       require-explanation: true

@@ -91,7 +91,7 @@ func compileHTTPFilter(ctx extension.Context, cfg *httpv3.ExtAuthz) message.Filt
 	if f.server == nil {
 		ctx.Fail("no server is given", "set grpc_service or http_service")
 	}
-	if cfg.GetAllowedHeaders() != nil && cfg.GetHttpService().GetAuthorizationRequest().GetAllowedHeaders() != nil { //nolint:staticcheck // still in use
+	if cfg.GetAllowedHeaders() != nil && cfg.GetHttpService().GetAuthorizationRequest().GetAllowedHeaders() != nil {
 		s.Field("allowed_headers").Fail("http_service.authorization_request has allowed_headers too", "keep this one alone")
 	}
 	if rules := cfg.GetDecoderHeaderMutationRules(); rules != nil {

@@ -115,7 +115,7 @@ func (d *decision) readReply(v verdict, reply *authv3.DeniedHttpResponse) {
 
 func (d *decision) readConsent(ok *authv3.OkHttpResponse) {
 	d.verdict, d.setQuery, d.removeQuery = allowed, ok.GetQueryParametersToSet(), ok.GetQueryParametersToRemove()
-	if older := ok.GetDynamicMetadata(); older != nil { //nolint:staticcheck // servers still set it
+	if older := ok.GetDynamicMetadata(); older != nil {
 		d.metadata = older.GetFields()
 	}
 	for _, option := range ok.GetHeaders() {

@@ -56,7 +56,7 @@ func compileHTTPServer(ctx extension.Context, cfg *httpv3.HttpService) *httpServ
 		timeout:           compile.Duration(uri.GetTimeout(), defaultTimeout),
 		pathPrefix:        compilePath(ctx.Scope.Field("path_prefix"), cfg.GetPathPrefix()),
 		pathOverride:      compilePath(ctx.Scope.Field("path_override"), cfg.GetPathOverride()),
-		allowed:           matcher.CompileStrings(requestAt.Field("allowed_headers"), request.GetAllowedHeaders()), //nolint:staticcheck // still in use
+		allowed:           matcher.CompileStrings(requestAt.Field("allowed_headers"), request.GetAllowedHeaders()),
 		toUpstream:        matcher.CompileStrings(responseAt.Field("allowed_upstream_headers"), response.GetAllowedUpstreamHeaders()),
 		appendedUpstream:  matcher.CompileStrings(responseAt.Field("allowed_upstream_headers_to_append"), response.GetAllowedUpstreamHeadersToAppend()),
 		toClient:          matcher.CompileStrings(responseAt.Field("allowed_client_headers"), response.GetAllowedClientHeaders()),

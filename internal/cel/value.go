@@ -30,7 +30,7 @@ func (v Value) String() string {
 	case types.Double:
 		return strconv.FormatFloat(float64(val), 'g', 6, 64)
 	case types.Duration:
-		return strings.Replace(val.Duration.String(), "µ", "u", 1)
+		return strings.Replace(val.String(), "µ", "u", 1)
 	case types.Timestamp:
 		return val.UTC().Format("2006-01-02T15:04:05.999999999-07:00")
 	case traits.Mapper, traits.Lister:

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"testing"
 
-	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	"github.com/cespare/xxhash/v2"
+	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/hashpolicy"

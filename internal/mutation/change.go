@@ -43,7 +43,7 @@ type Change struct {
 func FromOption(option *corev3.HeaderValueOption, ifAppend, byDefault Action) Change {
 	header := option.GetHeader()
 	change := Change{Set, header.GetKey(), cmp.Or(string(header.GetRawValue()), header.GetValue())}
-	if legacy := option.GetAppend(); legacy != nil { //nolint:staticcheck // servers still set it
+	if legacy := option.GetAppend(); legacy != nil {
 		if legacy.GetValue() {
 			change.Action = ifAppend
 		}

@@ -169,7 +169,7 @@ func compileForwarding(s compile.Scope, cfg *routev3.Route, match *Match, in inh
 		hashPolicies:           hashpolicy.Compile(s.Field("hash_policy"), action.GetHashPolicy()),
 		subset:                 Subset(nil, action.GetMetadataMatch()),
 		rateLimits:             ratelimit.CompileRules(s.Field("rate_limits"), action.GetRateLimits()),
-		includeHostLimits:      action.GetIncludeVhRateLimits().GetValue(), //nolint:staticcheck // deprecated, and still sent
+		includeHostLimits:      action.GetIncludeVhRateLimits().GetValue(),
 	}
 }
 

@@ -47,7 +47,6 @@ func (p *RedirectPolicy) Covers(status int) bool {
 // compileRedirectPolicy returns nil if redirects go to the client. s is the action's position.
 func compileRedirectPolicy(s compile.Scope, action *routev3.RouteAction) *RedirectPolicy {
 	cfg := action.GetInternalRedirectPolicy()
-	//nolint:staticcheck // deprecated, and still sent
 	if cfg == nil && action.GetInternalRedirectAction() == routev3.RouteAction_HANDLE_INTERNAL_REDIRECT {
 		cfg = &routev3.InternalRedirectPolicy{MaxInternalRedirects: action.GetMaxInternalRedirects()}
 	}

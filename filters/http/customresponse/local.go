@@ -62,7 +62,7 @@ func (p *localPolicy) replace(req *message.Request, original *message.Response) 
 	body, details := p.body, p.details
 	if p.format != nil {
 		if !p.hasBody {
-			in.LocalReplyBody = original.Origin.Text
+			in.LocalReplyBody, in.BodyMayQuote = original.Origin.Text, req.Info.Details != "direct_response"
 		}
 		body = string(p.format.Append(nil, in))
 	}

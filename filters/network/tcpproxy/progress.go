@@ -18,7 +18,6 @@ type progress struct {
 	interval             time.Duration
 }
 
-//nolint:staticcheck // the fields outside access_log_options are deprecated, and still sent
 func compileProgress(s compile.Scope, cfg *tcpproxyv3.TcpProxy) progress {
 	older := progress{onConnected: cfg.GetFlushAccessLogOnConnected(), interval: cfg.GetAccessLogFlushInterval().AsDuration()}
 	options := cfg.GetAccessLogOptions()
