@@ -16,7 +16,7 @@ func htpasswdLine(user, password string) string {
 func TestBasicAuth(t *testing.T) {
 	t.Parallel()
 	const filterType = "filters.http.basic_auth.v3.BasicAuth"
-	users := "users: " + inline("# staff\n"+htpasswdLine("one", "pass:word"))
+	users := "users: " + inline("\ufeff# staff\r\n"+htpasswdLine("one", "pass:word"))
 	up := startUpstream(t, nil)
 	p := startProxy(t, bootstrap{
 		listeners: []listener{

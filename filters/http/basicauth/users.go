@@ -10,6 +10,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // users holds the hash of each one's password. SHA-1 is the only kind that Envoy reads.
@@ -22,7 +23,7 @@ func compileUsers(s compile.Scope, source *corev3.DataSource) users {
 		return known
 	}
 	data, _ := compile.DataSource(s, source)
-	for i, line := range strings.Split(string(data), "\n") {
+	for i, line := range strings.Split(string(textfile.Decode(data)), "\n") {
 		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
 			continue
 		}
