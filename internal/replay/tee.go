@@ -65,7 +65,7 @@ func (t *Tee) pull() ([]byte, error) {
 	chunk, err := t.Body.Next()
 	var trailer *message.Header
 	if errors.Is(err, io.EOF) {
-		trailer = t.Body.Trailer()
+		trailer = t.Trailer()
 	}
 	for _, b := range t.branches {
 		b.feed(chunk, trailer, err)

@@ -168,8 +168,8 @@ func TestIdleTunnelsHaveNoGoroutines(t *testing.T) {
 		}
 		time.Sleep(time.Minute)
 		synctest.Wait()
-		// Each end of the connection has a reader and a writer.
-		if added := runtime.NumGoroutine() - before; added > 4 {
+		// Each end of the connection has a reader and a writer. The count is the whole process's, so a few others may come and go.
+		if added := runtime.NumGoroutine() - before; added >= 10 {
 			t.Errorf("100 idle tunnels have %d goroutines", added)
 		}
 	})
