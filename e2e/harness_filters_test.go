@@ -50,3 +50,15 @@ func wantHeaders(t *testing.T, header http.Header, pairs ...string) {
 		wantEqual(t, pair[0], strings.Join(header.Values(pair[0]), "|"), pair[1])
 	}
 }
+
+// finishOn sends its headers at once, and the body "finished" when release is closed.
+func finishOn(release <-chan struct{}) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		select {
+		case <-release:
+			_, _ = io.WriteString(w, "finished")
+		case <-r.Context().Done():
+		}
+	}
+}

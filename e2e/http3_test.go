@@ -265,14 +265,7 @@ func TestHTTP3ProtocolOptions(t *testing.T) {
 func TestHTTP3ListenerUpdateDrainsWithoutAFailure(t *testing.T) {
 	t.Parallel()
 	release := make(chan struct{})
-	u := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
-		_ = http.NewResponseController(w).Flush()
-		select {
-		case <-release:
-			_, _ = io.WriteString(w, "finished")
-		case <-r.Context().Done():
-		}
-	})
+	u := startUpstream(t, finishOn(release))
 	resources := func(chain string) string {
 		return `{resources: [{"@type": type.googleapis.com/envoy.config.listener.v3.Listener, ` + http3Listener("in", "", chain)[1:] + "]}"
 	}

@@ -189,14 +189,7 @@ func TestFileAccessLogIsReopenedOnSIGUSR1(t *testing.T) {
 func TestSIGTERMLetsRequestsFinish(t *testing.T) {
 	forEachPairing(t, func(t *testing.T, down, up protocol) {
 		release := make(chan struct{})
-		u := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
-			_ = http.NewResponseController(w).Flush()
-			select {
-			case <-release:
-				_, _ = io.WriteString(w, "finished")
-			case <-r.Context().Done():
-			}
-		})
+		u := startUpstream(t, finishOn(release))
 		p := startProxy(t, gateway(listener{}, u.cluster(up)), "--drain-time-s", "600")
 		c, address := p.client(down), p.address("in")
 		resp := must(c.http.Do(c.request(http.MethodGet, "/", nil)))(t)

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	xdscorev3 "github.com/cncf/xds/go/xds/core/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
 
@@ -28,11 +29,7 @@ func CompileState(s compile.Scope, cfg *matcherv3.FilterStateMatcher) State {
 
 // compileAddress matches an IP address, with or without a port.
 func compileAddress(s compile.Scope, cfg *matcherv3.AddressMatcher) String {
-	var ranges []*corev3.CidrRange
-	for _, r := range cfg.GetRanges() {
-		ranges = append(ranges, &corev3.CidrRange{AddressPrefix: r.GetAddressPrefix(), PrefixLen: r.GetPrefixLen()})
-	}
-	prefixes := compile.Prefixes(s.Field("ranges"), ranges)
+	prefixes := CompileRanges(s.Field("ranges"), cfg.GetRanges())
 	return func(value string) bool {
 		withPort, err := netip.ParseAddrPort(value)
 		addr := withPort.Addr()
@@ -42,4 +39,13 @@ func compileAddress(s compile.Scope, cfg *matcherv3.AddressMatcher) String {
 		listed := slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr.Unmap().WithZone("")) })
 		return addr.IsValid() && listed != cfg.GetInvertMatch()
 	}
+}
+
+// CompileRanges is [compile.Prefixes] for the xds form of a range.
+func CompileRanges(s compile.Scope, list []*xdscorev3.CidrRange) []netip.Prefix {
+	var ranges []*corev3.CidrRange
+	for _, r := range list {
+		ranges = append(ranges, &corev3.CidrRange{AddressPrefix: r.GetAddressPrefix(), PrefixLen: r.GetPrefixLen()})
+	}
+	return compile.Prefixes(s, ranges)
 }

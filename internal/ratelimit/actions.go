@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	metadatav3 "github.com/envoyproxy/go-control-plane/envoy/type/metadata/v3"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -172,15 +171,7 @@ func headerMatch(s compile.Scope, cfg *routev3.RateLimit_Action_HeaderValueMatch
 func queryMatch(s compile.Scope, cfg *routev3.RateLimit_Action_QueryParameterValueMatch) action {
 	var conditions []func(path string) bool
 	for i, parameter := range cfg.GetQueryParameters() {
-		var matches matcher.String
-		if m := parameter.GetStringMatch(); m != nil {
-			matches = matcher.CompileString(s.Field("query_parameters").Index(i).Field("string_match"), m)
-		}
-		presence, stated := parameter.GetQueryParameterMatchSpecifier().(*routev3.QueryParameterMatcher_PresentMatch)
-		conditions = append(conditions, func(path string) bool {
-			value, found := lookup.DecodedQuery(path, parameter.GetName())
-			return found == (!stated || presence.PresentMatch) && (matches == nil || matches(value))
-		})
+		conditions = append(conditions, matcher.CompileQuery(s.Field("query_parameters").Index(i), parameter, lookup.DecodedQuery))
 	}
 	expected := compile.Bool(cfg.GetExpectMatch(), true)
 	return action{
@@ -192,11 +183,7 @@ func queryMatch(s compile.Scope, cfg *routev3.RateLimit_Action_QueryParameterVal
 }
 
 func addressMatch(s compile.Scope, cfg *routev3.RateLimit_Action_RemoteAddressMatch) action {
-	var ranges []*corev3.CidrRange
-	for _, r := range cfg.GetAddressMatcher().GetRanges() {
-		ranges = append(ranges, &corev3.CidrRange{AddressPrefix: r.GetAddressPrefix(), PrefixLen: r.GetPrefixLen()})
-	}
-	prefixes := compile.Prefixes(s.Field("address_matcher").Field("ranges"), ranges)
+	prefixes := matcher.CompileRanges(s.Field("address_matcher").Field("ranges"), cfg.GetAddressMatcher().GetRanges())
 	return action{
 		key: cmp.Or(cfg.GetDescriptorKey(), "remote_address_match"),
 		value: formattedValue(s, cfg).when(func(s Subject) bool {

@@ -141,18 +141,8 @@ func hasPrefixFold(text, prefix string) bool {
 }
 
 func queryCondition(s compile.Scope, cfg *routev3.QueryParameterMatcher) condition {
-	name, wantPresent := cfg.GetName(), true
-	var matches matcher.String
-	switch m := cfg.GetQueryParameterMatchSpecifier().(type) {
-	case *routev3.QueryParameterMatcher_StringMatch:
-		matches = matcher.CompileString(s.Field("string_match"), m.StringMatch)
-	case *routev3.QueryParameterMatcher_PresentMatch:
-		wantPresent = m.PresentMatch
-	}
-	return func(req *message.Request) bool {
-		value, found := lookup.Query(req.Path, name)
-		return found == wantPresent && (matches == nil || matches(value))
-	}
+	matches := matcher.CompileQuery(s, cfg, lookup.Query)
+	return func(req *message.Request) bool { return matches(req.Path) }
 }
 
 func cookieCondition(s compile.Scope, cfg *routev3.CookieMatcher) condition {

@@ -7,10 +7,10 @@ import (
 	"strings"
 
 	xdsmatcherv3 "github.com/cncf/xds/go/xds/type/matcher/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/matcher"
 )
 
 // branches tries the steps that a key leads to, the most specific first, until one decides.
@@ -96,11 +96,7 @@ func (c compiler[Action]) byAddress(s compile.Scope, list []*xdsmatcherv3.IPMatc
 	}
 	var ranges rangeTable[branch]
 	for i, cfg := range list {
-		var cidrs []*corev3.CidrRange
-		for _, r := range cfg.GetRanges() {
-			cidrs = append(cidrs, &corev3.CidrRange{AddressPrefix: r.GetAddressPrefix(), PrefixLen: r.GetPrefixLen()})
-		}
-		prefixes := compile.Prefixes(s.Index(i).Field("ranges"), cidrs)
+		prefixes := matcher.CompileRanges(s.Index(i).Field("ranges"), cfg.GetRanges())
 		ranges.add(prefixes, branch{c.onMatch(s.Index(i).Field("on_match"), cfg.GetOnMatch()), cfg.GetExclusive()})
 	}
 	return func(key string, d Data, kept func(Action)) (none Action, result Result) {
