@@ -1,35 +1,41 @@
-// Bench measures the CPU that Sendling, HAProxy and nginx spend on a request, side by
-// side on loopback. docs/performance.md gives the method.
+// Bench measures Sendling beside HAProxy, nginx, Caddy and Traefik, on loopback.
+// docs/performance.md gives the method.
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
-	"slices"
 	"strings"
 	"syscall"
-	"text/tabwriter"
 	"time"
 )
 
 type settings struct {
-	scenarios string
-	binary    string
-	rounds    int
-	duration  time.Duration
+	scenarios, peers string
+	binaries         []string
+	rounds, cores    int
+	duration         time.Duration
+	profiles         string
+	syscalls         bool
 }
 
 func main() {
 	var s settings
-	flag.StringVar(&s.scenarios, "scenarios", "h1,h2,paused", "which scenarios to run")
-	flag.StringVar(&s.binary, "binary", "", "the sendling binary to measure (default: build this checkout)")
-	flag.IntVar(&s.rounds, "rounds", 3, "interleaved rounds, of which the median is kept")
-	flag.DurationVar(&s.duration, "duration", 8*time.Second, "length of each measurement, in whole seconds")
+	flag.StringVar(&s.scenarios, "scenarios", "all", "a `list` from "+scenarioNames()+"; or all, or none")
+	flag.StringVar(&s.peers, "peers", "", "a `list` from haproxy, nginx, caddy and traefik; or none (default: the first two, and the others if they are on PATH)")
+	flag.Func("binary", "a sendling `binary` to measure; repeat it to compare several (default: build this checkout)", func(path string) error {
+		s.binaries = append(s.binaries, path)
+		return nil
+	})
+	flag.IntVar(&s.rounds, "rounds", 25, "interleaved rounds")
+	flag.DurationVar(&s.duration, "duration", 300*time.Millisecond, "each contender's turn in a round")
+	flag.IntVar(&s.cores, "cores", 1, "cores for Sendling; with more than one, no peers run and -profiles saves mutex profiles too")
+	flag.StringVar(&s.profiles, "profiles", "", "save CPU profiles of Sendling in this `folder`, from 5 s of load after the rounds")
+	flag.BoolVar(&s.syscalls, "syscalls", false, "count system calls with perf, in one more turn after the rounds")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
@@ -41,67 +47,49 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, s settings) error {
-	if s.rounds < 1 || s.duration < time.Second {
-		return fmt.Errorf("cannot measure %d rounds of %v; give at least one round of one second", s.rounds, s.duration)
-	}
-	var chosen []scenario
-	names := strings.Split(s.scenarios, ",")
-	for _, name := range names {
-		if i := slices.IndexFunc(scenarios, func(s scenario) bool { return s.name == name }); i >= 0 {
-			chosen = append(chosen, scenarios[i])
-		} else if name != "paused" {
-			return fmt.Errorf("there is no scenario %q; choose from h1, h2 and paused", name)
-		}
-	}
-	r, err := newRig(ctx, s.binary)
-	if err != nil {
-		return err
-	}
-	defer r.close()
-
-	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	defer table.Flush()
-	for _, scenario := range chosen {
-		results, err := measureAll(ctx, r, scenario, s)
-		if err != nil {
-			return err
-		}
-		report(table, scenario, results)
-	}
-	if slices.Contains(names, "paused") {
-		return reportPaused(ctx, r, table)
+func (s settings) check() error {
+	switch {
+	case flag.NArg() > 0:
+		return fmt.Errorf("%q is not a flag; name scenarios with -scenarios", flag.Arg(0))
+	case s.rounds < 1 || s.duration <= 0 || s.cores < 1:
+		return errors.New("-rounds, -duration and -cores must be above zero")
 	}
 	return nil
 }
 
-// measureAll returns each contender's samples, cheapest first.
-func measureAll(ctx context.Context, r *rig, scenario scenario, s settings) (map[string][]sample, error) {
-	results := make(map[string][]sample)
-	for round := range s.rounds {
-		for _, c := range r.contenders {
-			result, err := r.measure(ctx, c, scenario, s.duration)
-			if err != nil {
-				return nil, fmt.Errorf("%s, %s: %w", scenario.name, c.name, err)
-			}
-			fmt.Fprintf(os.Stderr, "%s round %d/%d  %-8s %6.1f µs\n", scenario.name, round+1, s.rounds, c.name, result.microseconds)
-			results[c.name] = append(results[c.name], result)
-		}
+func run(ctx context.Context, s settings) error {
+	chosen, err := chooseScenarios(s.scenarios)
+	if err := errors.Join(err, s.check()); err != nil {
+		return err
 	}
-	for _, samples := range results {
-		slices.SortFunc(samples, func(a, b sample) int { return cmp.Compare(a.microseconds, b.microseconds) })
-	}
-	return results, nil
+	return measure(ctx, s, chosen)
 }
 
-func report(w io.Writer, scenario scenario, results map[string][]sample) {
-	median := func(name string) sample { return results[name][len(results[name])/2] }
-	cheaperPeer := min(median("haproxy").microseconds, median("nginx").microseconds)
-	defer fmt.Fprintln(w)
-	fmt.Fprintln(w, scenario.name+"\tµs/request\trange\tratio to cheaper peer\trequests/s\tpeak MiB")
-	for _, name := range []string{"sendling", "haproxy", "nginx"} {
-		samples, m := results[name], median(name)
-		fmt.Fprintf(w, "%s\t%.1f\t%.1f-%.1f\t%.2f\t%.0f\t%.0f\n", name, m.microseconds,
-			samples[0].microseconds, samples[len(samples)-1].microseconds, m.microseconds/cheaperPeer, m.perSecond, m.peakMiB)
+// measure goes on after a scenario that is void, so that the others' time is not lost.
+func measure(ctx context.Context, s settings, chosen []scenario) error {
+	if len(chosen) == 0 {
+		return nil
 	}
+	r, err := newRig(ctx, s)
+	if err != nil {
+		return err
+	}
+	defer r.close()
+	var void []string
+	for i, scenario := range chosen {
+		r.progress.heading = fmt.Sprintf("[%d/%d] %s", i+1, len(chosen), scenario.name)
+		err := scenario.run(ctx, r)
+		r.progress.clear()
+		if ctx.Err() != nil {
+			return errors.New("interrupted")
+		}
+		if err != nil {
+			fmt.Fprintf(os.Stderr, "%s is void: %v\n", scenario.name, err)
+			void = append(void, scenario.name)
+		}
+	}
+	if void != nil {
+		return fmt.Errorf("void, for the reasons above: %s", strings.Join(void, ", "))
+	}
+	return nil
 }

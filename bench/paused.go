@@ -4,11 +4,12 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"slices"
 	"sync/atomic"
+	"text/tabwriter"
 	"time"
 )
 
@@ -25,14 +26,19 @@ type pausedCase struct {
 
 // reportPaused measures what paused streams cost the other streams on their connection,
 // and the memory that Sendling holds for them.
-func reportPaused(ctx context.Context, r *rig, w io.Writer) error {
+func reportPaused(ctx context.Context, r *rig) error {
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "%d paused\tupstream\tsmall request before, µs\tmeanwhile, µs\tpeak MiB\n", pausedStreams)
-	for _, c := range []pausedCase{{false, false}, {false, true}, {true, false}, {true, true}} {
+	cases := []pausedCase{{false, false}, {false, true}, {true, false}, {true, true}}
+	for i, c := range cases {
+		r.progress.show("case %d/%d", i+1, len(cases))
 		if err := c.report(ctx, r, w); err != nil {
-			return fmt.Errorf("paused %+v: %w", c, err)
+			return fmt.Errorf("%+v: %w", c, err)
 		}
 	}
-	return nil
+	r.progress.clear()
+	fmt.Fprintln(w)
+	return w.Flush()
 }
 
 func (c pausedCase) report(ctx context.Context, r *rig, w io.Writer) (err error) {
@@ -51,31 +57,29 @@ func (c pausedCase) report(ctx context.Context, r *rig, w io.Writer) (err error)
 	defer cancel()
 	streams.done = ctx.Done()
 
-	params := r.parameters
-	params.BackendPort, params.HTTP2Upstream = backend.Listener.Addr().(*net.TCPAddr).Port, c.http2Upstream
-	proxy, address, err := r.launchProxy(ctx, r.contenders[0], params)
+	proxy, err := r.launch(ctx, r.contenders[0], "http", parameters{BackendPort: portOf(backend.Listener), HTTP2Upstream: c.http2Upstream})
 	if err != nil {
 		return err
 	}
 	defer proxy.stop()
 
-	before, err := medianLatency(ctx, client, "http://"+address+"/small")
+	before, err := medianLatency(ctx, client, "http://"+proxy.address+"/small")
 	if err != nil {
 		return err
 	}
-	if err := streams.start(ctx, client, "http://"+address, c.upload); err != nil {
+	if err := streams.start(ctx, client, "http://"+proxy.address, c.upload); err != nil {
 		return err
 	}
-	meanwhile, err := medianLatency(ctx, client, "http://"+address+"/small")
+	meanwhile, err := medianLatency(ctx, client, "http://"+proxy.address+"/small")
 	if err != nil {
 		return err
 	}
 	if ended := streams.ended.Load(); ended > 0 {
 		return fmt.Errorf("%d streams ended instead of pausing", ended)
 	}
-	peak, err := proxy.peakMiB()
+	held, err := proxy.memory()
 	fmt.Fprintf(w, "%s\t%s\t%d\t%d\t%.0f\n", map[bool]string{false: "downloads", true: "uploads"}[c.upload],
-		map[bool]string{false: "HTTP/1.1", true: "HTTP/2"}[c.http2Upstream], before.Microseconds(), meanwhile.Microseconds(), peak)
+		map[bool]string{false: "HTTP/1.1", true: "HTTP/2"}[c.http2Upstream], before.Microseconds(), meanwhile.Microseconds(), held.peak)
 	return err
 }
 

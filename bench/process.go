@@ -1,50 +1,76 @@
 package main
 
 import (
-	"context"
+	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"time"
 )
 
 // process is a server that the benchmark started.
 type process struct {
-	cmd    *exec.Cmd
-	exited chan struct{}
+	cmd *exec.Cmd
+	// part is the name of its configuration, such as "http". Only Sendling has an admin port.
+	part, address, admin, logPath string
+	started                       time.Time
+	exited                        chan struct{}
 }
 
-func pinned(ctx context.Context, core string, command []string) *exec.Cmd {
-	return exec.CommandContext(ctx, "taskset", append([]string{"-c", core}, command...)...)
-}
-
-// startServer returns once address takes connections.
-func startServer(cmd *exec.Cmd, dir, address string) (*process, error) {
-	cmd.Dir, cmd.Stderr = dir, os.Stderr
-	if err := cmd.Start(); err != nil {
-		return nil, err
+func (p *process) start() error {
+	log, err := os.Create(p.logPath)
+	if err != nil {
+		return err
 	}
-	p := &process{cmd: cmd, exited: make(chan struct{})}
+	defer log.Close()
+	p.cmd.Stdout, p.cmd.Stderr, p.started, p.exited = log, log, time.Now(), make(chan struct{})
+	if err := p.cmd.Start(); err != nil {
+		return err
+	}
 	go func() {
-		_ = cmd.Wait()
+		_ = p.cmd.Wait()
 		close(p.exited)
 	}()
-	timeout := time.After(10 * time.Second)
-	for {
-		if conn, err := net.Dial("tcp", address); err == nil {
-			return p, conn.Close()
+	return nil
+}
+
+// await tries until an attempt succeeds, the process exits or its time is up.
+func (p *process) await(limit time.Duration, attempt func() error) error {
+	for deadline := time.Now().Add(limit); ; {
+		err := attempt()
+		if err == nil {
+			return nil
 		}
 		select {
-		case <-time.After(10 * time.Millisecond):
 		case <-p.exited:
-			return nil, fmt.Errorf("%v exited at once", cmd.Args)
-		case <-timeout:
-			p.stop()
-			return nil, fmt.Errorf("%v did not listen on %s", cmd.Args, address)
+			return fmt.Errorf("%v exited%s", p.cmd.Args, p.logTail())
+		case <-time.After(time.Millisecond):
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%v is not ready after %v: %w%s", p.cmd.Args, limit, err, p.logTail())
 		}
 	}
+}
+
+func (p *process) listens() error {
+	conn, err := net.Dial("tcp", p.address)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+// logTail returns the end of the process's output, to follow an error.
+func (p *process) logTail() string {
+	text, _ := os.ReadFile(p.logPath)
+	if len(text) == 0 {
+		return ""
+	}
+	return "\n" + strings.TrimSpace(string(text[max(len(text)-2000, 0):]))
 }
 
 func (p *process) stop() {
@@ -72,11 +98,34 @@ func (p *process) cpuTime() (total time.Duration, err error) {
 	return total, nil
 }
 
-func (p *process) peakMiB() (float64, error) {
+// memory is in MiB. The part of resident that is not anonymous is mostly the binary, which processes share.
+type memory struct{ resident, anonymous, peak float64 }
+
+func (p *process) memory() (memory, error) {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
-	kib := numbers(`VmHWM:\s+(\d+) kB`, string(status))
-	if kib == nil {
-		return 0, fmt.Errorf("the kernel reports no peak memory for %v: %w", p.cmd.Args, err)
+	if err != nil {
+		return memory{}, err
 	}
-	return float64(kib[0]) / 1024, nil
+	return parseMemory(string(status))
+}
+
+func parseMemory(status string) (m memory, err error) {
+	mebibytes := func(field string) (kib float64) {
+		if _, scanErr := fmt.Sscanf(valueOf(status, field), "%f kB", &kib); scanErr != nil {
+			err = cmp.Or(err, errors.New("the kernel reports no "+field))
+		}
+		return kib / 1024
+	}
+	m = memory{resident: mebibytes("VmRSS"), anonymous: mebibytes("RssAnon"), peak: mebibytes("VmHWM")}
+	return m, err
+}
+
+// valueOf reads the first "name: value" line of a file in /proc.
+func valueOf(text, name string) string {
+	for line := range strings.Lines(text) {
+		if key, value, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == name {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
 }

@@ -2,69 +2,75 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"crypto/rand"
 	"embed"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"runtime"
-	"strings"
+	"runtime/debug"
+	"slices"
+	"strconv"
 	"text/template"
 	"time"
 
-	"github.com/sendling/sendling/internal/devca"
+	"github.com/sendling/sendling/bench/internal/report"
 )
 
 //go:embed configs
 var configFiles embed.FS
 
-// The proxy has one core to itself. The backend and the load share the other.
-const (
-	proxyCore = "0"
-	loadCore  = "1"
-	warmUp    = 2 * time.Second
-)
-
-// contender is a server, with the template of its configuration.
-type contender struct {
-	name, config string
-	command      []string
-}
+// startLimit is how long a server may take to start.
+const startLimit = 30 * time.Second
 
 // parameters are filled into the configurations.
 type parameters struct {
-	Port, BackendPort  int
-	TLS, HTTP2Upstream bool
-	Token, Reply       string
+	// The rig sets these, unless BackendPort is set already.
+	Port, AdminPort, BackendPort, Cores int
+	Backends                            *backends
+
+	// PeerPort is the far end of a tunnel, or the control plane.
+	PeerPort int
+	// ALPN is the protocol of a TLS listener, and empty for plaintext.
+	ALPN                                 string
+	HTTP2Upstream, JWT, AllowEcho, Delta bool
+	// Crowded lifts the limits on connections.
+	Crowded bool
 }
 
-// rig is a working folder and the backend that every proxy forwards to.
+// rig is a working folder, the contenders, and the backends that they forward to.
+// The contenders run on the first cores. This process and the backends share the last.
 type rig struct {
-	dir        string
-	templates  *template.Template
-	parameters parameters
-	contenders []contender
-	backend    *process
+	settings
+	dir                  string
+	proxyCores, loadCore string
+	templates            *template.Template
+	progress             *progress
+	contenders           []contender
+	keys                 *keys
+	backends             *backends
 }
 
-type sample struct{ microseconds, perSecond, peakMiB float64 }
-
-func newRig(ctx context.Context, binary string) (_ *rig, err error) {
-	if runtime.GOOS != "linux" || runtime.NumCPU() < 2 {
-		return nil, errors.New("this needs Linux and two cores")
+func newRig(ctx context.Context, s settings) (_ *rig, err error) {
+	if runtime.GOOS != "linux" || runtime.NumCPU() < max(s.cores, 2) {
+		return nil, fmt.Errorf("this needs Linux and %d cores", max(s.cores, 2))
 	}
-	for _, program := range []string{"haproxy", "nginx", "wrk", "h2load", "taskset"} {
-		if _, err := exec.LookPath(program); err != nil {
-			return nil, fmt.Errorf("%s is not on PATH; on Debian, install haproxy, nginx, wrk and nghttp2-client, and add /usr/sbin to PATH", program)
-		}
+	if s.cores > 1 {
+		s.peers = "none"
+	}
+	peers, err := findPeers(s.peers)
+	if err != nil {
+		return nil, err
 	}
 	r := &rig{
-		templates:  template.Must(template.ParseFS(configFiles, "configs/*")),
-		parameters: parameters{Token: rand.Text(), Reply: strings.Repeat("x", replySize)},
+		settings: s, proxyCores: fmt.Sprint("0-", s.cores-1), loadCore: strconv.Itoa(runtime.NumCPU() - 1),
+		templates: template.Must(template.ParseFS(configFiles, "configs/*")), progress: newProgress(os.Stderr),
 	}
 	if r.dir, err = os.MkdirTemp("", "sendling-bench-"); err != nil {
 		return nil, err
@@ -74,113 +80,119 @@ func newRig(ctx context.Context, binary string) (_ *rig, err error) {
 			r.close()
 		}
 	}()
-	if binary, err = r.findBinary(ctx, binary); err != nil {
+	r.progress.heading = "setting up"
+	r.progress.show("Sendling, keys and backends")
+	if r.contenders, err = findSubjects(ctx, s.binaries, r.dir); err != nil {
 		return nil, err
 	}
-	if err := r.writeCertificate(); err != nil {
+	r.contenders = append(r.contenders, peers...)
+	if r.keys, err = writeKeys(r.dir); err != nil {
 		return nil, err
 	}
-	nginx := func(config string) []string { return []string{"nginx", "-e", "stderr", "-p", r.dir, "-c", config} }
-	r.contenders = []contender{
-		{"sendling", "sendling.yaml", []string{binary, "-c", "sendling.yaml", "--concurrency", "1", "-l", "warning"}},
-		{"haproxy", "haproxy.cfg", []string{"haproxy", "-db", "-f", "haproxy.cfg"}},
-		{"nginx", "nginx.conf", nginx("nginx.conf")},
-	}
-	if r.parameters.BackendPort, err = freePort(); err != nil {
+	if err := r.startBackends(ctx); err != nil {
 		return nil, err
 	}
-	r.backend, err = r.launch(ctx, contender{"backend", "backend.conf", nginx("backend.conf")}, r.parameters, loadCore, r.parameters.BackendPort)
-	return r, err
+	return r, r.moveToLoadCore(ctx)
 }
 
-func (r *rig) findBinary(ctx context.Context, given string) (string, error) {
-	if given != "" {
-		return filepath.Abs(given)
+func (r *rig) moveToLoadCore(ctx context.Context) error {
+	runtime.GOMAXPROCS(1)
+	debug.SetGCPercent(400)
+	if output, err := exec.CommandContext(ctx, "taskset", "-a", "-p", "-c", r.loadCore, strconv.Itoa(os.Getpid())).CombinedOutput(); err != nil {
+		return fmt.Errorf("taskset: %w\n%s", err, output)
 	}
-	binary := filepath.Join(r.dir, "sendling")
-	output, err := exec.CommandContext(ctx, "go", "build", "-o", binary, "github.com/sendling/sendling/cmd/sendling").CombinedOutput()
-	if err != nil {
-		return "", fmt.Errorf("go build: %w\n%s", err, output)
-	}
-	return binary, nil
+	return nil
 }
 
-func (r *rig) writeCertificate() error {
-	ca, err := devca.New("bench CA")
-	if err != nil {
-		return err
-	}
-	leaf, err := ca.Issue(devca.Subject{CommonName: "localhost", DNSNames: []string{"localhost"}})
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(r.dir, "server.pem"), append(leaf.CertPEM, leaf.KeyPEM...), 0o600)
+// among returns the Sendling binaries, and those of some peers that were chosen.
+func (r *rig) among(peers ...product) []contender {
+	return slices.DeleteFunc(slices.Clone(r.contenders), func(c contender) bool {
+		return c.product != sendling && !slices.Contains(peers, c.product)
+	})
 }
 
-func (r *rig) launch(ctx context.Context, c contender, params parameters, core string, port int) (*process, error) {
+// launch starts a proxy with configs/PRODUCT-PART.*, and returns once it takes connections.
+func (r *rig) launch(ctx context.Context, c contender, part string, params parameters) (*process, error) {
+	return r.launchOn(ctx, r.proxyCores, c, part, params)
+}
+
+func (r *rig) launchOn(ctx context.Context, cores string, c contender, part string, params parameters) (*process, error) {
+	p, err := r.spawn(ctx, cores, c, part, params)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.await(startLimit, p.listens); err != nil {
+		p.stop()
+		return nil, err
+	}
+	return p, nil
+}
+
+func (r *rig) spawn(ctx context.Context, cores string, c contender, part string, params parameters) (*process, error) {
+	if err := freePorts(&params.Port, &params.AdminPort); err != nil {
+		return nil, err
+	}
+	name, text, err := r.render(c.product, part, params)
+	if err != nil {
+		return nil, err
+	}
+	config := filepath.Join(r.dir, fmt.Sprint(params.Port, "-", name))
+	if err := os.WriteFile(config, text, 0o600); err != nil {
+		return nil, err
+	}
+	params.Cores = r.cores
+	cmd := exec.CommandContext(ctx, "taskset", append([]string{"-c", cores}, c.command(config, params)...)...)
+	// Nothing is inherited: GOGC or HTTPS_PROXY would change what is measured.
+	cmd.Dir, cmd.Env = r.dir, []string{"HOME=" + r.dir, "BENCH_TOKEN=" + r.backends.Token}
+	p := &process{cmd: cmd, part: part, address: loopback(params.Port), logPath: config + ".log"}
+	if c.product == sendling {
+		p.admin = loopback(params.AdminPort)
+	}
+	return p, p.start()
+}
+
+func (r *rig) render(program product, part string, params parameters) (name string, text []byte, err error) {
+	found, _ := fs.Glob(configFiles, fmt.Sprintf("configs/%s-%s.*", program, part))
+	if len(found) != 1 {
+		return "", nil, fmt.Errorf("%s has no configuration for %s", program, part)
+	}
+	params.Backends, params.BackendPort = r.backends, cmp.Or(params.BackendPort, r.backends.Plain)
 	var config bytes.Buffer
-	if err := r.templates.ExecuteTemplate(&config, c.config, params); err != nil {
-		return nil, err
-	}
-	if err := os.WriteFile(filepath.Join(r.dir, c.config), config.Bytes(), 0o600); err != nil {
-		return nil, err
-	}
-	return startServer(pinned(ctx, core, c.command), r.dir, loopback(port))
+	err = r.templates.ExecuteTemplate(&config, path.Base(found[0]), params)
+	return path.Base(found[0]), config.Bytes(), err
 }
 
-func (r *rig) launchProxy(ctx context.Context, c contender, params parameters) (p *process, address string, err error) {
-	if params.Port, err = freePort(); err != nil {
-		return nil, "", err
-	}
-	p, err = r.launch(ctx, c, params, proxyCore, params.Port)
-	return p, loopback(params.Port), err
-}
-
-// measure starts a fresh proxy, warms it up, and times one run of the load.
-func (r *rig) measure(ctx context.Context, c contender, s scenario, duration time.Duration) (sample, error) {
-	params := r.parameters
-	params.TLS = s.tls
-	proxy, address, err := r.launchProxy(ctx, c, params)
-	if err != nil {
-		return sample{}, err
-	}
-	defer proxy.stop()
-	load := func(duration time.Duration) (requests int, err error) {
-		output, err := pinned(ctx, loadCore, s.command(address, duration)).CombinedOutput()
-		if err != nil {
-			return 0, fmt.Errorf("%w\n%s", err, output)
-		}
-		return s.count(string(output))
-	}
-
-	if _, err := load(warmUp); err != nil {
-		return sample{}, err
-	}
-	before, errBefore := proxy.cpuTime()
-	requests, errLoad := load(duration)
-	after, errAfter := proxy.cpuTime()
-	peak, errPeak := proxy.peakMiB()
-	return sample{
-		microseconds: float64((after - before).Microseconds()) / float64(requests),
-		perSecond:    float64(requests) / duration.Seconds(),
-		peakMiB:      peak,
-	}, errors.Join(errBefore, errLoad, errAfter, errPeak)
+// record prints one row's measurements.
+func (r *rig) record(row string, series []report.Series) error {
+	result := report.Result{Row: row, Series: series}
+	r.progress.clear()
+	result.Print(os.Stdout)
+	return nil
 }
 
 func (r *rig) close() {
-	if r.backend != nil {
-		r.backend.stop()
+	r.progress.clear()
+	if r.backends != nil {
+		r.backends.stop()
 	}
 	_ = os.RemoveAll(r.dir)
 }
 
 func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
 
-func freePort() (int, error) {
-	listener, err := net.Listen("tcp4", loopback(0))
-	if err != nil {
-		return 0, err
+// freePorts fills in the ports that are zero, each with another.
+func freePorts(ports ...*int) (err error) {
+	for _, port := range ports {
+		if *port != 0 {
+			continue
+		}
+		listener, listenErr := net.Listen("tcp4", loopback(0))
+		if err = errors.Join(err, listenErr); listenErr == nil {
+			defer listener.Close()
+			*port = portOf(listener)
+		}
 	}
-	defer listener.Close()
-	return listener.Addr().(*net.TCPAddr).Port, nil
+	return err
 }
+
+func portOf(listener net.Listener) int { return listener.Addr().(*net.TCPAddr).Port }

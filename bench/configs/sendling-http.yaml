@@ -1,7 +1,8 @@
+{{template "admin" .}}
 static_resources:
   secrets:
   - name: token
-    generic_secret: {secret: {inline_string: "Bearer {{.Token}}"}}
+    generic_secret: {secret: {inline_string: "Bearer {{.Backends.Token}}"}}
   listeners:
   - name: gateway
     address: {socket_address: {address: 127.0.0.1, port_value: {{.Port}}}}
@@ -17,6 +18,14 @@ static_resources:
               domains: ["*"]
               routes: [{match: {prefix: /}, route: {cluster: backend}}]
           http_filters:
+          {{- if .JWT}}
+          - name: jwt
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication
+              providers:
+                issuer: {issuer: "https://issuer.test", audiences: [bench], local_jwks: {filename: issuer.json}, jwt_cache_config: {}}
+              rules: [{match: {prefix: /}, requires: {provider_name: issuer}}]
+          {{- end}}
           - name: token
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.credential_injector.v3.CredentialInjector
@@ -29,20 +38,17 @@ static_resources:
           - name: router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
-      {{- if .TLS}}
+      {{- if .ALPN}}
       transport_socket:
         name: tls
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
           common_tls_context:
-            alpn_protocols: [h2]
+            alpn_protocols: [{{.ALPN}}]
             tls_certificates: [{certificate_chain: {filename: server.pem}, private_key: {filename: server.pem}}]
       {{- end}}
   clusters:
-  - name: backend
-    load_assignment:
-      cluster_name: backend
-      endpoints: [lb_endpoints: [endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: {{.BackendPort}}}}}]]
+  {{template "backend-cluster" .}}
     {{- if .HTTP2Upstream}}
     http2_protocol_options: {}
     {{- end}}
