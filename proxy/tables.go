@@ -61,7 +61,7 @@ func bootstrapTables() []support.Table {
 		support.Honour(&bootstrapv3.Bootstrap_ApplicationLogConfig_LogFormat{}, "text_format", "json_format"),
 		support.Honour(&bootstrapv3.Admin{}, "address", "allow_paths").
 			Harmless("admin requests are not logged", "access_log", "access_log_path").
-			Harmless("there is no profiler to write it", "profile_path").
+			Harmless("profiles are served at /debug/pprof, not written", "profile_path").
 			Harmless("the admin port is always exempt", "ignore_global_conn_limit"),
 		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
 		support.Honour(&sendlingv1.StatusPorts{}, "readiness", "metrics"),

@@ -4,9 +4,12 @@ package main
 import (
 	"fmt"
 	"os"
+	"runtime"
 )
 
 func main() {
+	// Linking the mutex profile turns on the sampling of allocations, which no page shows.
+	runtime.MemProfileRate = 0
 	root := newServeCommand()
 	root.SetArgs(normaliseArgs(root.Flags(), os.Args[1:]))
 	root.AddCommand(newDemoCommand(), newConfigCommand(), newRunCommand(), newExplainCommand(), newSDSCommand(), newMeshCommand())

@@ -82,7 +82,7 @@ type handler struct {
 type page struct {
 	// method is POST for a page that changes something, and otherwise empty.
 	method, path, help string
-	// serve writes nothing if it refuses.
+	// serve writes nothing if it refuses. It is nil for a profile, which needs the request's context.
 	serve func(http.ResponseWriter, query) *refusal
 }
 
@@ -107,6 +107,8 @@ func NewHandler(source Source) http.Handler {
 		{"", "/config_dump", "the configuration, with secrets redacted (resource, mask, name_regex, include_eds)", h.serveConfigDump},
 		{"", "/config_notes", "fields that are left out as harmless, and warnings", h.serveNotes},
 		{"", "/control_plane", "each subscription, its latest rejection, and credentials that are refused", h.serveControlPlane},
+		{"", mutexProfilePath, "a profile of waits for locks, for go tool pprof (seconds)", nil},
+		{"", cpuProfilePath, "a CPU profile, for go tool pprof (seconds)", nil},
 		{post, "/drain_listeners", "stop accepting connections (graceful, inboundonly, skip_exit)", h.drainListeners},
 		{post, "/healthcheck/fail", "fail health checks, and ask clients to close", command(func() { source.SetHealthCheckFailed(true) })},
 		{post, "/healthcheck/ok", "undo /healthcheck/fail", command(func() { source.SetHealthCheckFailed(false) })},
@@ -153,6 +155,8 @@ func (h *handler) serve(w http.ResponseWriter, req *http.Request) *refusal {
 	for _, p := range h.pages {
 		switch {
 		case p.path != wanted:
+		case p.serve == nil:
+			return serveProfile(req.Context(), w, p.path, parseQuery(req.URL.RawQuery))
 		case p.method == http.MethodPost:
 			return p.serveCommand(w, req)
 		default:
