@@ -134,7 +134,7 @@ func (c *filterFeed[Filter]) accept(resource xds.Resource) (err error) {
 	v.packed, v.promoted = packed, warmup.NewGate(fmt.Sprintf("the latest version of filter %q", c.name))
 	v.resource, err = c.ctx.Admit("filter", c.name, cfg, func(ctx extension.Context) {
 		ctx = ctx.Field("typed_config")
-		ctx.Stats, ctx.FilterName = c.ctx.Stats, c.name
+		ctx.Stats, ctx.FilterName, ctx.Inbound = c.ctx.Stats, c.name, c.ctx.Inbound
 		for s := range c.slots {
 			if !s.check(ctx.Scope, v.typeName) {
 				return

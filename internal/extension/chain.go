@@ -42,7 +42,7 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 	if ctx.httpFilterNames == nil {
 		ctx.httpFilterNames = make(map[string]bool)
 	}
-	var outermost, chain []message.NamedFilter
+	var enrolments, outermost, chain []message.NamedFilter
 	for i, cfg := range filters {
 		ctx.httpFilterNames[cfg.GetName()] = true
 		last := i == len(filters)-1
@@ -51,6 +51,9 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 		}
 		// A chain must have an end, so its last filter is never optional.
 		filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter)
+		if enroller, enrols := filter.(message.Enroller); enrols {
+			enrolments = append(enrolments, message.NamedFilter{Name: cfg.GetName(), Filter: enrolment{enroller}, Disabled: cfg.GetDisabled()})
+		}
 		switch named := (message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()}); {
 		case !ok:
 		case p.byType[compile.TypeName(cfg.GetTypedConfig())].outermost || p.onlyOutermost(cfg.GetConfigDiscovery()):
@@ -60,7 +63,15 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 		}
 	}
 	p.requireAny(ctx, len(filters))
-	return message.Chain(append(outermost, chain...))
+	return message.Chain(slices.Concat(enrolments, outermost, chain))
+}
+
+// enrolment stands for a filter at the start of its chain.
+type enrolment struct{ message.Enroller }
+
+func (e enrolment) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
+	e.Enrol(req)
+	return next.RoundTrip(req)
 }
 
 // onlyOutermost reports whether every filter that a source may send starts the chain.

@@ -1,6 +1,8 @@
 package extension
 
 import (
+	"time"
+
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -47,6 +49,8 @@ type Services struct {
 	Notes     Notes
 	// LocalIPv6 has the proxy name its own host by an IPv6 address.
 	LocalIPv6 bool
+	// StatsEviction is the bootstrap's stats_eviction_interval, or zero.
+	StatsEviction time.Duration
 
 	// started is false until the proxy starts, and for good if it is only validated.
 	started   bool
@@ -72,8 +76,8 @@ type Context struct {
 	FilterName string
 	// InInternalListener is true for what an internal listener holds.
 	InInternalListener bool
-	// Outbound is true for what a listener holds whose traffic_direction is OUTBOUND.
-	Outbound bool
+	// Inbound and Outbound are true for what a listener of that traffic_direction holds.
+	Inbound, Outbound bool
 	// InQUICListener is true for what a QUIC listener's filter chains hold.
 	InQUICListener bool
 	// Witness is where an HTTP filter may leave one. It is nil outside a connection manager.

@@ -26,3 +26,13 @@ func Find[F Facility](s *Services) (found F, ok bool) {
 	}
 	return found, ok
 }
+
+// Ensure returns the facility of a type that no bootstrap names, and has the first caller make it.
+func Ensure[F Facility](s *Services, create func() F) F {
+	found, ok := Find[F](s)
+	if !ok {
+		found = create()
+		s.facilities = append(s.facilities, found)
+	}
+	return found
+}

@@ -59,6 +59,7 @@ type settings struct {
 func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Listener) *listener {
 	addresses := compileAddresses(ctx.Scope, name, cfg)
 	label := addresses[0].String()
+	ctx.Inbound = cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND
 	ctx.Outbound = cfg.GetTrafficDirection() == corev3.TrafficDirection_OUTBOUND
 	if ctx.InInternalListener = addresses[0].isInternal(); ctx.InInternalListener {
 		label = "envoy_internal_" + name

@@ -69,7 +69,7 @@ func (c *connection) Finish(req *message.Request, resp *message.Response, err er
 	}
 	c.stats.finishRequest(req.Info, resp, end)
 	span, traced := req.Info.Trace.(*tracing.Span)
-	if len(c.accessLogs) == 0 && !traced {
+	if len(c.accessLogs) == 0 && !traced && len(req.Info.Observers) == 0 {
 		return
 	}
 	entry := format.Input{Request: req, Response: resp, Info: req.Info, End: end}
@@ -81,6 +81,9 @@ func (c *connection) Finish(req *message.Request, resp *message.Response, err er
 	}
 	if c.progress != nil {
 		c.progress.end(req)
+	}
+	for _, observer := range req.Info.Observers {
+		observer.Observe(req, resp, entry.Trailer, end)
 	}
 	c.accessLogs.Log(entry)
 }

@@ -53,6 +53,9 @@ type Conn struct {
 	ProxyTLVs []ProxyTLV
 	// Outcome is what the last network filter to run leaves for the listener's access log. It may be nil.
 	Outcome *Info
+	// Relaying, if not nil, is called by a TCP proxy once it has its upstream. From then until
+	// the relay ends, only the byte counts of the Info change.
+	Relaying func(*Info)
 }
 
 // ProxyTLV is one extension of a PROXY protocol header.

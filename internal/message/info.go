@@ -60,6 +60,8 @@ type Info struct {
 	Preferred *PreferredHost
 	// Trace is nil unless the connection manager has a tracer.
 	Trace Trace
+	// Observers may be shared between requests, and so is replaced rather than changed. A clone has none.
+	Observers []Observer
 }
 
 // PreferredHost is an endpoint that a cluster picks ahead of its balancer.
