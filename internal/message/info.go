@@ -62,7 +62,13 @@ type Info struct {
 	Trace Trace
 	// Observers may be shared between requests, and so is replaced rather than changed. A clone has none.
 	Observers []Observer
+	// ALPN is nil unless a filter chooses what is offered to the upstream.
+	ALPN *ALPNOverride
 }
+
+// ALPNOverride lists, with commas between them, the protocols to offer an upstream that is to
+// speak each version of HTTP. An empty list leaves the cluster's own.
+type ALPNOverride struct{ HTTP1, HTTP2 string }
 
 // PreferredHost is an endpoint that a cluster picks ahead of its balancer.
 type PreferredHost struct {
@@ -89,7 +95,7 @@ func (i *Info) Clone() *Info {
 		StatedScheme: i.StatedScheme, SchemeFollowsUpstream: i.SchemeFollowsUpstream, HealthCheck: i.HealthCheck,
 		BufferLimit: i.BufferLimit, Route: i.Route, Upstream: i.Upstream, Flags: i.Flags, Details: i.Details,
 		Metadata: maps.Clone(i.Metadata), State: i.State, Trace: i.Trace,
-		VirtualCluster: i.VirtualCluster, RequestDuration: i.RequestDuration,
+		VirtualCluster: i.VirtualCluster, RequestDuration: i.RequestDuration, ALPN: i.ALPN,
 	}
 	clone.BytesReceived.Store(i.BytesReceived.Load())
 	clone.BytesSent.Store(i.BytesSent.Load())
@@ -123,6 +129,8 @@ type UpstreamInfo struct {
 	Protocol       Protocol
 	// TLS is nil unless the connection to the endpoint is secured.
 	TLS SecuredConn
+	// State is nil unless the cluster's network filters have something to say of the connection.
+	State *LateState
 	// TransportFailure says why no connection could be made.
 	TransportFailure string
 	Attempts         int

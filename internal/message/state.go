@@ -1,6 +1,9 @@
 package message
 
-import "slices"
+import (
+	"slices"
+	"sync/atomic"
+)
 
 // State is Envoy's filter state: text that one filter leaves for a later one, by key.
 // It is never changed in place, so copies may share it. The zero value is empty.
@@ -59,4 +62,32 @@ func (s State) Shared() (shared State) {
 		}
 	}
 	return shared
+}
+
+// LateState is the filter state of a connection to an upstream, which may be learnt while
+// the connection is in use. It is safe for concurrent use.
+type LateState struct{ state atomic.Pointer[State] }
+
+// Load returns what is known by now. l may be nil.
+func (l *LateState) Load() State {
+	if l != nil {
+		if state := l.state.Load(); state != nil {
+			return *state
+		}
+	}
+	return nil
+}
+
+// Set puts entry in place of any other of its key.
+func (l *LateState) Set(entry StateEntry) {
+	for {
+		var state State
+		old := l.state.Load()
+		if old != nil {
+			state = *old
+		}
+		if l.state.CompareAndSwap(old, new(state.With(entry))) {
+			return
+		}
+	}
 }
