@@ -89,6 +89,9 @@ func (p *Proxy) keepNotes(bootstrap *config.Bootstrap) {
 
 // readSettings takes from the bootstrap what the proxy's parts are made with.
 func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
+	if listener.IsIstioSidecar(cfg.GetNode()) {
+		s.Field("node").Field("id").Warn("Istio's sidecar role is not supported: the listeners that capture a Pod's traffic are refused, and the rest is untested in that role")
+	}
 	if address := cfg.GetAdmin().GetAddress(); address != nil {
 		p.adminAddress = new(listener.CompileAddress(s.Field("admin").Field("address"), address))
 		p.services.Activity = new(activity.Log)
@@ -126,9 +129,9 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 		Log: log.With("component", "config"), Node: node, Stats: root, Files: p.files, Calls: s.Calls,
 		LenientFiles: opts.commandLine.GetAllowUnknownStaticFields() || opts.unknownFields == support.IgnoreUnknown,
 	})
-	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files})
+	s.Secrets = secret.NewStore(secret.Options{Log: log.With("component", "secret"), Stats: root, Discovery: s.Discovery, Files: p.files, Node: node})
 	s.KeySets = jwks.NewCache(jwks.Options{
-		Log: log.With("component", "jwt"), Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
+		Log: log.With("component", "jwt"), Stats: root, Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
 	s.LogSinks.UseGRPC(s.Callouts, node)

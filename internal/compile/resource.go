@@ -21,6 +21,9 @@ type Env struct {
 	LookupEnv func(name string) (string, bool)
 	// Runtime is nil if no key is ever set. Compilers use it through package runtimekeys.
 	Runtime Runtime
+
+	// subject passes from a resource to its parts.
+	subject string
 }
 
 // Runtime holds the values that an operator can change without changing a resource.
@@ -51,6 +54,9 @@ func NewResource(env Env, root Path) *Resource { return &Resource{env: env, root
 
 // Scope returns the position of the resource itself.
 func (r *Resource) Scope() Scope { return Scope{resource: r, path: r.root} }
+
+// Name says what the resource is, as in `cluster "api"`. It must precede compiling.
+func (r *Resource) Name(subject string) { r.env.subject = subject }
 
 // Problems returns the reasons to refuse the resource.
 func (r *Resource) Problems() []*Problem { return r.problems }

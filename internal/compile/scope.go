@@ -26,6 +26,9 @@ func (s Scope) Key(key string) Scope { return Scope{s.resource, s.path.Key(key)}
 // Path returns the position.
 func (s Scope) Path() Path { return s.path }
 
+// Subject returns what [Resource.Name] was given, if anything.
+func (s Scope) Subject() string { return s.resource.env.subject }
+
 // Log returns the proxy's logger.
 func (s Scope) Log() *slog.Logger { return s.resource.env.Log }
 

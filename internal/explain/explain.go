@@ -93,7 +93,7 @@ func (r *rehearsal) assemble() (release func()) {
 		Env:  compile.Env{Log: log, LookupEnv: r.LookupEnv, Runtime: runtimekeys.New()},
 		Node: r.Bootstrap.GetNode(), Registry: r.Registry, RootStats: root, Clusters: dryClusters{rehearsal: r},
 		Secrets:  secret.NewStore(secret.Options{Log: log, Stats: root}),
-		KeySets:  jwks.NewCache(jwks.Options{Log: log, Clusters: dryClusters{rehearsal: r}}),
+		KeySets:  jwks.NewCache(jwks.Options{Log: log, Stats: root, Clusters: dryClusters{rehearsal: r}}),
 		LogSinks: accesslog.NewSinks(io.Discard, io.Discard, log, root),
 	}
 	resource := compile.NewResource(s.Env, "")

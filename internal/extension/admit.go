@@ -30,6 +30,7 @@ func (s *Services) Open(path compile.Path, msg proto.Message) (*compile.Resource
 func (s *Services) Admit(kind, name string, msg proto.Message, build func(Context)) (*compile.Resource, error) {
 	subject := fmt.Sprintf("%s %q", kind, name)
 	resource, ctx := s.Open("", msg)
+	resource.Name(subject)
 	build(ctx)
 	err := describeProblems(subject, resource.Problems())
 	if err == nil {

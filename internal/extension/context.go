@@ -74,6 +74,8 @@ type Context struct {
 	Stats stats.Scope
 	// FilterName is the name that the configuration gives the filter being compiled.
 	FilterName string
+	// Chain is nil outside a listener's filter chain.
+	Chain jwks.Chain
 	// InInternalListener is true for what an internal listener holds.
 	InInternalListener bool
 	// Inbound and Outbound are true for what a listener of that traffic_direction holds.

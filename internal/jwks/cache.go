@@ -14,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/fetch"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 const defaultStalenessLimit = 24 * time.Hour
@@ -22,7 +23,10 @@ const defaultStalenessLimit = 24 * time.Hour
 type Options struct {
 	Log      *slog.Logger
 	Clusters fetch.Clusters
-	// StalenessLimit is how long keys serve after their last successful fetch. Zero means 24 hours.
+	// Stats is the root scope.
+	Stats stats.Scope
+	// StalenessLimit is how long keys serve after their last successful fetch, or after
+	// istiod's placeholder first replaces them. Zero means 24 hours.
 	StalenessLimit time.Duration
 }
 
@@ -33,9 +37,11 @@ type Cache struct {
 	watcher *filewatch.Watcher
 	running sync.WaitGroup
 
-	mu              sync.Mutex
-	remotes         map[definition]*remote
-	files           map[string]*file
+	mu      sync.Mutex
+	remotes map[definition]*remote
+	files   map[string]*file
+	// inlines has the versions of each provider that are warming or in service, oldest first.
+	inlines         map[lineage][]*inline
 	listed          []*func() Overview
 	started, closed bool
 }
@@ -48,6 +54,7 @@ func NewCache(opts Options) *Cache {
 		watcher: filewatch.New(opts.Log),
 		remotes: make(map[definition]*remote),
 		files:   make(map[string]*file),
+		inlines: make(map[lineage][]*inline),
 	}
 }
 

@@ -393,15 +393,15 @@ func TestFileIsReloaded(t *testing.T) {
 	cfg := &corev3.DataSource{Specifier: &corev3.DataSource_Filename{Filename: name}}
 
 	missing := compiletest.NewResource(t)
-	cache.Local(missing.Scope(), cfg)
+	cache.Local(missing.Scope(), cfg, Provider{})
 	compiletest.WantProblem(t, missing, "no such file")
 
 	write(keySet("a"), "")
 	first, second := compiletest.NewResource(t), compiletest.NewResource(t)
-	cache.Local(first.Scope(), cfg)
+	cache.Local(first.Scope(), cfg, Provider{})
 	cache.Start()
 	write("{", "cannot reload")
-	source := cache.Local(second.Scope(), cfg)
+	source := cache.Local(second.Scope(), cfg, Provider{})
 	compiletest.Start(t, second)
 	first.Release()
 	if !source.Keys(time.Now()).Has("a") {

@@ -15,18 +15,11 @@ const keySetFix = `give a JWKS, {"keys": [...]}, with at least one RSA, EC, Ed25
 
 // Local returns the source of a key set that is in the configuration, or in a file that
 // is then followed until s is released.
-func (c *Cache) Local(s compile.Scope, cfg *corev3.DataSource) *Source {
+func (c *Cache) Local(s compile.Scope, cfg *corev3.DataSource, p Provider) *Source {
 	if name := cfg.GetFilename(); name != "" {
 		return c.acquireFile(s.Field("filename"), name)
 	}
-	source := new(Source)
-	if document, ok := compile.DataSource(s, cfg); ok {
-		if err := source.replace(document, time.Time{}); err != nil {
-			s.Fail(err.Error(), keySetFix)
-		}
-	}
-	c.List(s, func() Overview { return source.overview("the configuration") })
-	return source
+	return c.compileInline(s, cfg, p)
 }
 
 // file keeps one Source filled from a file.

@@ -13,7 +13,7 @@ type Overview struct {
 	Source string
 	// KeyIDs has an entry for each usable key, which is empty if that has no ID.
 	KeyIDs []string
-	// Fetched and Stale are zero unless the keys were fetched.
+	// Fetched and Stale are zero unless the keys were fetched, or are kept in a placeholder's stead.
 	Fetched, Stale time.Time
 	// Err is the outcome of the last fetch.
 	Err error
@@ -57,6 +57,15 @@ func (c *Cache) Overview() (list []Overview) {
 	}
 	for _, f := range c.files {
 		list = append(list, f.source.overview("file "+f.name))
+	}
+	for _, versions := range c.inlines {
+		for _, in := range versions {
+			o := in.overview()
+			if !o.Stale.IsZero() {
+				o.Fetched = o.Stale.Add(-c.opts.StalenessLimit)
+			}
+			list = append(list, o)
+		}
 	}
 	for _, describe := range c.listed {
 		list = append(list, (*describe)())

@@ -131,7 +131,9 @@ func parseKey(raw []byte) (key, error) {
 	if !slices.Contains([]string{"RSA", "EC", "OKP", "oct"}, m.Type) {
 		return key{}, errors.New(`needs a "kty" of exactly RSA, EC, OKP or oct`)
 	}
-	m.normalise()
+	if m.normalise(); isPlaceholder(m) {
+		return key{}, errPlaceholder
+	}
 	var jwk jose.JSONWebKey
 	if strict, err := json.Marshal(m); err != nil || jwk.UnmarshalJSON(strict) != nil {
 		return key{}, errors.New("is not a valid RSA, EC, Ed25519 or oct key")

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
@@ -24,6 +25,8 @@ type chain struct {
 	resource *compile.Resource
 	// listeners counts the versions that have the chain, under the configuration's lock.
 	listeners int
+	// onRetire is under that lock too.
+	onRetire []func()
 
 	match match
 	// tls is nil for plaintext, and in a QUIC listener, whose connections come secured by overQUIC.
@@ -44,7 +47,7 @@ type chain struct {
 
 func (m *Manager) compileChain(ctx extension.Context, s *settings, cfg *listenerv3.FilterChain) *chain {
 	c := &chain{manager: m, settings: s, config: cfg, resource: ctx.NewPart(), empty: make(chan struct{})}
-	ctx.Scope = c.resource.Scope()
+	ctx.Scope, ctx.Chain = c.resource.Scope(), c
 	ctx.HoldStats(ctx.Stats)
 	s.accessLogs.holdFor(ctx.Scope)
 	deps := transport.Deps{Secrets: ctx.Secrets, Stats: ctx.Stats, Log: s.log}
@@ -64,6 +67,18 @@ func (m *Manager) compileChain(ctx extension.Context, s *settings, cfg *listener
 	ctx.OnRelease(c.startClosing)
 	return c
 }
+
+// Identity implements jwks.Chain. A chain without a name is known by what it matches.
+func (c *chain) Identity() string {
+	if name := c.config.GetName(); name != "" {
+		return "named " + name
+	}
+	match, _ := proto.MarshalOptions{Deterministic: true}.Marshal(c.config.GetFilterChainMatch())
+	return "matching " + string(match)
+}
+
+// OnRetire implements jwks.Chain.
+func (c *chain) OnRetire(retired func()) { c.onRetire = append(c.onRetire, retired) }
 
 // enter counts a new connection, unless the chain is retired.
 func (c *chain) enter() bool {
@@ -86,6 +101,9 @@ func (c *chain) leave() {
 
 // retire refuses new connections, and reports whether there are any to drain.
 func (c *chain) retire() (busy bool) {
+	for _, retired := range c.onRetire {
+		retired()
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.retiredAt.Store(new(time.Now()))

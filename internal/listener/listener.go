@@ -57,6 +57,7 @@ type settings struct {
 }
 
 func (m *Manager) compile(ctx extension.Context, name string, cfg *listenerv3.Listener) *listener {
+	refuseSidecarCapture(ctx, name)
 	addresses := compileAddresses(ctx.Scope, name, cfg)
 	label := addresses[0].String()
 	ctx.Inbound = cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND

@@ -72,25 +72,49 @@ func (e *entry[T]) close() {
 	e.own.Release()
 }
 
+// overdueAfter is when a secret that is awaited without a limit is reported.
+const overdueAfter = 15 * time.Second
+
 // await keeps s warming until the first value, or for limit after the store starts. Zero is no limit.
 func (e *entry[T]) await(s compile.Scope, limit time.Duration) {
 	gate, needsTimer := e.ready.gate(limit)
 	s.Await(gate)
-	if !needsTimer || limit <= 0 {
+	if e.origin == discovered {
+		e.ready.addUser(s)
+	}
+	if !needsTimer || limit <= 0 && e.origin != discovered {
 		return
+	}
+	wait := limit
+	if limit <= 0 {
+		wait = overdueAfter
 	}
 	e.store.tasks.Spawn(e.ctx, func(ctx context.Context) {
 		select {
-		case <-time.After(limit):
-			if e.origin == discovered {
-				e.stats.Counter("init_fetch_timeout").Inc()
-			}
-			e.log.Warn("secret did not come in time; what needs it is refused until it does", "waited", limit, "state", gate.String())
-			gate.GiveUp()
+		case <-time.After(wait):
 		case <-gate.Settled():
+			return
 		case <-ctx.Done():
+			return
 		}
+		if e.origin == discovered {
+			e.markOverdue()
+		}
+		if limit <= 0 {
+			e.log.Warn("secret has not come; what needs it goes on waiting, as its initial_fetch_timeout is 0s", "waited", wait, "state", gate.String())
+			return
+		}
+		if e.origin == discovered {
+			e.stats.Counter("init_fetch_timeout").Inc()
+		}
+		e.log.Warn("secret did not come in time; what needs it is refused until it does", "waited", wait, "state", gate.String())
+		gate.GiveUp()
 	})
+}
+
+// markOverdue has the secret's state say who needs it, and why its server may be silent.
+func (e *entry[T]) markOverdue() {
+	e.ready.markOverdue(likelyCauses(e.store.node, e.handle.name, e.kind.Field() == (trustKind{}).Field()))
 }
 
 // set makes value the secret's, and reports whether that is a change. A nil value is an empty token.

@@ -65,9 +65,7 @@ func (e *entry[T]) overview() Overview {
 		o.Problem = status.failure.details
 	case o.Held:
 	case status.updated.IsZero():
-		e.ready.mu.Lock()
-		defer e.ready.mu.Unlock()
-		o.Problem, o.Pending = e.ready.obstacle, !e.ready.settled
+		o.Problem, o.Pending = e.ready.state()
 	case o.Expires.IsZero() || o.Expires.After(time.Now()):
 		o.Problem, o.Expires = "it is empty, or its source withdrew it", time.Time{}
 	}

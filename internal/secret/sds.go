@@ -63,10 +63,23 @@ func (e *subscriber[T]) Apply(update xds.Update) error {
 	case update.Expired:
 		e.remove("its time to live ended")
 	default:
-		e.remove("the server removed it")
-		e.ready.giveUp(fmt.Sprintf("%s says that it does not exist", e.source))
+		e.markAbsent()
 	}
 	return nil
+}
+
+// markAbsent follows the server's word that there is no such secret, which istiod also gives for a forbidden one.
+func (e *subscriber[T]) markAbsent() {
+	held := e.ready.isHeld()
+	if held || e.kind.Field() == (tokenKind{}).Field() {
+		e.remove("the server removed it")
+	}
+	e.markOverdue()
+	e.ready.giveUp(fmt.Sprintf("%s says that it does not exist", e.source))
+	if !held {
+		state, _ := e.ready.state()
+		e.log.Warn("secret is missing; what needs it is refused until it comes", "state", state)
+	}
 }
 
 func (e *subscriber[T]) replace(resource xds.Resource) error {
@@ -122,6 +135,8 @@ func (e *subscriber[T]) Rejected(version string, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.recordFailure(version, err)
+	// The server does send it, so why it might not is beside the point.
+	e.ready.markOverdue(nil)
 	e.ready.giveUp(fmt.Sprintf("the update from %s was rejected: %v", e.source, err))
 }
 

@@ -355,3 +355,42 @@ func TestABadDiscoveryFileIsAProblem(t *testing.T) {
 		compiletest.WantProblem(t, f.resource, want)
 	}
 }
+
+func TestASecretThatIsAwaitedForEverIsStillExplained(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		script := make(xdstest.Script)
+		f := newFixture(t, script)
+		cfg := fromSDS(t, "kubernetes://ca", "initial_fetch_timeout {}")
+		f.resource.Name(`listener "in"`)
+		f.Trust(f.s, cfg)
+		other := compiletest.NewResource(t)
+		other.Name(`cluster "api"`)
+		f.Trust(other.Scope().NewPart().Scope(), cfg)
+		f.start()
+		accept(t, script)
+		gate := f.resource.Gates()[0]
+		if time.Sleep(14 * time.Second); strings.Contains(gate.String()+f.log.String(), "likely causes") {
+			t.Errorf("causes are guessed at too soon: %v", gate)
+		}
+		time.Sleep(2 * time.Second)
+		for where, text := range map[string]string{
+			"gate": gate.String(), "overview": f.Overview()[0].Problem, "log": strings.ReplaceAll(f.log.String(), `\"`, `"`),
+		} {
+			if !strings.Contains(text, `needed by cluster "api", listener "in"; likely causes: istiod serves a CA bundle only under`) {
+				t.Errorf("the %s has: %s", where, text)
+			}
+		}
+		if gate.IsSettled() {
+			t.Error("the wait has ended")
+		}
+
+		late := compiletest.NewResource(t)
+		late.Name(`cluster "late"`)
+		if f.Trust(late.Scope(), cfg); !strings.Contains(gate.String(), "late") {
+			t.Errorf("a later user is not named: %v", gate)
+		}
+		if late.Release(); strings.Contains(gate.String(), "late") {
+			t.Errorf("a user that has gone is named: %v", gate)
+		}
+	})
+}

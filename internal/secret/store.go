@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"sync"
 
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -29,6 +30,8 @@ type Options struct {
 	Discovery *xds.Client
 	// Files must be closed after the store.
 	Files *filewatch.Watcher
+	// Node, if there is one, helps to explain a secret that does not come.
+	Node *corev3.Node
 }
 
 // Store holds the secrets of one proxy. Like all compiling, getting and releasing a
@@ -38,6 +41,7 @@ type Store struct {
 	stats   stats.Scope
 	files   *filewatch.Watcher
 	xds     *xds.Client
+	node    *corev3.Node
 	checker func() (*support.Checker, error)
 
 	ctx    context.Context
@@ -104,6 +108,7 @@ func NewStore(opts Options) *Store {
 		stats: opts.Stats,
 		files: opts.Files,
 		xds:   opts.Discovery,
+		node:  opts.Node,
 		checker: sync.OnceValues(func() (*support.Checker, error) {
 			return support.NewChecker(support.CoreTables(), matcher.Tables(), Tables())
 		}),

@@ -76,6 +76,7 @@ func NewSet[Config proto.Message, Compiled any](noun string, kind Kind[Config, C
 // good. The caller reports the problems of the resource that it returns, and starts it.
 func (s *Set[Config, Compiled]) AddStatic(path compile.Path, name string, cfg Config) *compile.Resource {
 	resource, ctx := s.services.Open(path, cfg)
+	resource.Name(fmt.Sprintf("%s %q", s.noun, name))
 	v := &Version[Config, Compiled]{Config: cfg, Compiled: s.kind.Compile(ctx, name, cfg), Resource: resource, Updated: time.Now()}
 	if s.entries[name] != nil {
 		ctx.Field("name").Failf("give each "+s.noun+" a name of its own", "another %s has this name", s.noun)

@@ -87,9 +87,10 @@ func compileFilter(ctx extension.Context, cfg *jwtv3.JwtAuthentication) message.
 	}
 	var requirements requirementCompiler
 	var filledHeaders []string
+	policies := policiesOf(cfg.GetProviders())
 	for _, name := range slices.Sorted(maps.Keys(cfg.GetProviders())) {
 		providerCfg := cfg.GetProviders()[name]
-		p := compileProvider(ctx.Field("providers").Key(name), name, providerCfg, f.counters)
+		p := compileProvider(ctx.Field("providers").Key(name), name, policies[name], providerCfg, f.counters)
 		requirements.providers = append(requirements.providers, p)
 		ctx.LogSinks.Conceal(ctx.Scope, tokenPlaces(p.locations))
 		filledHeaders = append(filledHeaders, p.outputs.headerNames()...)

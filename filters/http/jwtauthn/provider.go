@@ -36,7 +36,7 @@ type provider struct {
 	counters *counters
 }
 
-func compileProvider(ctx extension.Context, name string, cfg *jwtv3.JwtProvider, counters *counters) *provider {
+func compileProvider(ctx extension.Context, name, policy string, cfg *jwtv3.JwtProvider, counters *counters) *provider {
 	p := &provider{
 		name:        name,
 		locations:   compileLocations(ctx.Scope, cfg),
@@ -59,7 +59,8 @@ func compileProvider(ctx extension.Context, name string, cfg *jwtv3.JwtProvider,
 	case cfg.GetRemoteJwks() != nil:
 		p.keys = ctx.KeySets.Remote(ctx.Scope.Field("remote_jwks"), cfg.GetRemoteJwks(), counters.fetches)
 	case cfg.GetLocalJwks() != nil:
-		p.keys = ctx.KeySets.Local(ctx.Scope.Field("local_jwks"), cfg.GetLocalJwks())
+		p.keys = ctx.KeySets.Local(ctx.Scope.Field("local_jwks"), cfg.GetLocalJwks(),
+			jwks.Provider{Chain: ctx.Chain, Filter: ctx.FilterName, Issuer: p.issuer, Policy: policy})
 	}
 	return p
 }
