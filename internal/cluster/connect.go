@@ -152,6 +152,9 @@ func (c *renamedConn) CloseWrite() error { return socket.CloseWrite(c.Conn) }
 // NetConn returns the connection below, as that of a tls.Conn does.
 func (c *renamedConn) NetConn() net.Conn { return c.Conn }
 
+// Beneath implements [socket.Passthrough].
+func (c *renamedConn) Beneath() net.Conn { return c.Conn }
+
 func alpnFor(protocol pool.Protocol) []string {
 	switch protocol {
 	case pool.HTTP1:

@@ -13,6 +13,32 @@ const maxConnectionOptions = 9
 // on. It reports false if Connection names too many, or one that a client must not be
 // able to take off a request.
 func dropHopByHop(header *message.Header, upgrading bool) (ok bool) {
+	present, needsReading := false, false
+	for i := range header.Fields() {
+		if f := &header.Fields()[i]; isHopByHop(f.Name) {
+			// Nearly every Connection header names only a field that goes anyway.
+			needsReading = needsReading || f.Name != "connection" || f.Value != "keep-alive" || upgrading || present
+			present = true
+		}
+	}
+	if needsReading {
+		return dropNamedFields(header, upgrading)
+	}
+	if present {
+		header.Del("connection")
+	}
+	return true
+}
+
+func isHopByHop(name string) bool {
+	switch name {
+	case "connection", "upgrade", "keep-alive", "proxy-connection", "transfer-encoding", "te":
+		return true
+	}
+	return false
+}
+
+func dropNamedFields(header *message.Header, upgrading bool) (ok bool) {
 	var storage [maxConnectionOptions]string
 	named, ok := storage[:0], true
 	for option := range header.Tokens("connection") {
@@ -25,11 +51,8 @@ func dropHopByHop(header *message.Header, upgrading bool) (ok bool) {
 	wantsTrailers := header.HasToken("te", "trailers")
 
 	header.DelFunc(func(f message.Field) bool {
-		switch f.Name {
-		case "connection", "upgrade":
-			return !upgrading
-		case "keep-alive", "proxy-connection", "transfer-encoding", "te":
-			return true
+		if isHopByHop(f.Name) {
+			return !upgrading || f.Name != "connection" && f.Name != "upgrade"
 		}
 		for _, option := range named {
 			if strings.EqualFold(option, f.Name) {

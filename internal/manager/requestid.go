@@ -8,6 +8,7 @@ import (
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 	uuidv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/request_id/uuid/v3"
 
+	"github.com/sendling/sendling/internal/buffer"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/tracing"
@@ -57,5 +58,5 @@ func newRequestID() string {
 	hex.Encode(text[14:18], id[6:8])
 	hex.Encode(text[19:23], id[8:10])
 	hex.Encode(text[24:], id[10:])
-	return string(text[:])
+	return buffer.String(text[:])
 }

@@ -138,6 +138,9 @@ func (h *Header) Add(name, value string) { h.AddField(Field{Name: name, Value: v
 // AddField appends f.
 func (h *Header) AddField(f Field) { h.fields = append(h.fields, f) }
 
+// AddFields appends a copy of fields.
+func (h *Header) AddFields(fields []Field) { h.fields = append(h.fields, fields...) }
+
 // Set replaces every value of name with one plain value.
 func (h *Header) Set(name, value string) { h.SetField(Field{Name: name, Value: value}) }
 

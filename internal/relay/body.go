@@ -10,7 +10,7 @@ import (
 // NewBody returns the input of conn as a body, which takes over the read deadline. It
 // fails with the cause once life is cancelled. Closing it leaves conn open.
 func NewBody(life *message.Lifetime, conn net.Conn, meter Meter) message.Body {
-	return &connBody{in: reader{conn: conn, life: life}, meter: meter}
+	return &connBody{in: newReader(life, conn), meter: meter}
 }
 
 type connBody struct {

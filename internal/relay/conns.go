@@ -60,11 +60,11 @@ type flow struct {
 }
 
 func (f *flow) run() {
-	in := reader{conn: f.from, life: f.life}
+	in, out := newReader(f.life, f.from), socket.Batched(f.to)
 	defer in.release()
 	for {
 		chunk, err := in.next()
-		if len(chunk) > 0 && !f.write(chunk) {
+		if len(chunk) > 0 && !f.write(out, chunk) {
 			_ = in.setLease(false) // discard looks for cancellation itself.
 			f.discard(chunk[:cap(chunk)])
 			return
@@ -76,9 +76,9 @@ func (f *flow) run() {
 	}
 }
 
-func (f *flow) write(data []byte) bool {
+func (f *flow) write(out io.Writer, data []byte) bool {
 	f.life.Touch()
-	n, err := f.to.Write(data)
+	n, err := out.Write(data)
 	f.meter.count(n)
 	if err != nil && !peerLeft(err) {
 		f.life.Cancel(err)

@@ -41,11 +41,11 @@ func copyBody(life *message.Lifetime, conn net.Conn, body message.Body, meter Me
 			bodyErr, writeErr = cause, nil
 		}
 	}()
-	for body != nil {
+	for output := socket.Batched(conn); body != nil; {
 		chunk, end := body.Next()
 		if len(chunk) > 0 {
 			life.Touch()
-			n, err := conn.Write(chunk)
+			n, err := output.Write(chunk)
 			if meter.count(n); err != nil {
 				return nil, err
 			}

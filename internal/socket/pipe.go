@@ -65,16 +65,37 @@ func (e *laneEnd) interruption() error {
 func (l *lane) read(p []byte, wait bool) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if len(p) == 0 {
+		return 0, l.reader.interruption()
+	}
+	if err := l.awaitInput(wait); err != nil {
+		return 0, err
+	}
+	return l.take(p), nil
+}
+
+func (l *lane) lend() (*buffer.Buffer, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err := l.awaitInput(true); err != nil {
+		return nil, err
+	}
+	first := l.chunks[0]
+	first.B = slices.Delete(first.B, 0, l.offset)
+	l.chunks, l.offset, l.unread = slices.Delete(l.chunks, 0, 1), 0, l.unread-len(first.B)
+	l.changed.Broadcast()
+	return first, nil
+}
+
+func (l *lane) awaitInput(wait bool) error {
 	for {
 		switch err := l.reader.interruption(); {
-		case err != nil:
-			return 0, err
-		case l.unread > 0 || len(p) == 0:
-			return l.take(p), nil
+		case err != nil, l.unread > 0:
+			return err
 		case l.writer.told != nil:
-			return 0, l.writer.told
+			return l.writer.told
 		case !wait:
-			return 0, os.ErrDeadlineExceeded
+			return os.ErrDeadlineExceeded
 		}
 		l.changed.Wait()
 	}
@@ -195,6 +216,12 @@ type pipeConn struct {
 func (c *pipeConn) Read(p []byte) (int, error) {
 	n, err := c.in.read(p, !c.probing.Load())
 	return n, c.failure("read", err)
+}
+
+// Lend implements [Lender].
+func (c *pipeConn) Lend(int) (*buffer.Buffer, error) {
+	chunk, err := c.in.lend()
+	return chunk, c.failure("read", err)
 }
 
 func (c *pipeConn) Write(p []byte) (int, error) {

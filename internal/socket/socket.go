@@ -1,5 +1,5 @@
 // Package socket lets the codecs do what a net.Conn cannot: look at a connection without
-// waiting, send a request and await its answer in fewer system calls, and reset a peer.
+// waiting, wait without a buffer, move bytes in fewer system calls, and reset a peer.
 //
 // Its functions take any net.Conn, and find the socket beneath TLS by themselves.
 package socket
@@ -9,6 +9,8 @@ import (
 	"net"
 	"os"
 	"time"
+
+	"github.com/sendling/sendling/internal/buffer"
 )
 
 // ErrUnexpectedData means that the peer sent something when it was not its turn.
@@ -16,10 +18,10 @@ var ErrUnexpectedData = errors.New("the peer sent data on an idle connection")
 
 // Exchanger is a plaintext connection from [Wrap].
 type Exchanger interface {
-	// Exchange is [CheckIdle], a Write of request and a Read into reply, in which the
+	// Exchange is [CheckIdle], a Write of request and a [Lender]'s Lend, in which the
 	// check stands in for the read that would have found nothing yet. If the socket
 	// has no room for all of request, Exchange returns without an error or a reply.
-	Exchange(request, reply []byte) (written, read int, err error)
+	Exchange(request []byte, replySize int) (written int, reply *buffer.Buffer, err error)
 }
 
 // prober is a socket that can be examined without waiting.

@@ -141,13 +141,14 @@ func TestExchange(t *testing.T) {
 			_, _ = theirs.Write(buf)
 		}
 	}()
-	request, reply := []byte{0}, make([]byte, 8)
+	request := []byte{0}
 	allocations := testing.AllocsPerRun(200, func() {
 		request[0]++
-		written, read, err := ours.(Exchanger).Exchange(request, reply)
-		if written != 1 || !bytes.Equal(reply[:read], request) || err != nil {
-			t.Fatalf("Exchange = %d, %q, %v", written, reply[:read], err)
+		written, reply, err := ours.(Exchanger).Exchange(request, 8)
+		if err != nil || written != 1 || !bytes.Equal(reply.B, request) {
+			t.Fatalf("Exchange = %d, %v, %v", written, reply, err)
 		}
+		reply.Release()
 	})
 	if allocations != 0 {
 		t.Errorf("Exchange allocates %v times", allocations)
@@ -157,9 +158,9 @@ func TestExchange(t *testing.T) {
 func TestExchangeStopsWhenTheSocketIsFull(t *testing.T) {
 	ours, _ := connectTCP(t)
 	request := make([]byte, 64<<20)
-	written, read, err := ours.(Exchanger).Exchange(request, make([]byte, 1))
-	if written == 0 || written == len(request) || read != 0 || err != nil {
-		t.Errorf("Exchange = %d, %d, %v", written, read, err)
+	written, reply, err := ours.(Exchanger).Exchange(request, 1)
+	if written == 0 || written == len(request) || reply != nil || err != nil {
+		t.Errorf("Exchange = %d, %v, %v", written, reply, err)
 	}
 }
 

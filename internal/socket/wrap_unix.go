@@ -10,6 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/sendling/sendling/internal/buffer"
 )
 
 // Wrap prepares a TCP or Unix socket for this package's functions. It goes beneath any
@@ -43,6 +45,12 @@ type rawConn struct {
 	raw          syscall.RawConn
 	in, out      transfer
 	exchangeStep func(fd uintptr) bool
+	// A read with a lendSize finds its own buffer, and leaves it in lent. The lock of in guards both.
+	lendSize int
+	lent     *buffer.Buffer
+	// Writes are gathered while more are expected. The lock of out guards both.
+	expected int
+	gathered *buffer.Buffer
 	// probing makes a Read that would wait time out instead.
 	probing atomic.Bool
 	scratch [1]byte
@@ -62,13 +70,9 @@ type transfer struct {
 	err  error
 }
 
-func (t *transfer) begin(buf []byte) {
-	t.Lock()
-	t.buf, t.n, t.err = buf, 0, nil
-}
+func (t *transfer) begin(buf []byte) { t.buf, t.n, t.err = buf, 0, nil }
 
 func (t *transfer) end(waitErr error) (int, error) {
-	defer t.Unlock()
 	t.buf = nil
 	if waitErr != nil {
 		return t.n, waitErr
@@ -80,15 +84,48 @@ func (c *rawConn) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
+	c.in.Lock()
+	defer c.in.Unlock()
 	c.in.begin(p)
 	return c.in.end(c.raw.Read(c.in.step))
 }
 
+// Lend implements [Lender].
+func (c *rawConn) Lend(size int) (*buffer.Buffer, error) {
+	c.in.Lock()
+	defer c.in.Unlock()
+	return c.lend(size, c.in.step)
+}
+
+func (c *rawConn) lend(size int, step func(fd uintptr) bool) (*buffer.Buffer, error) {
+	c.in.begin(nil)
+	c.lendSize = size
+	_, err := c.in.end(c.raw.Read(step))
+	lent := c.lent
+	c.lent, c.lendSize = nil, 0
+	return lent, err
+}
+
 func (c *rawConn) tryRead(fd uintptr) bool {
-	n, errno := receive(fd, c.in.buf)
+	if c.lendSize == 0 {
+		return c.tryReadInto(fd, c.in.buf)
+	}
+	buf := buffer.Get(c.lendSize)
+	done := c.tryReadInto(fd, buf.B[:cap(buf.B)])
+	if c.in.n > 0 {
+		buf.B, c.lent = buf.B[:c.in.n], buf
+	} else {
+		buf.Release()
+	}
+	return done
+}
+
+func (c *rawConn) tryReadInto(fd uintptr, p []byte) bool {
+	n, errno := receive(fd, p)
+	for errno == syscall.EINTR {
+		n, errno = receive(fd, p)
+	}
 	switch {
-	case errno == syscall.EINTR:
-		return c.tryRead(fd)
 	case errno == syscall.EAGAIN:
 		if !c.probing.Load() {
 			return false
@@ -114,6 +151,19 @@ func (c *rawConn) endOfInput() error {
 }
 
 func (c *rawConn) Write(p []byte) (int, error) {
+	c.out.Lock()
+	defer c.out.Unlock()
+	if c.gathered == nil && len(p) >= c.expected {
+		c.expected = 0
+		return c.write(p)
+	}
+	if err := c.gather(p); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func (c *rawConn) write(p []byte) (int, error) {
 	c.out.begin(p)
 	return c.out.end(c.raw.Write(c.out.step))
 }
@@ -144,23 +194,26 @@ func (c *rawConn) noteBroken(errno syscall.Errno) {
 	}
 }
 
-// Exchange implements [Exchanger]. Neither slice may be empty.
-func (c *rawConn) Exchange(request, reply []byte) (written, read int, err error) {
-	c.in.begin(reply)
+// Exchange implements [Exchanger]. The request may not be empty.
+func (c *rawConn) Exchange(request []byte, replySize int) (written int, reply *buffer.Buffer, err error) {
+	c.in.Lock()
+	defer c.in.Unlock()
+	c.out.Lock()
+	defer c.out.Unlock()
 	c.out.begin(request)
-	read, err = c.in.end(c.raw.Read(c.exchangeStep))
+	reply, err = c.lend(replySize, c.exchangeStep)
 	written, writeErr := c.out.end(nil)
 	if writeErr != nil {
 		err = writeErr
 	}
-	return written, read, err
+	return written, reply, err
 }
 
 func (c *rawConn) tryExchange(fd uintptr) bool {
 	if c.out.n > 0 {
 		return c.tryRead(fd)
 	}
-	if c.tryRead(fd) {
+	if c.tryReadInto(fd, c.scratch[:]) {
 		if c.in.n > 0 {
 			c.in.n, c.in.err = 0, ErrUnexpectedData
 		}

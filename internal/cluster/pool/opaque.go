@@ -86,6 +86,14 @@ func (c *opaqueConn) CloseWrite() error { return socket.CloseWrite(c.Conn) }
 // NetConn returns the connection below, as that of a tls.Conn does.
 func (c *opaqueConn) NetConn() net.Conn { return c.Conn }
 
+// Beneath implements [socket.Passthrough]. Only the failures of TLS need explaining.
+func (c *opaqueConn) Beneath() net.Conn {
+	if !c.probation.passed.Load() {
+		return nil
+	}
+	return c.Conn
+}
+
 func (c *opaqueConn) Close() error {
 	c.leaveGroup()
 	defer c.release()

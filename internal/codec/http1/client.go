@@ -1,6 +1,7 @@
 package http1
 
 import (
+	"io"
 	"net"
 	"sync"
 	"time"
@@ -12,9 +13,10 @@ import (
 // client is an upstream connection between its exchanges. While it is in steady use it
 // has neither a goroutine nor a buffer.
 type client struct {
-	conn  net.Conn
-	opts  *codec.Options
-	owner codec.ConnOwner
+	conn   net.Conn
+	stream io.ReadWriter
+	opts   *codec.Options
+	owner  codec.ConnOwner
 	// exchanger is nil unless conn is a plain socket.
 	exchanger socket.Exchanger
 	// watchDelay is zero if nothing but a blocked read can see the peer leave.
@@ -35,7 +37,7 @@ type client struct {
 // NewClient returns the client's side of conn, which it then owns.
 func NewClient(conn net.Conn, opts *codec.Options, owner codec.ConnOwner) codec.ClientConn {
 	now := time.Now()
-	c := &client{conn: conn, opts: opts, owner: owner, expires: after(now, opts.MaxDuration)}
+	c := &client{conn: conn, stream: socket.Batched(conn), opts: opts, owner: owner, expires: after(now, opts.MaxDuration)}
 	c.exchanger, _ = conn.(socket.Exchanger)
 	if socket.CanProbe(conn) {
 		c.watchDelay = watchDelay

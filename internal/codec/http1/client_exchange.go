@@ -39,9 +39,9 @@ var exchanges = sync.Pool{New: func() any { return new(exchange) }}
 
 func (c *client) RoundTrip(req *message.Request) (*message.Response, error) {
 	x := exchanges.Get().(*exchange)
-	x.client, x.req, x.in.src = c, req, c.conn
+	x.client, x.req, x.in.src = c, req, c.stream
 	x.in.keepsCase = c.opts.HTTP1.PreserveCase != nil
-	x.out = writer{dst: c.conn, properCase: c.opts.HTTP1.ProperCase}
+	x.out = writer{dst: c.stream, properCase: c.opts.HTTP1.ProperCase}
 	resp, err := x.roundTrip()
 	if err != nil || resp.Body == nil {
 		x.recycle()
@@ -97,8 +97,8 @@ func (x *exchange) roundTrip() (*message.Response, error) {
 // sendAndRead is the idle check, send and the first read in as few system calls as can be.
 func (x *exchange) sendAndRead() error {
 	request := x.out.buffered()
-	written, read, err := x.client.exchanger.Exchange(request, x.in.room(responseBuffer))
-	x.in.filled(read)
+	written, reply, err := x.client.exchanger.Exchange(request, responseBuffer)
+	x.in.adopt(reply)
 	x.sent = written > 0
 	if err == nil {
 		x.cutShort = x.out.write(request[written:]) != nil

@@ -45,11 +45,14 @@ func cutLine(block string) (line, rest string) {
 
 // parseField refuses obs-fold and space before the colon too, as neither is a token.
 func parseField(line string) (name, value string, err error) {
-	colon := strings.IndexByte(line, ':')
-	if colon < 0 || !isToken(line[:colon]) {
+	colon := 0
+	for colon < len(line) && charClasses[line[colon]]&inToken != 0 {
+		colon++
+	}
+	if colon == 0 || colon == len(line) || line[colon] != ':' {
 		return "", "", errSyntax
 	}
-	if !consistsOf(line[colon+1:], inValue) {
+	if !codec.IsFieldValue(line[colon+1:]) {
 		return "", "", errCharacters
 	}
 	return line[:colon], trimBlanks(line[colon+1:]), nil
@@ -93,9 +96,12 @@ func (h *head) parseFields(block string, into *message.Header, maxCount int) err
 			h.coding = value
 			h.codings++
 		case "connection":
-			h.close = h.close || listHas(value, "close")
-			h.keepAlive = h.keepAlive || listHas(value, "keep-alive")
-			h.upgrading = h.upgrading || listHas(value, "upgrade")
+			for option := range strings.SplitSeq(value, ",") {
+				option = trimBlanks(option)
+				h.close = h.close || equalFold(option, "close")
+				h.keepAlive = h.keepAlive || equalFold(option, "keep-alive")
+				h.upgrading = h.upgrading || equalFold(option, "upgrade")
+			}
 		case "proxy-connection":
 			h.close = h.close || listHas(value, "close")
 		case "upgrade":

@@ -211,7 +211,7 @@ func TestTunnelPassesOnReset(t *testing.T) {
 	}
 }
 
-func TestSteadyStateAllocatesOnlyHeads(t *testing.T) {
+func TestSteadyStateAllocatesLessThanOnceARequest(t *testing.T) {
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("the race detector empties pools at random")
 	}
@@ -235,7 +235,7 @@ func TestSteadyStateAllocatesOnlyHeads(t *testing.T) {
 				relay(d.Conn, s.Conn, down)
 			})
 			equal(t, "response", string(got), response)
-			equal(t, "allocations a request", allocations, 2)
+			equal(t, "allocations a request", allocations, 0)
 		})
 	}
 }

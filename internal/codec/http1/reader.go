@@ -28,11 +28,18 @@ type reader struct {
 // fill reads once. It invalidates the slices taken before.
 func (r *reader) fill(size int) error {
 	n, err := r.src.Read(r.room(size))
-	r.filled(n)
+	r.data, r.lastRead = r.data[:len(r.data)+n], n
 	if n > 0 {
 		return nil // the next read repeats any error
 	}
 	return err
+}
+
+// adopt takes buf, which may be nil, as the result of a read. Nothing may be unparsed.
+func (r *reader) adopt(buf *buffer.Buffer) {
+	if r.release(); buf != nil {
+		r.buf, r.data, r.lastRead = buf, buf.B, len(buf.B)
+	}
 }
 
 // fillBody is fill with a large buffer for as long as the peer keeps it busy.
@@ -57,11 +64,6 @@ func (r *reader) room(size int) []byte {
 		old.Release()
 	}
 	return r.data[len(r.data):cap(r.data)]
-}
-
-// filled records that n bytes were read into the room.
-func (r *reader) filled(n int) {
-	r.data, r.lastRead = r.data[:len(r.data)+n], n
 }
 
 func (r *reader) take(n int) []byte {
@@ -92,7 +94,7 @@ const (
 
 // takeBlock takes the lines up to an empty one, or returns "" if that has yet to arrive.
 // Every line of the result ends in CRLF. Field names are lower-cased where they lie, so
-// the result is all that a message's head allocates.
+// the result is the only copy that is made of a message's head.
 func (r *reader) takeBlock(kind blockKind, limit int) (string, error) {
 	// Refuse at once what is not HTTP, such as a TLS handshake: it may hold no line end.
 	if kind == headBlock && len(r.data) > 0 && !consistsOf(r.data[:1], inToken) {
@@ -116,7 +118,7 @@ func (r *reader) takeBlock(kind blockKind, limit int) (string, error) {
 		case len(line) == len(crlf):
 			r.lineStart, r.searched = 0, 0
 			if block := r.take(end); end > len(crlf) {
-				return string(block), nil
+				return buffer.String(block), nil
 			}
 			return crlf, nil // the usual trailer, without allocating
 		case kind == trailerBlock || r.lineStart > 0 && !r.keepsCase:

@@ -34,9 +34,11 @@ type server struct {
 // NewServer returns the server's side of conn, from which preread was already taken.
 func NewServer(conn net.Conn, preread []byte, opts *codec.Options, svc codec.Service) codec.ServerConn {
 	s := &server{conn: conn, opts: opts, svc: svc, req: new(message.Request)}
+	stream := socket.Batched(conn)
+	s.src.input, s.src.lender = stream, socket.LenderOf(conn)
 	s.src.conn, s.src.ahead, s.src.free.L = conn, bytes.Clone(preread), &s.src.mu
 	s.in.src, s.in.keepsCase = &s.src, opts.HTTP1.PreserveCase != nil
-	s.out = writer{dst: conn, properCase: opts.HTTP1.ProperCase}
+	s.out = writer{dst: stream, properCase: opts.HTTP1.ProperCase}
 	s.monitor.init(&s.src, opts)
 	s.guard.conn = conn
 	s.interim = s.writeInterim
@@ -79,10 +81,21 @@ func (s *server) awaitRequest() error {
 		if len(s.in.data) > 0 && string(s.in.data) != "\r" {
 			return nil
 		}
-		if err := s.in.fill(smallBuffer); err != nil {
+		if err := s.awaitInput(); err != nil {
 			return err
 		}
 	}
+}
+
+// awaitInput holds no buffer while it waits, if the connection allows.
+func (s *server) awaitInput() error {
+	if len(s.in.data) > 0 {
+		return s.in.fill(smallBuffer)
+	}
+	s.in.release()
+	buf, err := s.src.lend(smallBuffer)
+	s.in.adopt(buf)
+	return err
 }
 
 // serveRequest runs one exchange, and reports whether the connection can carry another.
@@ -142,6 +155,9 @@ func (s *server) readRequest(req *message.Request, h *head) error {
 	}
 	if h.framing == noBody {
 		req.Info.RequestEnded.Store(true)
+		if len(s.in.data) == 0 {
+			s.in.release()
+		}
 		return nil
 	}
 	if s.body == nil {

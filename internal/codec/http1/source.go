@@ -2,9 +2,13 @@ package http1
 
 import (
 	"errors"
+	"io"
 	"net"
 	"os"
 	"sync"
+
+	"github.com/sendling/sendling/internal/buffer"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // maxReadAhead bounds what is read from a client only to see whether it is still there.
@@ -18,7 +22,10 @@ var (
 // source is a client's input, which a watcher may read ahead of the parser. A parser that
 // finds the watcher in a read waits for its result, so neither has to interrupt the other.
 type source struct {
-	conn net.Conn
+	conn  net.Conn
+	input io.Reader
+	// lender is nil if conn needs a buffer to wait.
+	lender socket.Lender
 
 	mu      sync.Mutex
 	free    sync.Cond
@@ -50,11 +57,38 @@ func (s *source) Read(p []byte) (int, error) {
 func (s *source) readUnlocked(p []byte) (int, error) {
 	s.reading = true
 	s.mu.Unlock()
-	n, err := s.conn.Read(p)
+	n, err := s.input.Read(p)
+	s.endRead()
+	return n, err
+}
+
+// endRead takes the lock again.
+func (s *source) endRead() {
 	s.mu.Lock()
 	s.reading = false
 	s.free.Broadcast()
-	return n, err
+}
+
+// lend is a Read into a buffer of its own, which is nil if nothing was read.
+func (s *source) lend(size int) (buf *buffer.Buffer, err error) {
+	s.mu.Lock()
+	if s.lender != nil && !s.reading && len(s.ahead) == 0 && s.err == nil {
+		s.reading = true
+		s.mu.Unlock()
+		buf, err = s.lender.Lend(size)
+		s.endRead()
+		s.mu.Unlock()
+		return buf, err
+	}
+	s.mu.Unlock()
+	buf = buffer.Get(size)
+	n, err := s.Read(buf.B[:size])
+	if n == 0 {
+		buf.Release()
+		return nil, err
+	}
+	buf.B = buf.B[:n]
+	return buf, nil // the next read repeats any error
 }
 
 // readAhead waits for the client to do something, and reports whether that was to send.

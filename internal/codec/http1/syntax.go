@@ -78,7 +78,7 @@ func listHas(list, member string) bool {
 
 // equalFold compares with an ASCII word. The lengths tell a Kelvin sign from a K.
 func equalFold(text, word string) bool {
-	return len(text) == len(word) && strings.EqualFold(text, word)
+	return len(text) == len(word) && (text == word || strings.EqualFold(text, word))
 }
 
 // isKnownMethod reports whether Envoy accepts method without allow_custom_methods.

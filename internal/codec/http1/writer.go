@@ -41,10 +41,14 @@ func (w *writer) buffered() []byte {
 
 // grow makes room for n more bytes from the pools, rather than leaving that to append.
 func (w *writer) grow(n int) {
-	if w.buf == nil {
-		w.buf = buffer.Get(max(n, smallBuffer))
-	} else if old := w.buf; cap(old.B)-len(old.B) < n {
-		w.buf = buffer.Get(len(old.B) + n)
+	if w.buf == nil || cap(w.buf.B)-len(w.buf.B) < n {
+		w.enlarge(n)
+	}
+}
+
+func (w *writer) enlarge(n int) {
+	old := w.buf
+	if w.buf = buffer.Get(max(len(w.buffered())+n, smallBuffer)); old != nil {
 		w.buf.B = append(w.buf.B, old.B...)
 		old.Release()
 	}
@@ -101,10 +105,8 @@ func (w *writer) field(name, value string) {
 	} else if w.properCase {
 		capitalise(line[start:])
 	}
-	line = append(line, ": "...)
-	line = append(line, value...)
-	line = append(line, crlf...)
-	w.buf.B = line
+	line = append(append(line, ':', ' '), value...)
+	w.buf.B = append(line, '\r', '\n')
 }
 
 func capitalise(name []byte) {
@@ -134,7 +136,7 @@ func (w *writer) fields(header *message.Header) error {
 		if codec.IsFramingField(name) {
 			continue
 		}
-		if !consistsOf(f.Value, inValue) {
+		if !codec.IsFieldValue(f.Value) {
 			return errUnsafeField
 		}
 		w.field(name, f.Value)

@@ -61,7 +61,7 @@ func newClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) *clien
 	if opts.MaxRequests > 0 {
 		c.requestsLeft = min(opts.MaxRequests, clientStreamIDs)
 	}
-	c.init(sock, sock, opts, c, cmp.Or(opts.MaxResponseHeaderBytes, defaultResponseHeaderBytes))
+	c.init(sock, opts, c, cmp.Or(opts.MaxResponseHeaderBytes, defaultResponseHeaderBytes))
 	c.block.TrimValues = true
 	c.capacity = c.streamLimit()
 	_, _ = c.out.Write([]byte(Preface))
@@ -98,6 +98,8 @@ func (c *client) serve() {
 		c.owner.Closed(c.err)
 	}
 }
+
+func (c *client) Read(p []byte) (int, error) { return c.wire.Read(p) }
 
 func (c *client) readUpstream() error {
 	err := c.readLoop()

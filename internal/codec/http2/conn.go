@@ -19,6 +19,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/socket"
 )
 
 // Preface is what a client sends first.
@@ -35,6 +36,8 @@ const (
 // side is what differs between a server and a client. Its methods are called with the
 // connection locked, except where they say otherwise.
 type side interface {
+	// Read fills the read buffer, without the lock.
+	io.Reader
 	// inspect sees a decoded block before headers does, without the lock.
 	inspect(b *headerBlock)
 	headers(b *headerBlock) error
@@ -51,6 +54,8 @@ type side interface {
 // conn is the part of a connection that servers and clients share.
 type conn struct {
 	sock net.Conn
+	// wire is how sock is read and written.
+	wire io.ReadWriter
 	opts *codec.Options
 	side side
 	// framer reads on the reader's goroutine, and writes to out under mu.
@@ -91,9 +96,9 @@ type conn struct {
 	clock   connClock
 }
 
-func (c *conn) init(sock net.Conn, source io.Reader, opts *codec.Options, side side, maxHeaderBytes int) {
-	c.sock, c.opts, c.side = sock, opts, side
-	c.in = newInput(source)
+func (c *conn) init(sock net.Conn, opts *codec.Options, side side, maxHeaderBytes int) {
+	c.sock, c.wire, c.opts, c.side = sock, socket.Batched(sock), opts, side
+	c.in = newInput(side)
 	c.framer = http2.NewFramer(&c.out, c.in)
 	c.framer.SetMaxReadFrameSize(maxFrameSize)
 	c.changed.L, c.out.ready.L = &c.mu, &c.mu

@@ -10,18 +10,32 @@ import (
 	"github.com/sendling/sendling/internal/message"
 )
 
-// The starts of literals that are not indexed, by how they give their name (RFC 7541, 6.2.2).
+// The starts of literals that are not indexed, by how they give their name (RFC 7541, 6.2.2 and 6.2.3).
 const (
+	secretNewName        = "\x10"
+	secretPath           = "\x14"
 	literalNewName       = "\x00"
 	literalPath          = "\x04"
 	literalContentLength = "\x0f\x0d"
 )
 
+// rememberedFields is how many indexes an encoder keeps at hand.
+const rememberedFields = 16
+
+// indexedField is a field that is in the HPACK table, and the one byte that stands for it.
+type indexedField struct {
+	name, value string
+	code        byte
+}
+
 // blockEncoder builds one header block at a time. A block's first field must go through
-// the HPACK encoder, since that is where it announces a new table size.
+// indexed, since that is where the HPACK encoder announces a new table size.
 type blockEncoder struct {
 	hpack *hpack.Encoder
 	block []byte
+	// known spares the HPACK encoder's searches for what every message repeats. It is emptied
+	// whenever the table may have changed.
+	known []indexedField
 	// The last status is kept as text, since formatting one allocates.
 	lastStatus int
 	statusText string
@@ -48,7 +62,32 @@ func (e *blockEncoder) take() []byte {
 }
 
 func (e *blockEncoder) indexed(name, value string) {
+	for i := range e.known {
+		if f := &e.known[i]; f.name == name && f.value == value {
+			e.block = append(e.block, f.code)
+			return
+		}
+	}
+	start := len(e.block)
 	_ = e.hpack.WriteField(hpack.HeaderField{Name: name, Value: value})
+	const isIndex = 0x80
+	switch code := e.block[start]; {
+	case code&isIndex == 0:
+		e.forget()
+	case len(e.block) == start+1 && len(e.known) < rememberedFields:
+		e.known = append(e.known, indexedField{name, value, code})
+	}
+}
+
+func (e *blockEncoder) forget() {
+	clear(e.known)
+	e.known = e.known[:0]
+}
+
+// limitTable applies the peer's setting.
+func (e *blockEncoder) limitTable(size uint32) {
+	e.hpack.SetMaxDynamicTableSize(size)
+	e.forget()
 }
 
 func (e *blockEncoder) status(status int) {
@@ -59,11 +98,11 @@ func (e *blockEncoder) status(status int) {
 }
 
 func (e *blockEncoder) path(path string, secret bool) {
+	start := literalPath
 	if secret {
-		_ = e.hpack.WriteField(hpack.HeaderField{Name: ":path", Value: path, Sensitive: true})
-		return
+		start = secretPath
 	}
-	e.block = appendString(append(e.block, literalPath...), path)
+	e.block = appendString(append(e.block, start...), path)
 }
 
 func (e *blockEncoder) contentLength(length int64) {
@@ -80,6 +119,9 @@ func (e *blockEncoder) header(h *message.Header) {
 	for _, f := range h.Fields() {
 		switch {
 		case !section.IsWritten(f):
+		case f.Secrecy != message.Plain && len(e.block) > 0:
+			// Huffman coding would cost more than all the rest of a request with a long token.
+			e.block = appendString(appendString(append(e.block, secretNewName...), f.Name), f.Value)
 		case f.Secrecy != message.Plain:
 			_ = e.hpack.WriteField(hpack.HeaderField{Name: f.Name, Value: f.Value, Sensitive: true})
 		case rarelyRepeats(f.Name) && len(e.block) > 0:

@@ -10,7 +10,7 @@ import (
 // so an idle one seldom holds the large.
 const (
 	smallInput = 4 << 10
-	largeInput = 32 << 10
+	largeInput = 64 << 10
 )
 
 // input buffers what the peer sends. It belongs to the reader.

@@ -10,7 +10,7 @@ import (
 )
 
 // backlogChunk is the size of the chunks that collect DATA behind a slow consumer.
-const backlogChunk = 32 << 10
+const backlogChunk = 64 << 10
 
 // receiveData takes a DATA frame, which was size bytes long with its padding.
 func (s *stream) receiveData(data []byte, size int, end bool) {
@@ -46,7 +46,11 @@ func (s *stream) keep(data []byte) int {
 		return 0
 	}
 	if len(s.chunks) == 0 {
-		s.chunks = append(s.chunks, buffer.Get(len(data)))
+		size := len(data)
+		if size > maxFrameSize*3/4 && s.toReceive != 0 {
+			size = backlogChunk // More is likely to come before the consumer does.
+		}
+		s.chunks = append(s.chunks, buffer.Get(size))
 	}
 	last := s.chunks[len(s.chunks)-1]
 	n := min(len(data), cap(last.B)-len(last.B))
@@ -88,6 +92,7 @@ func (s *stream) discard(cause error) {
 		dropped += len(chunk.B)
 		chunk.Release()
 	}
+	clear(s.firstChunk[:])
 	s.chunks, s.discarding, s.window.starved = nil, true, false
 	s.returnGrowth()
 	s.returnCredit(dropped)

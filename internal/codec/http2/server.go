@@ -42,7 +42,7 @@ type server struct {
 func NewServer(sock net.Conn, preread []byte, opts *codec.Options, service codec.Service) codec.ServerConn {
 	s := &server{service: service, preread: preread, resets: newResetBudget(opts.HTTP2.MaxConcurrentStreams)}
 	s.abandoned, s.abandon = context.WithCancel(context.Background())
-	s.init(sock, s, opts, s, opts.MaxRequestHeaderBytes)
+	s.init(sock, opts, s, opts.MaxRequestHeaderBytes)
 	settings := []http2.Setting{{ID: http2.SettingMaxConcurrentStreams, Val: opts.HTTP2.MaxConcurrentStreams}}
 	if opts.HTTP2.AllowConnect {
 		settings = append(settings, http2.Setting{ID: http2.SettingEnableConnectProtocol, Val: 1})
@@ -98,7 +98,7 @@ func (s *server) Read(p []byte) (int, error) {
 			return s.readWithin(p, wait, why)
 		}
 	}
-	return s.sock.Read(p)
+	return s.wire.Read(p)
 }
 
 func (s *server) headerTimeout() (time.Duration, *codec.BadRequest) {
@@ -126,7 +126,7 @@ func (s *server) readWithin(p []byte, wait time.Duration, why *codec.BadRequest)
 		s.goAway()
 	})
 	s.mu.Unlock()
-	n, err := s.sock.Read(p)
+	n, err := s.wire.Read(p)
 	s.mu.Lock()
 	s.headerAlarm.stop()
 	s.mu.Unlock()

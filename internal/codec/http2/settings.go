@@ -61,7 +61,7 @@ func (c *conn) applySetting(setting http2.Setting) error {
 	}
 	switch setting.ID {
 	case http2.SettingHeaderTableSize:
-		c.encoder.hpack.SetMaxDynamicTableSize(setting.Val)
+		c.encoder.limitTable(setting.Val)
 	case http2.SettingMaxConcurrentStreams:
 		c.peer.maxStreams = setting.Val
 	case http2.SettingInitialWindowSize:

@@ -50,6 +50,8 @@ type stream struct {
 
 	window recvWindow
 	chunks []*buffer.Buffer
+	// firstChunk spares most streams an allocation for chunks.
+	firstChunk [1]*buffer.Buffer
 	// lent is the chunk that the consumer holds.
 	lent    *buffer.Buffer
 	trailer *message.Header
@@ -66,7 +68,7 @@ type stream struct {
 
 func (s *stream) init(c *conn, e exchange) {
 	*s = stream{conn: c, exchange: e, toReceive: message.UnknownLength, toSend: message.UnknownLength}
-	s.readable.L, s.writable.L = &c.mu, &c.mu
+	s.readable.L, s.writable.L, s.chunks = &c.mu, &c.mu, s.firstChunk[:0]
 }
 
 func (s *stream) open(id uint32) {

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"github.com/sendling/sendling/internal/buffer"
 	"github.com/sendling/sendling/internal/codec"
 )
 
@@ -50,27 +51,48 @@ func newTunnel(s *stream, stopCode http2.ErrCode, ended func()) *Tunnel {
 // Read returns io.EOF after END_STREAM, and after a reset with NO_ERROR or CANCEL, which is
 // how ztunnel closes. Any other end is ECONNRESET. Either comes after all that had arrived.
 func (t *Tunnel) Read(p []byte) (int, error) {
+	t.stream.conn.mu.Lock()
+	defer t.stream.conn.mu.Unlock()
+	if err := t.awaitInput(len(p) > 0); err != nil {
+		return 0, err
+	}
+	return t.take(p), nil
+}
+
+// Lend implements socket.Lender, without a copy.
+func (t *Tunnel) Lend(int) (*buffer.Buffer, error) {
 	s := t.stream
 	s.conn.mu.Lock()
 	defer s.conn.mu.Unlock()
-	for {
+	if err := t.awaitInput(true); err != nil {
+		return nil, err
+	}
+	first := s.chunks[0]
+	first.B = slices.Delete(first.B, 0, t.offset)
+	s.chunks, t.offset = slices.Delete(s.chunks, 0, 1), 0
+	s.unread -= int64(len(first.B))
+	s.returnCredit(len(first.B))
+	return first, nil
+}
+
+func (t *Tunnel) awaitInput(wanted bool) error {
+	for s := t.stream; ; s.readable.Wait() {
 		switch {
 		case t.closed:
-			return 0, t.opError("read", net.ErrClosed)
+			return t.opError("read", net.ErrClosed)
 		case t.readBy.passed:
-			return 0, t.opError("read", os.ErrDeadlineExceeded)
-		case len(s.chunks) > 0 || len(p) == 0:
-			return t.take(p), nil
+			return t.opError("read", os.ErrDeadlineExceeded)
+		case len(s.chunks) > 0 || !wanted:
+			return nil
 		case s.recvEnded || isOrderlyReset(s.err):
 			s.returnGrowth()
-			return 0, io.EOF
+			return io.EOF
 		case s.err != nil:
-			return 0, t.opError("read", brokenBy(s.err))
+			return t.opError("read", brokenBy(s.err))
 		case t.probing:
-			return 0, t.opError("read", os.ErrDeadlineExceeded)
+			return t.opError("read", os.ErrDeadlineExceeded)
 		}
 		s.window.starved = true
-		s.readable.Wait()
 	}
 }
 

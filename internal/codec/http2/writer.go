@@ -131,7 +131,7 @@ func (c *conn) writeBatch() error {
 	c.callNextInLine()
 	c.changed.Broadcast()
 	c.mu.Unlock()
-	_, err := c.sock.Write(batch.B)
+	_, err := c.wire.Write(batch.B)
 	batch.Release()
 	c.mu.Lock()
 	c.out.writing = err != nil // Nothing will be taken again, so the flood limits apply.

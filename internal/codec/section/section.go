@@ -81,7 +81,7 @@ func (s *Section) Begin() {
 
 // Add takes the next field. If it reports false, the section is refused and must be given no more.
 func (s *Section) Add(name, value string, neverIndexed bool) bool {
-	if s.TrimValues {
+	if s.TrimValues && value != "" && (value[0] <= ' ' || value[len(value)-1] <= ' ') {
 		value = strings.Trim(value, " \t")
 	}
 	switch s.size += len(name) + len(value); {
@@ -178,11 +178,7 @@ func (s *Section) addRegular(f message.Field) Fault {
 func (s *Section) ContentLength() int64 { return s.contentLength }
 
 // CopyFields appends the ordinary fields to h.
-func (s *Section) CopyFields(h *message.Header) {
-	for _, f := range s.fields {
-		h.AddField(f)
-	}
-}
+func (s *Section) CopyFields(h *message.Header) { h.AddFields(s.fields) }
 
 // Status checks the section as a response's.
 func (s *Section) Status() (int, Fault) {

@@ -4,6 +4,8 @@ import (
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/sendling/sendling/internal/codec"
 )
 
 func isToken(s string) bool { return httpguts.ValidHeaderFieldName(s) }
@@ -18,10 +20,8 @@ func isFieldName(s string) bool {
 }
 
 func isFieldValue(s string) bool {
-	for _, c := range []byte(s) {
-		if c < ' ' && c != '\t' || c == 0x7f {
-			return false
-		}
+	if !codec.IsFieldValue(s) {
+		return false
 	}
 	// Of the bytes up to the space, only whitespace is left.
 	return s == "" || s[0] > ' ' && s[len(s)-1] > ' '
