@@ -55,6 +55,8 @@ type flow struct {
 	meter    Meter
 	life     *message.Lifetime
 	opposite *flow
+	// copies is set once splicing has proved impossible.
+	copies bool
 	// lingerVotes reaches 2 when to has closed, and all that it sent has been passed on.
 	lingerVotes atomic.Int32
 }
@@ -64,9 +66,17 @@ func (f *flow) run() {
 	defer in.release()
 	for {
 		chunk, err := in.next()
-		if len(chunk) > 0 && !f.write(out, chunk) {
+		delivered := true
+		if len(chunk) > 0 {
+			f.life.Touch()
+			delivered = f.account(out.Write(chunk))
+		}
+		if delivered && err == nil && in.size == maxBuffer && !f.copies {
+			delivered = f.splice(&in)
+		}
+		if !delivered {
 			_ = in.setLease(false) // discard looks for cancellation itself.
-			f.discard(chunk[:cap(chunk)])
+			f.discard()
 			return
 		}
 		if err != nil {
@@ -76,9 +86,29 @@ func (f *flow) run() {
 	}
 }
 
-func (f *flow) write(out io.Writer, data []byte) bool {
-	f.life.Touch()
-	n, err := out.Write(data)
+// splice leaves a bulk transfer to the kernel for the length of a lease, so that an idle
+// connection holds no pipe. It reports whether all that it took was delivered.
+func (f *flow) splice(in *reader) (delivered bool) {
+	pipe := socket.NewSplice(f.from, f.to)
+	if f.copies = pipe == nil; f.copies {
+		return true
+	}
+	defer pipe.Close()
+	in.release()
+	in.size = minBuffer
+	delivered = true
+	for cause := in.setLease(true); cause == nil && delivered && pipe.Fill(); {
+		f.life.Touch()
+		delivered = f.account(pipe.Drain())
+	}
+	if in.setLease(false) != nil {
+		_ = f.from.SetReadDeadline(socket.LongAgo()) // It was that before the lease.
+	}
+	return delivered
+}
+
+// account takes the outcome of a write, and reports whether it succeeded.
+func (f *flow) account(n int, err error) bool {
 	f.meter.count(n)
 	if err != nil && !peerLeft(err) {
 		f.life.Cancel(err)
@@ -89,7 +119,9 @@ func (f *flow) write(out io.Writer, data []byte) bool {
 
 // discard drops what can no longer be delivered. Closing with input unread would send a
 // reset, and with it lose the end of the opposite flow.
-func (f *flow) discard(scratch []byte) {
+func (f *flow) discard() {
+	const scratchSize = 16 << 10
+	scratch := make([]byte, scratchSize)
 	f.voteToLinger()
 	for f.life.Err() == nil {
 		if _, err := f.from.Read(scratch); errors.Is(err, io.EOF) {

@@ -70,7 +70,7 @@ func (u *upload) Close() {
 	go func() {
 		defer close(u.done)
 		if u.awaitStart() {
-			u.unwanted.discard(make([]byte, minBuffer))
+			u.unwanted.discard()
 		}
 	}()
 }

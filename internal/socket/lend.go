@@ -13,9 +13,9 @@ type Lender interface {
 	Lend(size int) (*buffer.Buffer, error)
 }
 
-// Passthrough is a layer whose reader may go around it, straight to a [Lender] beneath.
+// Passthrough is a layer that changes no byte, so that its user may go straight to a [Lender] beneath.
 type Passthrough interface {
-	// Beneath returns nil if the layer has to see what is read.
+	// Beneath returns nil if the layer has to see what passes.
 	Beneath() net.Conn
 }
 
