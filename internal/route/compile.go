@@ -151,11 +151,14 @@ func (c *compiler) virtualHost(ctx extension.Context, cfg *routev3.VirtualHost, 
 	return host
 }
 
-func (c *compiler) rules(ctx extension.Context, routes []*routev3.Route, in inherited) (rules []rule) {
+func (c *compiler) rules(ctx extension.Context, routes []*routev3.Route, in inherited) *ruleIndex {
+	ctx = ctx.Field("routes")
+	rules, found := make([]rule, len(routes)), make([]clues, len(routes))
 	for i, route := range routes {
-		rules = append(rules, c.rule(ctx.Field("routes").Index(i), route, in))
+		rules[i] = c.rule(ctx.Index(i), route, in)
+		found[i] = findClues(route.GetMatch(), rules[i].match)
 	}
-	return rules
+	return newRuleIndex(rules, found)
 }
 
 func (c *compiler) rule(ctx extension.Context, cfg *routev3.Route, in inherited) rule {

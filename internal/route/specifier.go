@@ -39,20 +39,20 @@ func requestPlace[Action any](ctx extension.Context, action func(extension.Conte
 }
 
 // ruleTree compiles a virtual host's matcher, whose actions are routes or lists of them. It returns nil for none.
-func (c *compiler) ruleTree(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) *unified.Matcher[[]rule] {
+func (c *compiler) ruleTree(ctx extension.Context, cfg *routev3.VirtualHost, in inherited) *unified.Matcher[*ruleIndex] {
 	if cfg.GetMatcher() == nil {
 		return nil
 	}
 	if len(cfg.GetRoutes()) > 0 {
 		ctx.Field("matcher").Fail("the virtual host also has routes", "keep one of matcher and routes")
 	}
-	return unified.Compile(ctx.Scope.Field("matcher"), cfg.GetMatcher(), requestPlace(ctx, func(at extension.Context, packed *anypb.Any) []rule {
+	return unified.Compile(ctx.Scope.Field("matcher"), cfg.GetMatcher(), requestPlace(ctx, func(at extension.Context, packed *anypb.Any) *ruleIndex {
 		if list := new(routev3.RouteList); packed.MessageIs(list) {
 			compile.Unpack(at.Scope, packed, list)
 			return c.rules(at, list.GetRoutes(), in)
 		}
 		if route := new(routev3.Route); compile.Unpack(at.Scope, packed, route) {
-			return []rule{c.rule(at, route, in)}
+			return newRuleIndex([]rule{c.rule(at, route, in)}, []clues{{}})
 		}
 		return nil
 	}))

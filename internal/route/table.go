@@ -48,10 +48,8 @@ func (t *Table) Match(req *message.Request) message.Route {
 	if host.tree != nil {
 		rules, _ = host.tree.Match(unified.Data{Request: req})
 	}
-	for i := range rules {
-		if rule := &rules[i]; rule.match.Matches(req) {
-			return rule.pick(req)
-		}
+	if rule := rules.first(req); rule != nil {
+		return rule.pick(req)
 	}
 	return nil
 }
@@ -60,9 +58,9 @@ func (t *Table) Match(req *message.Request) message.Route {
 func (t *Table) InternalOnlyHeaders() []string { return t.internalOnly }
 
 type virtualHost struct {
-	rules []rule
+	rules *ruleIndex
 	// tree, if not nil, picks the rules to try.
-	tree *unified.Matcher[[]rule]
+	tree *unified.Matcher[*ruleIndex]
 	// tlsRedirect answers plaintext requests. It is nil if they are welcome.
 	tlsRedirect       *Entry
 	internalPlaintext bool

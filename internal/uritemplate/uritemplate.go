@@ -58,6 +58,14 @@ func (t *Template) Matches(path string) bool {
 	return t != nil && t.re.MatchString(path)
 }
 
+// Expression returns the regular expression that the template stands for, or "" if t is nil.
+func (t *Template) Expression() string {
+	if t == nil {
+		return ""
+	}
+	return t.re.String()
+}
+
 // Inclusive returns t with wildcards that take any character, not just those that a path ought to have.
 func (t *Template) Inclusive() *Template {
 	if t == nil {
