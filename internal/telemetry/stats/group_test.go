@@ -1,6 +1,10 @@
 package stats
 
-import "testing"
+import (
+	"slices"
+	"strconv"
+	"testing"
+)
 
 func TestHeldStatisticsLastAsLongAsTheirHolders(t *testing.T) {
 	var store Store
@@ -35,5 +39,51 @@ func TestTextReadoutsAreHeldAndDropped(t *testing.T) {
 	release()
 	if got := store.Texts(); len(got) != 0 {
 		t.Errorf("texts = %v after the release, want none", got)
+	}
+}
+
+func TestANameIsOneStatisticHoweverItIsReached(t *testing.T) {
+	var store Store
+	loose := store.Root().Sub("cluster").Labelled("envoy_cluster_name", "a")
+	early := loose.Counter("early")
+	held, release := loose.Hold()
+	defer release()
+	shelved, dotted := held.Sub("ssl").Counter("handshake"), held.Counter("ssl.fail")
+	for name, pair := range map[string][2]*Counter{
+		"made before the hold": {early, held.Counter("early")},
+		"by its whole name":    {shelved, store.Root().Counter("cluster.a.ssl.handshake")},
+		"with a dot":           {shelved, held.Counter("ssl.handshake")},
+		"without its dot":      {dotted, held.Sub("ssl").Counter("fail")},
+		"as a status":          {held.Counter("rq_2xx"), held.StatusClasses("rq")[1]},
+	} {
+		if pair[0] != pair[1] {
+			t.Errorf("%s: there are two counters", name)
+		}
+	}
+	shelved.Add(3)
+	if got, _ := store.Value("cluster.a.ssl.handshake"); got != 3 {
+		t.Errorf("the value is %d, want 3", got)
+	}
+	listed := store.Counters()
+	last := listed[len(listed)-1]
+	if len(listed) != 8 || last.Name != "cluster.a.ssl.handshake" || last.Family != "cluster.ssl.handshake" || len(last.Labels) != 1 || last.Stat != shelved {
+		t.Errorf("counters = %v, want 8 that end with the handshakes", listed)
+	}
+}
+
+func TestAHeldScopeTakesAnyNumberOfStatistics(t *testing.T) {
+	var store Store
+	held, release := store.Root().Sub("many").Hold()
+	for range 2 {
+		for i := range 2 * maxShelf {
+			held.Counter(strconv.Itoa(i)).Inc()
+		}
+	}
+	listed := store.Counters()
+	if len(listed) != 2*maxShelf || slices.ContainsFunc(listed, func(e Entry[Counter]) bool { return e.Stat.Value() != 2 }) {
+		t.Errorf("%d counters are listed, want %d that have each counted twice", len(listed), 2*maxShelf)
+	}
+	if release(); len(store.Counters()) != 0 {
+		t.Errorf("counters = %v after the release, want none", store.Counters())
 	}
 }

@@ -14,6 +14,9 @@ func (s *Store) Value(name string) (value int64, ok bool) {
 func (t *table[T]) find(name string) (*T, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if stat := t.findShelved(name); stat != nil {
+		return stat, true
+	}
 	entry, ok := t.entries[name]
 	return entry.Stat, ok
 }

@@ -88,12 +88,17 @@ func (s *Store) Texts() []Entry[Text] { return s.texts.list(&s.rules) }
 type table[T Kind] struct {
 	mu      sync.Mutex
 	entries map[string]Entry[T]
+	// shelves are by prefix.
+	shelves map[string]*shelf[T]
 	views   views
 }
 
 func (t *table[T]) get(id Identity, rules *Rules) (stat *T, isNew bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if stat := t.findShelved(id.Name); stat != nil {
+		return stat, false
+	}
 	entry, ok := t.entries[id.Name]
 	if !ok {
 		if t.entries == nil {
@@ -117,7 +122,18 @@ func (t *table[T]) remove(name string) {
 func (t *table[T]) sorted() []Entry[T] {
 	t.mu.Lock()
 	entries := slices.Collect(maps.Values(t.entries))
+	// Shelves only grow, so these copies can be read without the lock.
+	shelves, size := make([]shelf[T], 0, len(t.shelves)), 0
+	for _, sh := range t.shelves {
+		shelves, size = append(shelves, *sh), size+len(sh.items)
+	}
 	t.mu.Unlock()
+	entries = slices.Grow(entries, size)
+	for _, sh := range shelves {
+		for _, item := range sh.items {
+			entries = append(entries, Entry[T]{sh.scope.identity(item.name), item.stat})
+		}
+	}
 	slices.SortFunc(entries, func(a, b Entry[T]) int { return cmp.Compare(a.Name, b.Name) })
 	return entries
 }
@@ -145,7 +161,7 @@ func (s Scope) Labelled(label, value string) Scope {
 }
 
 // Counter returns the named counter.
-func (s Scope) Counter(name string) *Counter { return lookUp(s, &s.store.counters, s.identity(name)) }
+func (s Scope) Counter(name string) *Counter { return named(s, &s.store.counters, name) }
 
 // LabelledCounter returns the counter NAME.VALUE, whose last part Prometheus shows as a label.
 func (s Scope) LabelledCounter(name, label, value string) *Counter {
@@ -156,15 +172,15 @@ func (s Scope) LabelledCounter(name, label, value string) *Counter {
 }
 
 // Gauge returns the named gauge.
-func (s Scope) Gauge(name string) *Gauge { return lookUp(s, &s.store.gauges, s.identity(name)) }
+func (s Scope) Gauge(name string) *Gauge { return named(s, &s.store.gauges, name) }
 
 // Histogram returns the named histogram.
 func (s Scope) Histogram(name string) *Histogram {
-	return lookUp(s, &s.store.histograms, s.identity(name))
+	return named(s, &s.store.histograms, name)
 }
 
 // Text returns the named text readout.
-func (s Scope) Text(name string) *Text { return lookUp(s, &s.store.texts, s.identity(name)) }
+func (s Scope) Text(name string) *Text { return named(s, &s.store.texts, name) }
 
 func (s Scope) identity(name string) Identity {
 	name = sanitise(name)
