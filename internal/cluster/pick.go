@@ -42,6 +42,9 @@ func (c *Cluster) pickFor(life lifetime, ch *choice) (e *endpoint, err error) {
 	listed := e.placement.Load()
 	info.Upstream.Host, info.Upstream.Hostname = e.location.Load().text, e.hostname
 	info.Upstream.HostMetadata, info.Upstream.LocalityMetadata = listed.metadata, listed.localityMetadata
+	if e.socket.tls != nil {
+		info.Upstream.Presenter = e.socket.tls
+	}
 	if override := e.cluster.members.options.Override; override != nil {
 		override.Note(info, info.Upstream.Host)
 	}

@@ -51,8 +51,8 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 		}
 		// A chain must have an end, so its last filter is never optional.
 		filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter)
-		if enroller, enrols := filter.(message.Enroller); enrols {
-			enrolments = append(enrolments, message.NamedFilter{Name: cfg.GetName(), Filter: enrolment{enroller}, Disabled: cfg.GetDisabled()})
+		if enroller, enrols := filter.(Enroller); enrols {
+			enrolments = append(enrolments, message.NamedFilter{Name: cfg.GetName(), Filter: enroller.Enrolment(), Disabled: cfg.GetDisabled()})
 		}
 		switch named := (message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()}); {
 		case !ok:
@@ -66,12 +66,10 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 	return message.Chain(slices.Concat(enrolments, outermost, chain))
 }
 
-// enrolment stands for a filter at the start of its chain.
-type enrolment struct{ message.Enroller }
-
-func (e enrolment) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
-	e.Enrol(req)
-	return next.RoundTrip(req)
+// Enroller is an HTTP filter that must also learn of the requests that an earlier filter answers.
+type Enroller interface {
+	// Enrolment returns what stands for the filter at the very start of its chain.
+	Enrolment() message.Filter
 }
 
 // onlyOutermost reports whether every filter that a source may send starts the chain.
@@ -86,7 +84,11 @@ func (p *place[Product]) onlyOutermost(source *corev3.ExtensionConfigSource) boo
 func (r *Registry) CompileNetworkChain(ctx Context, filters []*listenerv3.Filter) message.ConnHandler {
 	var chain []message.NetworkFilter
 	for i, cfg := range filters {
-		if filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1, Discovered.NetworkFilter); ok {
+		switch filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1, Discovered.NetworkFilter); {
+		case !ok:
+		case r.networkFilters.byType[compile.TypeName(cfg.GetTypedConfig())].outermost || r.networkFilters.onlyOutermost(cfg.GetConfigDiscovery()):
+			chain = slices.Insert(chain, 0, filter)
+		default:
 			chain = append(chain, filter)
 		}
 	}

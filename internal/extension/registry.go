@@ -22,6 +22,8 @@ type Extension struct {
 	// Outermost moves an HTTP filter to the start of its chain, wherever it is listed. There it
 	// sees every filter's local replies, and its next handler is the whole chain.
 	Outermost bool
+	// OutermostOnConnections does the same for a network filter.
+	OutermostOnConnections bool
 
 	// Each factory that is set lets the extension stand in that place.
 	ListenerFilter     *Factory[message.ListenerFilter]
@@ -82,7 +84,7 @@ func NewRegistry(extensions ...Extension) *Registry {
 		r.tables = append(r.tables, e.Tables...)
 		r.listenerFilters.add(e.ListenerFilter, standing{})
 		r.datagramFilters.add(e.DatagramFilter, standing{})
-		r.networkFilters.add(e.NetworkFilter, standing{terminal: e.Terminal})
+		r.networkFilters.add(e.NetworkFilter, standing{e.Terminal, e.OutermostOnConnections})
 		r.httpFilters.add(e.HTTPFilter, standing{e.Terminal, e.Outermost})
 		r.upstreamFilters.add(e.UpstreamHTTPFilter, standing{terminal: e.Terminal})
 		r.routeConfigs.add(e.RouteConfig, standing{})

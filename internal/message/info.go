@@ -129,6 +129,8 @@ type UpstreamInfo struct {
 	Protocol       Protocol
 	// TLS is nil unless the connection to the endpoint is secured.
 	TLS SecuredConn
+	// Presenter is nil unless the endpoint's transport socket has TLS.
+	Presenter Presenter
 	// State is nil unless the cluster's network filters have something to say of the connection.
 	State *LateState
 	// TransportFailure says why no connection could be made.
@@ -145,6 +147,12 @@ type UpstreamInfo struct {
 // SecuredConn is a connection whose TLS handshake is over, such as a *tls.Conn.
 type SecuredConn interface {
 	ConnectionState() tls.ConnectionState
+}
+
+// Presenter is our side of an upstream's TLS.
+type Presenter interface {
+	// Certificate returns the client certificate that is configured now, or nil.
+	Certificate() *tls.Certificate
 }
 
 // RouteTable picks a request's route.

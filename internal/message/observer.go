@@ -7,9 +7,3 @@ type Observer interface {
 	// Observe is given a nil resp if there was no response, and a nil trailer unless one ended it.
 	Observe(req *Request, resp *Response, trailer *Header, end time.Time)
 }
-
-// Enroller is a Filter that must also learn of the requests that an earlier filter answers.
-type Enroller interface {
-	// Enrol is called at the start of the chain, and again after each internal redirect.
-	Enrol(req *Request)
-}

@@ -113,6 +113,14 @@ func (c *Client) Generation() Generation {
 	return generation
 }
 
+// Certificate implements [message.Presenter].
+func (c *Client) Certificate() *tls.Certificate {
+	if certificate := c.Generation().certificate; certificate != nil {
+		return certificate.TLS()
+	}
+	return nil
+}
+
 // load returns the name of a needed secret that has no value, if there is one. An optional
 // certificate that has expired has none.
 func (c *Client) load() (g Generation, missing string, ok bool) {

@@ -5,11 +5,11 @@ import (
 	"context"
 	"log/slog"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/sendling/sendling/internal/relay"
+	"github.com/sendling/sendling/internal/telemetry/series"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -19,15 +19,13 @@ type Reporter struct {
 	stats     stats.Scope
 	active    *stats.Gauge
 	overflows *stats.Counter
-
-	mu     sync.Mutex
-	series map[Labels]*series
+	series    series.Table[Labels, counters]
 }
 
 // New returns a reporter whose own statistics go below scope. Its owner runs [Reporter.Expire].
 func New(log *slog.Logger, scope stats.Scope) *Reporter {
 	return &Reporter{
-		log: log, stats: scope, series: make(map[Labels]*series),
+		log: log, stats: scope,
 		active: scope.Gauge("connections_active"), overflows: scope.Counter("series_overflow"),
 	}
 }
@@ -46,7 +44,7 @@ type Connection struct {
 	client   netip.AddrPort
 	start    time.Time
 	// counted is nil until the connection is open.
-	counted        *series
+	counted        *series.Row[counters]
 	received, sent atomic.Uint64
 }
 
@@ -58,7 +56,7 @@ func (r *Reporter) Begin(entrance string, client netip.AddrPort) *Connection {
 // Open counts the connection as established, and returns what counts its bytes as they pass.
 func (c *Connection) Open() relay.Meters {
 	c.counted = c.reporter.hold(c.Labels)
-	c.counted.opened.Inc()
+	c.counted.Stats.opened.Inc()
 	c.reporter.active.Add(1)
 	meter := func(own *atomic.Uint64, shared *stats.Counter) relay.Meter {
 		return func(n int) {
@@ -66,7 +64,7 @@ func (c *Connection) Open() relay.Meters {
 			shared.Add(uint64(n))
 		}
 	}
-	return relay.Meters{Received: meter(&c.received, c.counted.received), Sent: meter(&c.sent, c.counted.sent)}
+	return relay.Meters{Received: meter(&c.received, c.counted.Stats.received), Sent: meter(&c.sent, c.counted.Stats.sent)}
 }
 
 // End counts and logs the outcome. The flag is set if we refused or cut the connection.
@@ -76,16 +74,16 @@ func (c *Connection) End(flag Flag, err error) {
 	c.flag = flag
 	final := r.hold(c.Labels)
 	if c.counted == nil {
-		final.opened.Inc()
+		final.Stats.opened.Inc()
 	} else {
 		r.active.Add(-1)
-		r.release(c.counted)
+		c.counted.Release()
 	}
-	final.closed.Inc()
-	if final.failed != nil {
-		final.failed.Inc()
+	final.Stats.closed.Inc()
+	if final.Stats.failed != nil {
+		final.Stats.failed.Inc()
 	}
-	r.release(final)
+	final.Release()
 	c.write(err)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/sendling/sendling/internal/telemetry/series"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -15,55 +16,33 @@ const (
 	sweepInterval = 5 * time.Minute
 )
 
-// series is the counters with one set of labels.
-type series struct {
+// counters have one set of labels.
+type counters struct {
 	opened, closed, received, sent *stats.Counter
 	// failed is nil unless the labels have a flag.
 	failed *stats.Counter
-	drops  []func()
-
-	// The Reporter's lock guards these.
-	users    int
-	lastUsed time.Time
 }
 
 // hold returns a series that stays until it is released.
-func (r *Reporter) hold(labels Labels) *series {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.series[labels] == nil && len(r.series) >= maxSeries {
-		r.overflows.Inc()
-		labels = Labels{Inbound: labels.Inbound, MutualTLS: labels.MutualTLS, flag: labels.flag}
+func (r *Reporter) hold(labels Labels) *series.Row[counters] {
+	build := func() (counters, *stats.Foreign) { return newCounters(r.stats, &labels) }
+	if row := r.series.Add(labels, 1, maxSeries, build); row != nil {
+		return row
 	}
-	s := r.series[labels]
-	if s == nil {
-		s = newSeries(r.stats, &labels)
-		r.series[labels] = s
-	}
-	s.users++
-	return s
+	r.overflows.Inc()
+	labels = Labels{Inbound: labels.Inbound, MutualTLS: labels.MutualTLS, flag: labels.flag}
+	return r.series.Add(labels, 1, series.Unlimited, build)
 }
 
-func (r *Reporter) release(s *series) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	s.users--
-	s.lastUsed = time.Now()
-}
-
-func newSeries(scope stats.Scope, labels *Labels) *series {
-	s, list := &series{}, labels.list()
-	counter := func(name string) *stats.Counter {
-		c, drop := scope.ForeignCounter("istio_tcp_"+name+"_total", list)
-		s.drops = append(s.drops, drop)
-		return c
-	}
-	s.opened, s.closed = counter("connections_opened"), counter("connections_closed")
-	s.received, s.sent = counter("received_bytes"), counter("sent_bytes")
+func newCounters(scope stats.Scope, labels *Labels) (c counters, source *stats.Foreign) {
+	source = scope.Foreign("", labels.list())
+	counter := func(name string) *stats.Counter { return source.Counter("istio_tcp_" + name + "_total") }
+	c.opened, c.closed = counter("connections_opened"), counter("connections_closed")
+	c.received, c.sent = counter("received_bytes"), counter("sent_bytes")
 	if labels.flag != "" {
-		s.failed = counter("connections_failed")
+		c.failed = counter("connections_failed")
 	}
-	return s
+	return c, source
 }
 
 // Expire drops the series that are no longer in use, until ctx ends.
@@ -73,23 +52,9 @@ func (r *Reporter) Expire(ctx context.Context) {
 	for {
 		select {
 		case <-ticker.C:
-			r.sweep()
+			r.series.Sweep(func(_ counters, idle time.Duration) bool { return idle >= seriesLife })
 		case <-ctx.Done():
 			return
-		}
-	}
-}
-
-func (r *Reporter) sweep() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for labels, s := range r.series {
-		if s.users > 0 || time.Since(s.lastUsed) < seriesLife {
-			continue
-		}
-		delete(r.series, labels)
-		for _, drop := range s.drops {
-			drop()
 		}
 	}
 }
