@@ -33,7 +33,7 @@ import (
 
 // newChecker gathers the tables of every compiler.
 func newChecker(registry *extension.Registry) (*support.Checker, error) {
-	return support.NewChecker(
+	return support.NewLazyChecker(
 		mutation.Tables(),
 		bootstrapTables(), support.CoreTables(), registry.Tables(),
 		listener.Tables(), overload.Tables(), proxyproto.Tables(), cluster.Tables(), route.Tables(),

@@ -11,6 +11,16 @@ import (
 
 var update = flag.Bool("update", false, "rewrite the generated part of docs/compatibility.md")
 
+func TestTablesNameOnlyWhatExists(t *testing.T) {
+	checker, err := newChecker(filters.Registry())
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := checker.Verify(); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestCompatibilityPage(t *testing.T) {
 	const page, marker = "../docs/compatibility.md", "<!-- `make generate` writes everything below from the tables in the code. -->\n\n"
 	current, err := os.ReadFile(page)

@@ -17,7 +17,7 @@ import (
 func (c *Checker) WriteMarkdown(w io.Writer) error {
 	rows := make(map[protoreflect.FullName]string)
 	for _, name := range slices.Sorted(maps.Keys(c.tables)) {
-		table := c.tables[name]
+		table, _ := c.table(name)
 		pkg := table.message.ParentFile().Package()
 		rows[pkg] += fmt.Sprintf("| %s | %s | %s |\n",
 			strings.TrimPrefix(string(name), string(pkg)+"."), table.markdownCell(honoured), table.markdownCell(harmless))

@@ -16,10 +16,18 @@ import (
 // The walk descends into honoured fields only, and into the message inside an Any.
 type Table struct {
 	message protoreflect.MessageDescriptor
-	fields  map[protoreflect.Name]rule
+	// clauses are the rules as they were written. [Table.indexed] works out the rest from them.
+	clauses []clause
+
+	fields map[protoreflect.Name]rule
 	// defaulted holds the enum fields that, when left out, have a value that may not be honoured.
 	defaulted    []protoreflect.FieldDescriptor
 	guardsAccess bool
+}
+
+type clause struct {
+	rule
+	fields []string
 }
 
 type verdict uint8
@@ -42,16 +50,11 @@ type rule struct {
 
 // Honour starts the table of msg's type with the fields that its compiler acts on.
 func Honour(msg proto.Message, fields ...string) Table {
-	t := Table{message: msg.ProtoReflect().Descriptor(), fields: make(map[protoreflect.Name]rule, len(fields))}
-	t.guardsAccess = GuardsAccess(t.message.FullName())
-	return t.with(rule{verdict: honoured}, fields)
+	return Table{message: msg.ProtoReflect().Descriptor()}.with(rule{verdict: honoured}, fields)
 }
 
 // Only honours an enum field for the named values, and refuses the others.
 func (t Table) Only(field string, values ...string) Table {
-	if f := t.message.Fields().ByName(protoreflect.Name(field)); f != nil && !f.HasPresence() && !f.IsList() {
-		t.defaulted = append(slices.Clip(t.defaulted), f)
-	}
 	return t.with(rule{verdict: honoured, values: values}, []string{field})
 }
 
@@ -74,8 +77,25 @@ func (t Table) Refused(fix string, fields ...string) Table {
 }
 
 func (t Table) with(r rule, fields []string) Table {
-	for _, field := range fields {
-		t.fields[protoreflect.Name(field)] = r
+	t.clauses = append(slices.Clip(t.clauses), clause{r, fields})
+	return t
+}
+
+// indexed readies t for use. That waits for a message of its type, since asking for a
+// message's fields decodes the descriptor of its whole file, and most are never needed.
+func (t Table) indexed() Table {
+	t.fields, t.guardsAccess = make(map[protoreflect.Name]rule), GuardsAccess(t.message.FullName())
+	for _, c := range t.clauses {
+		for _, field := range c.fields {
+			name := protoreflect.Name(field)
+			t.fields[name] = c.rule
+			if c.values == nil {
+				continue
+			}
+			if f := t.message.Fields().ByName(name); f != nil && !f.HasPresence() && !f.IsList() {
+				t.defaulted = append(t.defaulted, f)
+			}
+		}
 	}
 	return t
 }

@@ -75,7 +75,8 @@ func (w *walk) reportViolation(s compile.Scope, field protoreflect.FieldDescript
 
 // members names the fields of a oneof that are worth suggesting.
 func (w *walk) members(oneof protoreflect.OneofDescriptor) []string {
-	names := w.tables[oneof.Parent().FullName()].honouredMembers(oneof)
+	table, _ := w.table(oneof.Parent().FullName())
+	names := table.honouredMembers(oneof)
 	if len(names) == 0 {
 		for i := range oneof.Fields().Len() {
 			names = append(names, string(oneof.Fields().Get(i).Name()))

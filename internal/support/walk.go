@@ -93,7 +93,7 @@ func (w *walk) checkMessage(p position, msg protoreflect.Message) {
 		w.checkDuration(value)
 	default:
 		name := msg.Descriptor().FullName()
-		if table, ok := w.tables[name]; ok {
+		if table, ok := w.table(name); ok {
 			p.guarded = p.guarded || table.guardsAccess
 			w.checkFields(p, table, msg)
 		} else if !isWellKnown(name) {
