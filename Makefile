@@ -1,6 +1,6 @@
 MODULE := github.com/sendling/sendling
 
-.PHONY: build test race lint bench generate
+.PHONY: build test race lint bench pgo generate
 
 build: ## bin/sendling, statically linked
 	CGO_ENABLED=0 go build -trimpath -o bin/sendling ./cmd/sendling
@@ -15,8 +15,13 @@ lint: ## needs golangci-lint 2
 	go vet ./...
 	golangci-lint run ./...
 
-bench: ## needs haproxy, nginx, wrk and h2load
+bench: ## needs haproxy and nginx
 	go run ./bench
+
+pgo: ## cmd/sendling/default.pgo, which go build optimises by; needs nginx
+	rm -rf bin/profiles
+	go run ./bench -scenarios h1,h2,jwt,grpc,tunnel,bulk,egress,routes -peers none -rounds 1 -profiles bin/profiles
+	go tool pprof -proto -output cmd/sendling/default.pgo bin/profiles/*.cpu.pprof
 
 generate: ## the code of all protos, which needs protoc, and docs/compatibility.md
 	GOBIN=$(CURDIR)/bin go install google.golang.org/protobuf/cmd/protoc-gen-go

@@ -20,7 +20,7 @@ func proxied(params parameters, peers ...product) arrangement {
 			params.BackendPort = r.backends.GRPC
 		}
 		for _, c := range r.among(peers...) {
-			if err := l.enter(r, c).launch(ctx, r, c, "http", params); err != nil {
+			if err := l.enter(r, c).launch(ctx, r, "http", params); err != nil {
 				return err
 			}
 		}
@@ -65,7 +65,7 @@ func relayed(params parameters, peers ...product) arrangement {
 		for _, c := range r.among(peers...) {
 			e := l.enter(r, c)
 			e.target.Authorization = load.Always(r.backends.authorization())
-			if err := e.launch(ctx, r, c, "tcp", params); err != nil {
+			if err := e.launch(ctx, r, "tcp", params); err != nil {
 				return err
 			}
 		}
@@ -83,10 +83,10 @@ func tunnelled(params parameters, peers ...product) arrangement {
 				return err
 			}
 			near.PeerPort = far.Port
-			if err := e.launch(ctx, r, c, "terminator", far); err != nil {
+			if err := e.launch(ctx, r, "terminator", far); err != nil {
 				return err
 			}
-			if err := e.launch(ctx, r, c, "tcp", near); err != nil {
+			if err := e.launch(ctx, r, "tcp", near); err != nil {
 				return err
 			}
 		}
@@ -99,7 +99,7 @@ func intercepted(ctx context.Context, r *rig, l *lineup) error {
 	for _, c := range r.among() {
 		scrubbing := l.enter(r, c)
 		for _, e := range []*entrant{scrubbing, l.enterBaseline(r, scrubbing, "without scrubbing")} {
-			if err := e.launch(ctx, r, c, "egress", parameters{AllowEcho: e != scrubbing}); err != nil {
+			if err := e.launch(ctx, r, "egress", parameters{AllowEcho: e != scrubbing}); err != nil {
 				return err
 			}
 			e.target.Through, e.target.Address, e.target.TLS = e.target.Address, loopback(r.backends.TLS), r.keys.client

@@ -6,15 +6,18 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/bench/internal/load"
+	"github.com/sendling/sendling/bench/internal/plane"
 	"github.com/sendling/sendling/bench/internal/report"
 )
 
 // entrant is a contender that is running: one process, or both ends of a tunnel.
 type entrant struct {
 	report.Series
+	contender contender
 	processes []*process
 	target    load.Target
 	clients   load.Group
+	plane     *plane.Plane
 }
 
 // lineup is the entrants of one scenario.
@@ -23,8 +26,9 @@ type lineup []*entrant
 // enter adds a contender that has yet to be started.
 func (l *lineup) enter(r *rig, c contender) *entrant {
 	e := &entrant{
-		Series: report.Series{Name: c.name, Role: c.role},
-		target: load.Target{Path: load.Always("/"), Reply: []byte(r.backends.Reply)},
+		Series:    report.Series{Name: c.name, Role: c.role},
+		contender: c,
+		target:    load.Target{Path: load.Always("/"), Reply: []byte(r.backends.Reply)},
 	}
 	*l = append(*l, e)
 	return e
@@ -33,7 +37,9 @@ func (l *lineup) enter(r *rig, c contender) *entrant {
 // enterBaseline adds what subject is compared with.
 func (l *lineup) enterBaseline(r *rig, subject *entrant, difference string) *entrant {
 	subject.Against = subject.Name + " " + difference
-	return l.enter(r, contender{name: subject.Against, role: report.Baseline})
+	c := subject.contender
+	c.name, c.role = subject.Against, report.Baseline
+	return l.enter(r, c)
 }
 
 func (l *lineup) series() (all []report.Series) {
@@ -73,9 +79,9 @@ func (l *lineup) interleave(ctx context.Context, r *rig, rounds int, turn func(*
 }
 
 // launch starts a process, and makes it the one that clients connect to.
-func (e *entrant) launch(ctx context.Context, r *rig, c contender, part string, params parameters) error {
+func (e *entrant) launch(ctx context.Context, r *rig, part string, params parameters) error {
 	r.progress.show("starting %s", e.Name)
-	p, err := r.launch(ctx, c, part, params)
+	p, err := r.launch(ctx, e.contender, part, params)
 	if err != nil {
 		return err
 	}
@@ -133,5 +139,8 @@ func (e *entrant) stop() {
 	for _, p := range e.processes {
 		p.stop()
 	}
-	e.clients, e.processes = nil, nil
+	if e.plane != nil {
+		e.plane.Close()
+	}
+	e.clients, e.processes, e.plane = nil, nil, nil
 }

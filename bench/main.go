@@ -14,13 +14,18 @@ import (
 	"time"
 )
 
+// publishedSize is the size that the targets are for.
+const publishedSize = 10_000
+
 type settings struct {
-	scenarios, peers string
-	binaries         []string
-	rounds, cores    int
-	duration         time.Duration
-	profiles         string
-	syscalls         bool
+	scenarios, peers  string
+	binaries          []string
+	rounds, cores     int
+	duration          time.Duration
+	profiles          string
+	syscalls, publish bool
+	size              int
+	save              string
 }
 
 func main() {
@@ -36,7 +41,13 @@ func main() {
 	flag.IntVar(&s.cores, "cores", 1, "cores for Sendling; with more than one, no peers run and -profiles saves mutex profiles too")
 	flag.StringVar(&s.profiles, "profiles", "", "save CPU profiles of Sendling in this `folder`, from 5 s of load after the rounds")
 	flag.BoolVar(&s.syscalls, "syscalls", false, "count system calls with perf, in one more turn after the rounds")
+	flag.IntVar(&s.size, "size", publishedSize, "idle connections, and clusters and routes")
+	flag.StringVar(&s.save, "save", "", "keep the results in this `file`, in place of its earlier ones for the same rows")
+	flag.BoolVar(&s.publish, "publish", false, "write the saved results into "+pagePath+" and its chart; -save is "+publishedResults+" unless given")
 	flag.Parse()
+	if s.publish && s.save == "" {
+		s.save = publishedResults
+	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	err := run(ctx, s)
@@ -51,8 +62,13 @@ func (s settings) check() error {
 	switch {
 	case flag.NArg() > 0:
 		return fmt.Errorf("%q is not a flag; name scenarios with -scenarios", flag.Arg(0))
-	case s.rounds < 1 || s.duration <= 0 || s.cores < 1:
-		return errors.New("-rounds, -duration and -cores must be above zero")
+	case s.rounds < 1 || s.duration <= 0 || s.cores < 1 || s.size < 1:
+		return errors.New("-rounds, -duration, -cores and -size must be above zero")
+	case s.save != "" && (s.cores != 1 || s.size != publishedSize):
+		return errors.New("the table's rows are for the default -cores and -size; leave those out, or -save and -publish")
+	}
+	if _, err := os.Stat(pagePath); s.publish && err != nil {
+		return fmt.Errorf("%w; run -publish in the root of a checkout", err)
 	}
 	return nil
 }
@@ -62,7 +78,10 @@ func run(ctx context.Context, s settings) error {
 	if err := errors.Join(err, s.check()); err != nil {
 		return err
 	}
-	return measure(ctx, s, chosen)
+	if err := measure(ctx, s, chosen); err != nil || !s.publish {
+		return err
+	}
+	return publish(s.save)
 }
 
 // measure goes on after a scenario that is void, so that the others' time is not lost.

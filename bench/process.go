@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -18,23 +19,23 @@ type process struct {
 	// part is the name of its configuration, such as "http". Only Sendling has an admin port.
 	part, address, admin, logPath string
 	started                       time.Time
-	exited                        chan struct{}
+	// alive ends when the process has exited.
+	alive context.Context
 }
 
-func (p *process) start() error {
+func (p *process) start(ctx context.Context) error {
 	log, err := os.Create(p.logPath)
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	p.cmd.Stdout, p.cmd.Stderr, p.started, p.exited = log, log, time.Now(), make(chan struct{})
+	p.cmd.Stdout, p.cmd.Stderr, p.started = log, log, time.Now()
 	if err := p.cmd.Start(); err != nil {
 		return err
 	}
-	go func() {
-		_ = p.cmd.Wait()
-		close(p.exited)
-	}()
+	alive, exited := context.WithCancelCause(context.WithoutCancel(ctx))
+	p.alive = alive
+	go func() { exited(p.cmd.Wait()) }()
 	return nil
 }
 
@@ -46,7 +47,7 @@ func (p *process) await(limit time.Duration, attempt func() error) error {
 			return nil
 		}
 		select {
-		case <-p.exited:
+		case <-p.alive.Done():
 			return fmt.Errorf("%v exited%s", p.cmd.Args, p.logTail())
 		case <-time.After(time.Millisecond):
 		}
@@ -75,7 +76,7 @@ func (p *process) logTail() string {
 
 func (p *process) stop() {
 	_ = p.cmd.Process.Kill()
-	<-p.exited
+	<-p.alive.Done()
 }
 
 // cpuTime is the time that all of the process's threads have spent on a core, in the kernel or not.

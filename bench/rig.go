@@ -55,6 +55,9 @@ type rig struct {
 	contenders           []contender
 	keys                 *keys
 	backends             *backends
+	// setup describes the machine, and descriptors is how many a process may have.
+	setup       string
+	descriptors int
 }
 
 func newRig(ctx context.Context, s settings) (_ *rig, err error) {
@@ -86,6 +89,10 @@ func newRig(ctx context.Context, s settings) (_ *rig, err error) {
 		return nil, err
 	}
 	r.contenders = append(r.contenders, peers...)
+	r.setup = describeSetup(ctx, r)
+	if r.descriptors, err = raiseDescriptorLimit(2*s.size + spareDescriptors); err != nil {
+		return nil, err
+	}
 	if r.keys, err = writeKeys(r.dir); err != nil {
 		return nil, err
 	}
@@ -148,7 +155,7 @@ func (r *rig) spawn(ctx context.Context, cores string, c contender, part string,
 	if c.product == sendling {
 		p.admin = loopback(params.AdminPort)
 	}
-	return p, p.start()
+	return p, p.start(ctx)
 }
 
 func (r *rig) render(program product, part string, params parameters) (name string, text []byte, err error) {
@@ -162,12 +169,15 @@ func (r *rig) render(program product, part string, params parameters) (name stri
 	return path.Base(found[0]), config.Bytes(), err
 }
 
-// record prints one row's measurements.
+// record prints and saves one row's measurements.
 func (r *rig) record(row string, series []report.Series) error {
-	result := report.Result{Row: row, Series: series}
+	result := report.Result{Row: row, Setup: r.setup, Series: series}
 	r.progress.clear()
 	result.Print(os.Stdout)
-	return nil
+	if r.save == "" {
+		return nil
+	}
+	return report.Save(r.save, result)
 }
 
 func (r *rig) close() {

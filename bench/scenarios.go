@@ -35,6 +35,18 @@ func scenarios() []scenario {
 		large(relayed(parameters{}, haproxy)).cpu("tcp"),
 		small(intercepted).cpu("egress"),
 		large(intercepted).cpu("egress-bulk"),
+		{"start", measureStart},
+		{"proxytest", measureProxytest},
+		crowd{proxied(parameters{Crowded: true}, haproxy), load.HTTP1, 1}.memory("idle-h1"),
+		crowd{relayed(parameters{Crowded: true}, haproxy), load.HTTP1, 2}.memory("idle-tcp"),
+		crowd{proxied(parameters{Crowded: true, ALPN: "http/1.1"}, haproxy), load.HTTP1, 1}.memory("idle-tls"),
+		crowd{proxied(parameters{Crowded: true, ALPN: "h2"}, haproxy), load.HTTP2(1), 1}.memory("idle-h2"),
+		crowd{tunnelled(parameters{Crowded: true}), load.HTTP1, 1}.memory("idle-hbone"),
+		{"apply", measureApply},
+		small(routed).cpu("routes"),
+		endpointUpdate("endpoint", true),
+		endpointUpdate("endpoint-sotw", false),
+		{"tenfold", measureTenfold},
 		{"paused", reportPaused},
 	}
 }

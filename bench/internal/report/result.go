@@ -75,7 +75,7 @@ func (r Result) Print(w io.Writer) {
 	}
 	for _, s := range r.Series {
 		var toBase, toFirst string
-		if base, found := r.base(s); found && base.Name != s.Name {
+		if base, found := r.base(s); found && base.Name != s.Name && row.kind != absolute {
 			toBase = compare(s, base)
 		}
 		if s.Role == Subject && s.Name != first.Name {

@@ -49,9 +49,8 @@ func rows() []row {
 		{"idle-hbone", "An idle HBONE tunnel, both ends", "KiB", absolute, 48},
 		{"apply", "Applying 10,000 clusters and routes", "s", absolute, 2},
 		{"routes", "With those, CPU a request", "µs", toBaseline, 1.1},
-		{"routes-spread", "The same, to 100 clusters in turn", "µs", toBaseline, 0},
-		{"endpoint", "With those, one endpoint update, delta", "ms", absolute, 1},
-		{"endpoint-sotw", "The same, state of the world", "ms", absolute, 1},
+		{"endpoint", "With those, CPU an endpoint update over delta", "ms", absolute, 1},
+		{"endpoint-sotw", "The same over state-of-the-world", "ms", absolute, 1},
 		{"tenfold-time", "Applying 100,000 clusters and routes", "s", toBaseline, 12},
 		{"tenfold-memory", "Memory with those", "MiB", toBaseline, 12},
 	}
