@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/tasks"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -150,5 +151,7 @@ func (c *chain) handshake(conn *message.Conn) bool {
 		ctx, cancel = context.WithTimeout(ctx, c.handshakeTimeout)
 		defer cancel()
 	}
-	return c.tls.Handshake(ctx, conn) == nil
+	var err error
+	tasks.Aside(func() { err = c.tls.Handshake(ctx, conn) })
+	return err == nil
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/sendling/sendling/internal/socket"
+	"github.com/sendling/sendling/internal/tasks"
 )
 
 // Open dials a connection that the caller has to itself. It counts against the limits
@@ -19,7 +20,9 @@ func (p *Pool) Open(ctx context.Context, key Key) (net.Conn, error) {
 	defer cancel(nil)
 	defer context.AfterFunc(group.ctx, func() { cancel(errClosed()) })()
 
-	conn, _, err := p.countedDial(ctx, key)
+	var conn net.Conn
+	var err error
+	tasks.Aside(func() { conn, _, err = p.countedDial(ctx, key) })
 	if err != nil {
 		p.releaseOpaque(nil)
 		return nil, err

@@ -98,7 +98,7 @@ type conn struct {
 
 func (c *conn) init(sock net.Conn, opts *codec.Options, side side, maxHeaderBytes int) {
 	c.sock, c.wire, c.opts, c.side = sock, socket.Batched(sock), opts, side
-	c.in = newInput(side)
+	c.in = &input{source: side, lender: socket.LenderOf(sock)}
 	c.framer = http2.NewFramer(&c.out, c.in)
 	c.framer.SetMaxReadFrameSize(maxFrameSize)
 	c.changed.L, c.out.ready.L = &c.mu, &c.mu

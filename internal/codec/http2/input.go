@@ -4,26 +4,27 @@ import (
 	"io"
 
 	"github.com/sendling/sendling/internal/buffer"
+	"github.com/sendling/sendling/internal/socket"
 )
 
-// A connection waits with the small buffer unless its last read would have filled that,
+// A connection waits with the smallest buffer that its last read would not have filled,
 // so an idle one seldom holds the large.
 const (
-	smallInput = 4 << 10
-	largeInput = 64 << 10
+	smallInput  = 4 << 10
+	mediumInput = maxFrameSize
+	largeInput  = 64 << 10
 )
 
 // input buffers what the peer sends. It belongs to the reader.
 type input struct {
 	source io.Reader
-	buf    *buffer.Buffer
-	// unread is the end of buf.
+	// lender is nil unless source can be waited for without a buffer.
+	lender socket.Lender
+	// buf is nil until the first read.
+	buf *buffer.Buffer
+	// unread is the end of buf, or what was read before the connection came to us.
 	unread []byte
 	err    error
-}
-
-func newInput(source io.Reader) *input {
-	return &input{source: source, buf: buffer.Get(smallInput)}
 }
 
 // take returns the next n bytes, or fewer with an error. They are valid until the next
@@ -46,18 +47,42 @@ func (in *input) Read(p []byte) (int, error) {
 	return copy(p, taken), err
 }
 
-func (in *input) fill(needed int) {
-	size := smallInput
-	if needed > smallInput || len(in.buf.B) >= smallInput {
-		size = largeInput
+// await waits for input without a buffer, if nothing is unread and the connection allows.
+func (in *input) await() {
+	if in.lender == nil || len(in.unread) > 0 || in.err != nil {
+		return
 	}
-	last := in.buf
-	if (cap(last.B) >= largeInput) != (size == largeInput) {
+	size := in.nextSize(0)
+	if in.buf != nil {
+		in.buf.Release()
+	}
+	in.buf, in.unread = nil, nil // The collector could not free it while the wait lasts.
+	if in.buf, in.err = in.lender.Lend(size); in.buf != nil {
+		in.unread = in.buf.B
+	}
+}
+
+func (in *input) nextSize(needed int) int {
+	if in.buf != nil {
+		needed = max(needed, len(in.buf.B)+1)
+	}
+	switch {
+	case needed <= smallInput:
+		return smallInput
+	case needed <= mediumInput:
+		return mediumInput
+	}
+	return largeInput
+}
+
+func (in *input) fill(needed int) {
+	size, last := in.nextSize(needed), in.buf
+	if last == nil || cap(last.B) != size {
 		in.buf = buffer.Get(size)
 	}
 	room := in.buf.B[:size]
 	held := copy(room, in.unread)
-	if last != in.buf {
+	if last != nil && last != in.buf {
 		last.Release()
 	}
 	var n int

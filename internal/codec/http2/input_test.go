@@ -9,7 +9,7 @@ import (
 
 func TestInputHoldsLargeBufferOnlyWhileBusy(t *testing.T) {
 	var arrived bytes.Buffer
-	in := newInput(&arrived)
+	in := &input{source: &arrived}
 	for _, step := range []struct {
 		sizes []int
 		large bool
@@ -32,7 +32,7 @@ func TestInputHoldsLargeBufferOnlyWhileBusy(t *testing.T) {
 				t.Fatalf("within %v: take(%d) gave other bytes, or failed: %v", step.sizes, len(frame), err)
 			}
 		}
-		equal(t, "large", cap(in.buf.B) >= largeInput, step.large)
+		equal(t, "large", cap(in.buf.B) > smallInput, step.large)
 	}
 	arrived.WriteString("abc")
 	_, err := io.ReadFull(in, make([]byte, frameHeaderSize))

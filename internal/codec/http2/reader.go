@@ -12,6 +12,9 @@ import (
 // closed between two of them.
 func (c *conn) readLoop() error {
 	for first := true; ; first = false {
+		if !c.block.incomplete { // Within a block, the side's Read keeps the time.
+			c.in.await()
+		}
 		head, err := c.framer.ReadFrameHeader()
 		switch {
 		case err != nil:

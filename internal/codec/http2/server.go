@@ -22,9 +22,7 @@ type server struct {
 	abandoned context.Context
 	abandon   context.CancelFunc
 
-	// These belong to the reader.
-	preread []byte
-	// next is where the next request goes.
+	// next is where the next request goes. It belongs to the reader.
 	next *serverExchange
 
 	// The connection's lock guards the rest.
@@ -40,9 +38,10 @@ type server struct {
 
 // NewServer returns the server's side of sock, from which preread was already taken.
 func NewServer(sock net.Conn, preread []byte, opts *codec.Options, service codec.Service) codec.ServerConn {
-	s := &server{service: service, preread: preread, resets: newResetBudget(opts.HTTP2.MaxConcurrentStreams)}
+	s := &server{service: service, resets: newResetBudget(opts.HTTP2.MaxConcurrentStreams)}
 	s.abandoned, s.abandon = context.WithCancel(context.Background())
 	s.init(sock, opts, s, opts.MaxRequestHeaderBytes)
+	s.in.unread = preread
 	settings := []http2.Setting{{ID: http2.SettingMaxConcurrentStreams, Val: opts.HTTP2.MaxConcurrentStreams}}
 	if opts.HTTP2.AllowConnect {
 		settings = append(settings, http2.Setting{ID: http2.SettingEnableConnectProtocol, Val: 1})
@@ -88,11 +87,6 @@ func (s *server) readClient() error {
 
 // Read fills the read buffer, under the header timeouts if it is within a request's headers.
 func (s *server) Read(p []byte) (int, error) {
-	if len(s.preread) > 0 {
-		n := copy(p, s.preread)
-		s.preread = s.preread[n:]
-		return n, nil
-	}
 	if s.block.incomplete && s.opensStream(s.block.id) {
 		if wait, why := s.headerTimeout(); why != nil {
 			return s.readWithin(p, wait, why)
