@@ -24,6 +24,7 @@ import (
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/listener"
+	"github.com/sendling/sendling/internal/mesh/agentpb"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/source"
@@ -63,7 +64,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p.readTelemetrySettings(ctx.Scope, cfg)
 	p.readSettings(ctx.Scope, cfg)
 	p.assemble(version.Identify(cfg.GetNode()), opts)
-	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions(), opts.listeners.FreePorts)
+	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })
 
 	if err = bootstrap.Report(p.problems()); err == nil || opts.validating {
@@ -174,6 +175,7 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 		ctx.Secrets.Define(ctx.Scope, s)
 	}
 	p.defineSources(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
+	p.actAsAgent(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	clusters := make(map[string]*compile.Resource)
 	for i, c := range static.GetClusters() {
 		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
@@ -206,7 +208,7 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	p.resources = append(p.resources, p.facilities)
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
-		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}}
+		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}, &agentpb.Agent{}}
 		if isIstioWorkloadLabels(cfg) {
 			ctx.Index(i).Warn("Istio's workloads are not fetched, so no metric is labelled with a peer's name")
 		} else if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {

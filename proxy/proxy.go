@@ -59,6 +59,7 @@ type Proxy struct {
 	adminAllows       func(path string) bool
 	admin             *adminServer
 	statusPorts       statusPorts
+	shutdownNotice    time.Duration
 	commandLine       *adminv3.CommandLineOptions
 	healthCheckFailed atomic.Bool
 
@@ -134,6 +135,7 @@ func (p *Proxy) ReopenLogs() { p.services.LogSinks.Reopen() }
 // Shutdown stops accepting, and lets requests under way finish until ctx ends. It
 // returns once every connection is closed and every goroutine has stopped.
 func (p *Proxy) Shutdown(ctx context.Context) {
+	p.giveNotice(ctx)
 	p.stopping.Do(func() {
 		p.endLife()
 		p.warming.Wait()

@@ -26,7 +26,7 @@ type statusPort struct {
 
 type statusPorts []*statusPort
 
-func (p *Proxy) compileStatusPorts(s compile.Scope, extensions []*corev3.TypedExtensionConfig, freePorts bool) {
+func (p *Proxy) compileStatusPorts(s compile.Scope, extensions []*corev3.TypedExtensionConfig) {
 	defined := false
 	for i, extension := range extensions {
 		at, cfg := s.Index(i).Field("typed_config"), new(sendlingv1.StatusPorts)
@@ -37,19 +37,21 @@ func (p *Proxy) compileStatusPorts(s compile.Scope, extensions []*corev3.TypedEx
 			at.Fail("this extension is configured twice", "merge the two")
 		}
 		defined = true
-		add := func(name string, address *corev3.Address, newHandler func(admin.Source) http.Handler) {
-			if address == nil {
-				return
-			}
-			port := &statusPort{name: name, at: at.Field(name).Path(), address: listener.CompileAddress(at.Field(name), address), newHandler: newHandler}
-			if freePorts {
-				port.address = port.address.OnFreePort()
-			}
-			p.statusPorts = append(p.statusPorts, port)
-		}
-		add("readiness", cfg.GetReadiness(), admin.NewReadinessHandler)
-		add("metrics", cfg.GetMetrics(), p.newMetricsHandler)
+		p.addStatusPort(at, "readiness", cfg.GetReadiness(), admin.NewReadinessHandler)
+		p.addStatusPort(at, "metrics", cfg.GetMetrics(), p.newMetricsHandler)
 	}
+}
+
+// addStatusPort takes the address, which may be nil, of the field of s that has the port's name.
+func (p *Proxy) addStatusPort(s compile.Scope, name string, address *corev3.Address, newHandler func(admin.Source) http.Handler) {
+	if address == nil {
+		return
+	}
+	port := &statusPort{name: name, at: s.Field(name).Path(), address: listener.CompileAddress(s.Field(name), address), newHandler: newHandler}
+	if p.options.listeners.FreePorts {
+		port.address = port.address.OnFreePort()
+	}
+	p.statusPorts = append(p.statusPorts, port)
 }
 
 func (p *Proxy) newMetricsHandler(source admin.Source) http.Handler {

@@ -15,6 +15,7 @@ import (
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/matcher/unified"
+	"github.com/sendling/sendling/internal/mesh/agentpb"
 	"github.com/sendling/sendling/internal/mutation"
 	"github.com/sendling/sendling/internal/overload"
 	"github.com/sendling/sendling/internal/proxyproto"
@@ -65,6 +66,7 @@ func bootstrapTables() []support.Table {
 			Harmless("the admin port is always exempt", "ignore_global_conn_limit"),
 		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
 		support.Honour(&sendlingv1.StatusPorts{}, "readiness", "metrics"),
+		support.Honour(&agentpb.Agent{}, "sds_cluster", "certificate", "ca_bundle", "crl_file", "prometheus", "shutdown_notice"),
 
 		// The node is sent to control planes as it stands.
 		support.Honour(&corev3.Node{},

@@ -27,15 +27,23 @@ type file struct {
 
 // Read returns the named file, which it adds to the snapshot if it is not there yet.
 func (s *Snapshot) Read(name string) ([]byte, error) {
+	f := s.add(name, true)
+	return f.data, f.err
+}
+
+// AddRegular adds the named file, unless it is there. Reading it then fails if it is a pipe or a device.
+func (s *Snapshot) AddRegular(name string) { s.add(name, false) }
+
+func (s *Snapshot) add(name string, allowStream bool) file {
 	f, ok := s.files[name]
 	if !ok {
 		if s.files == nil {
 			s.files = make(map[string]file)
 		}
-		f = readFile(name, true)
+		f = readFile(name, allowStream)
 		s.files[name] = f
 	}
-	return f.data, f.err
+	return f
 }
 
 // Len returns the number of files.
@@ -47,7 +55,7 @@ func readFile(name string, allowStream bool) file {
 		f.modified, f.stream = info.ModTime(), !info.Mode().IsRegular() && !info.IsDir()
 	}
 	if f.stream && !allowStream {
-		return file{err: fmt.Errorf("%s is no longer a regular file", name)}
+		return file{err: fmt.Errorf("%s is not a regular file", name)}
 	}
 	f.data, f.err = compile.ReadFile(name)
 	return f

@@ -54,6 +54,8 @@ type Store struct {
 
 	// generics is used only while compiling and releasing.
 	generics map[string]*staticGeneric
+	// agent is nil unless the store acts as Istio's.
+	agent *agent
 }
 
 // origin is where a secret is defined.
@@ -164,6 +166,9 @@ func (st *Store) InlineTrust(s compile.Scope, cfg *tlsv3.CertificateValidationCo
 func named[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecretConfig) *Handle[T] {
 	if cfg.GetSdsConfig() == nil {
 		return lookUp(st, s, k, cfg.GetName())
+	}
+	if st.agent.answers(cfg) {
+		return askAgent(st, s, k, cfg)
 	}
 	return discover(st, s, k, cfg)
 }

@@ -14,21 +14,23 @@ const defaultTokenFile = "./var/run/secrets/tokens/istio-token"
 
 // identity says where the workload's certificate comes from: CA, SPIFFESocket, SDSSocket or CertFile.
 type identity struct {
-	CA             *server
-	Expected       string
-	Lifetime       time.Duration
-	StateDirectory string
+	CA *server
+	// Expected is the identity that the certificate must have, and ExpectedBy the variables that say so.
+	Expected, ExpectedBy string
+	Lifetime             time.Duration
+	StateDirectory       string
 
 	SPIFFESocket, SPIFFEID       string
-	SDSSocket                    string
+	SDSSocket, SDSCluster        string
 	CertFile, KeyFile, RootsFile string
 }
 
-func (e *environment) identity(w workload) identity {
+func (e *environment) identity(w workload, caAddress setting) identity {
 	id := identity{
 		SPIFFESocket: e.text("SENDLING_SPIFFE_SOCKET"), SPIFFEID: e.text("SENDLING_SPIFFE_ID"),
-		SDSSocket: strings.TrimPrefix(e.text("SENDLING_SDS_SOCKET"), "unix://"),
-		CertFile:  e.text("SENDLING_CERT_FILE"), KeyFile: e.text("SENDLING_KEY_FILE"), RootsFile: e.text("SENDLING_ROOTS_FILE"),
+		SDSSocket: strings.TrimPrefix(e.text("SENDLING_SDS_SOCKET"), "unix://"), SDSCluster: "sds",
+		ExpectedBy: "PROXY_WORKLOAD_INFO or TRUST_DOMAIN",
+		CertFile:   e.text("SENDLING_CERT_FILE"), KeyFile: e.text("SENDLING_KEY_FILE"), RootsFile: e.text("SENDLING_ROOTS_FILE"),
 	}
 	if id.SPIFFESocket == "" {
 		e.idle("SENDLING_SPIFFE_SOCKET is not set", "SENDLING_SPIFFE_ID")
@@ -47,13 +49,13 @@ func (e *environment) identity(w workload) identity {
 			append(e.withPrefix("CA_HEADER_"), "CA_ADDRESS", "CA_ROOT_CA", "ALT_CA_HOSTNAME", "SECRET_TTL", "TRUST_DOMAIN", "SENDLING_STATE_DIR")...)
 		return id
 	}
-	id.CA = e.server("CA", e.first("CA_ADDRESS"))
+	id.CA = e.server("CA", caAddress)
 	switch {
 	case e.isEmpty("CA_ADDRESS"):
 		e.fail("CA_ADDRESS", "it is empty, so nothing would give a certificate",
 			"give istiod's address, or set SENDLING_SPIFFE_SOCKET, SENDLING_SDS_SOCKET or SENDLING_CERT_FILE")
 	case !id.CA.TLS:
-		e.fail("CA_ADDRESS", "the token would cross the network in plaintext", "use https://, and istiod's port 15012")
+		e.fail(caAddress.Name, "the token would cross the network in plaintext", "use https://, and istiod's port 15012")
 	}
 	id.Expected = fmt.Sprintf("spiffe://%s/ns/%s/sa/%s", cmp.Or(e.text("TRUST_DOMAIN"), "*"), w.Namespace, w.ServiceAccount)
 	id.Lifetime, id.StateDirectory = e.duration("SECRET_TTL", time.Second), e.text("SENDLING_STATE_DIR")

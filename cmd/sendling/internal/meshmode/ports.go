@@ -13,20 +13,23 @@ type Port struct {
 	Name, Use string
 	number    uint16
 	local     bool
+	// inZtunnel and inEnvoy say which roles have it.
+	inZtunnel, inEnvoy bool
 }
 
 // Ports lists them all.
 func Ports() []Port {
 	return []Port{
-		{"hbone", "tunnels from the mesh", 15008, false},
-		{"inbound", "redirected plaintext to the workload", 15006, false},
-		{"outbound", "the workload's redirected connections", 15001, false},
-		{"socks5", "SOCKS5, which is off by default", 15080, true},
-		{"connect", "HTTP CONNECT", 15002, true},
-		{"dns", "DNS", 15053, true},
-		{"readiness", "/healthz/ready", 15021, false},
-		{"metrics", "/metrics", 15020, false},
-		{"admin", "the admin port", 15000, true},
+		{"hbone", "tunnels from the mesh", 15008, false, true, false},
+		{"inbound", "redirected plaintext to the workload", 15006, false, true, false},
+		{"outbound", "the workload's redirected connections", 15001, false, true, false},
+		{"socks5", "SOCKS5, which is off by default", 15080, true, true, false},
+		{"connect", "HTTP CONNECT", 15002, true, true, false},
+		{"dns", "DNS", 15053, true, true, false},
+		{"readiness", "/healthz/ready", 15021, false, true, true},
+		{"metrics", "/metrics", 15020, false, true, true},
+		{"prometheus", "/stats/prometheus of a gateway or a waypoint", 15090, false, false, true},
+		{"admin", "the admin port", 15000, true, true, true},
 	}
 }
 
@@ -35,6 +38,8 @@ func (p Port) Flag() string { return p.Name + "-address" }
 
 // Variable returns the name of the variable that gives the address.
 func (p Port) Variable() string { return "SENDLING_" + strings.ToUpper(p.Name) + "_ADDRESS" }
+
+const off = "off"
 
 // binding is where a port listens.
 type binding struct {
@@ -53,8 +58,21 @@ type ports struct {
 	Resolvers []netip.AddrPort
 }
 
+// MetricsClusters returns the clusters of Istio's bootstrap that lead back to the proxy's metrics, to
+// which an EnvoyFilter may route. Under pilot-agent one of them reaches the admin port; here neither does.
+func (p ports) MetricsClusters() map[string]netip.AddrPort {
+	bound := cmp.Or(p.Bound["metrics"], p.Bound["prometheus"])
+	if bound == nil || bound.Port() == 0 {
+		return nil
+	}
+	address := bound.AddrPort
+	if address.Addr().IsUnspecified() {
+		address = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), address.Port())
+	}
+	return map[string]netip.AddrPort{"prometheus_stats": address, "agent": address}
+}
+
 func (e *environment) ports(host Host, proxy proxyConfig, ipv6 bool) ports {
-	const off = "off"
 	defaults := make(map[string]setting)
 	if !e.boolean("UNSTABLE_ENABLE_SOCKS5", false) {
 		defaults["socks5"] = setting{Value: off}
@@ -70,12 +88,18 @@ func (e *environment) ports(host Host, proxy proxyConfig, ipv6 bool) ports {
 			defaults[name] = setting{Value: off}
 		}
 	}
+	all := e.bind(host, defaults, map[string]uint16{"admin": proxy.AdminPort, "metrics": proxy.StatsPort}, ipv6)
+	all.Resolvers = e.resolvers()
+	return all
+}
+
+// bind places the role's ports. A flag comes first, then the port's variable, then defaults, and then numbers.
+func (e *environment) bind(host Host, defaults map[string]setting, numbers map[string]uint16, ipv6 bool) ports {
 	everywhere := netip.IPv4Unspecified()
 	if ipv6 = ipv6 && host.IPv6; ipv6 {
 		everywhere = netip.IPv6Unspecified()
 	}
-	numbers := map[string]uint16{"admin": proxy.AdminPort, "metrics": proxy.StatsPort}
-	all := ports{Bound: make(map[string]*binding), Resolvers: e.resolvers()}
+	all := ports{Bound: make(map[string]*binding)}
 	for _, port := range Ports() {
 		given := setting{port.Variable(), e.text(port.Variable())}
 		if flag := host.Addresses[port.Name]; flag != "" {
@@ -85,6 +109,12 @@ func (e *environment) ports(host Host, proxy proxyConfig, ipv6 bool) ports {
 			given = setting{cmp.Or(fallback.Name, given.Name), fallback.Value}
 		}
 		if given.Value == off {
+			continue
+		}
+		if envoy := host.Role.replacesEnvoy(); envoy && !port.inEnvoy || !envoy && !port.inZtunnel {
+			if given.Value != "" {
+				e.note(given.Name, "it has no effect, as this role has no such port of its own")
+			}
 			continue
 		}
 		given = given.or(":" + strconv.Itoa(int(cmp.Or(numbers[port.Name], port.number))))

@@ -1,7 +1,7 @@
 package meshmode
 
 import (
-	_ "embed" // for the template
+	"embed"
 	"errors"
 	"fmt"
 	"math"
@@ -13,15 +13,16 @@ import (
 	"time"
 )
 
-//go:embed bootstrap.yaml.tmpl
-var bootstrapTemplate string
+//go:embed *.tmpl
+var templates embed.FS
 
 // quote returns a YAML string on one line. YAML has all of Go's escapes.
 func quote(text string) string { return strconv.QuoteToASCII(text) }
 
-func (s settings) render() (string, error) {
-	parsed, err := template.New("bootstrap").Funcs(template.FuncMap{
+func (s settings) render(file string) (string, error) {
+	parsed, err := template.New(file).Funcs(template.FuncMap{
 		"quote":   quote,
+		"fields":  strings.Fields,
 		"from":    func(origin string) string { return "# " + printable(origin) },
 		"seconds": func(d time.Duration) string { return strconv.FormatFloat(d.Seconds(), 'f', -1, 64) + "s" },
 		"whole":   func(d time.Duration) int64 { return int64(d / time.Second) },
@@ -39,7 +40,7 @@ func (s settings) render() (string, error) {
 		"secret": func(all []header) []header {
 			return slices.DeleteFunc(slices.Clone(all), func(h header) bool { return h.Plain })
 		},
-	}).Parse(bootstrapTemplate)
+	}).ParseFS(templates, file, "shared.yaml.tmpl")
 	if err != nil {
 		return "", err
 	}
