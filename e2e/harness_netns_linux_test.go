@@ -44,6 +44,8 @@ func inOwnNetwork(t *testing.T, body func(t *testing.T)) {
 	cmd.Env = append(os.Environ(), netnsVariable+"="+must(buildSendling())(t), "GORACE=atexit_sleep_ms=0")
 	if output, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
 		t.Errorf("in the namespace: %v\n%s", err, output)
+	} else {
+		t.Logf("in the namespace:\n%s", output)
 	}
 }
 
