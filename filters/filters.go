@@ -29,6 +29,7 @@ import (
 	"github.com/sendling/sendling/filters/http/setmetadata"
 	"github.com/sendling/sendling/filters/http/statefulsession"
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
+	istiostats "github.com/sendling/sendling/filters/istio/stats"
 	"github.com/sendling/sendling/filters/listener/httpinspector"
 	"github.com/sendling/sendling/filters/listener/internallistener"
 	"github.com/sendling/sendling/filters/listener/listenerratelimit"
@@ -108,6 +109,7 @@ func Registry() *extension.Registry {
 		extauthz.Extension(),
 		rbac.Extension(),
 		setfilterstate.Extension(),
+		istiostats.Extension(),
 
 		mesh.Extension(),
 		mesh.HTTPConnect(),

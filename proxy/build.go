@@ -63,6 +63,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p.resources = append(p.resources, settings)
 	p.readTelemetrySettings(ctx.Scope, cfg)
 	p.readSettings(ctx.Scope, cfg)
+	s.StatsEviction = cfg.GetStatsEvictionInterval().AsDuration()
 	p.assemble(version.Identify(cfg.GetNode()), opts)
 	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })

@@ -49,9 +49,9 @@ func bootstrapTables() []support.Table {
 	return []support.Table{
 		support.Honour(&bootstrapv3.Bootstrap{}, "node", "static_resources", "admin", "bootstrap_extensions",
 			"dynamic_resources", "layered_runtime", "overload_manager", "cluster_manager",
-			"stats_config", "stats_flush_interval", "stats_flush_on_admin", "application_log_config").
+			"stats_config", "stats_flush_interval", "stats_flush_on_admin", "stats_eviction_interval", "application_log_config").
 			BestEffort("tracing", "stats_sinks").
-			Harmless("a statistic lives as long as what it counts", "stats_eviction_interval", "deferred_stat_options").
+			Harmless("a statistic lives as long as what it counts", "deferred_stat_options").
 			Harmless("there are no such statistics", "stats_server_version_override", "enable_dispatcher_stats").
 			Harmless("it is for profiling Envoy itself", "perf_tracing_file_path").
 			Harmless("it tunes Envoy's threads or memory",

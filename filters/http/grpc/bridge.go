@@ -51,7 +51,7 @@ func (f bridge) RoundTrip(req *message.Request, next message.Handler) (*message.
 		return bodyedit.ReplyToResponseFailure(req, err)
 	}
 	if unframed && strings.HasPrefix(resp.Header.Get("content-type"), "application/grpc") {
-		data = data[min(frameHeadSize, len(data)):]
+		data = data[min(bodyedit.GRPCFrameHead, len(data)):]
 	}
 	if trailer := resp.Body.Trailer(); trailer != nil {
 		for _, name := range []string{"grpc-status", "grpc-message"} {

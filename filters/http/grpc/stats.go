@@ -11,7 +11,6 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/support"
-	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 // Stats registers the grpc_stats filter.
@@ -61,7 +60,7 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 	if !found {
 		return next.RoundTrip(req)
 	}
-	req.Body = countMessages(req.Body, scope.Counter("request_message_count"))
+	req.Body = bodyedit.CountGRPCMessages(req.Body, scope.Counter("request_message_count").Add)
 	start := time.Now()
 	resp, err := next.RoundTrip(req)
 	if err != nil {
@@ -69,7 +68,7 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 	}
 	countOutcome(scope, resp)
 	if strings.HasPrefix(resp.Header.Get("content-type"), "application/grpc") {
-		resp.Body = countMessages(resp.Body, scope.Counter("response_message_count"))
+		resp.Body = bodyedit.CountGRPCMessages(resp.Body, scope.Counter("response_message_count").Add)
 	}
 	if !f.cfg.GetEnableUpstreamStats() || req.Info.Upstream.Answered.IsZero() {
 		return resp, nil
@@ -81,16 +80,4 @@ func (f *statsFilter) RoundTrip(req *message.Request, next message.Handler) (*me
 		resp.Body = message.OnEnd(resp.Body, ended)
 	}
 	return resp, nil
-}
-
-func countMessages(body message.Body, messages *stats.Counter) message.Body {
-	if body == nil {
-		return nil
-	}
-	var frames frameCounter
-	return bodyedit.Watch(body, func(chunk []byte) {
-		if n := frames.count(chunk); n > 0 {
-			messages.Add(n)
-		}
-	})
 }

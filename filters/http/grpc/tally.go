@@ -14,8 +14,6 @@ import (
 )
 
 const (
-	// A frame begins with a byte of flags, and four of length.
-	frameHeadSize = 5
 	// maxMethods bounds the statistics that clients can make by naming methods.
 	maxMethods    = 1000
 	maxMethodSize = 256
@@ -24,27 +22,6 @@ const (
 
 func appendFrame(dst []byte, flags byte, payload []byte) []byte {
 	return append(binary.BigEndian.AppendUint32(append(dst, flags), uint32(len(payload))), payload...)
-}
-
-// frameCounter follows a stream of frames without holding any.
-type frameCounter struct {
-	head    []byte
-	payload int64
-}
-
-// count returns how many frames begin in chunk.
-func (c *frameCounter) count(chunk []byte) (frames uint64) {
-	for len(chunk) > 0 {
-		if skipped := min(c.payload, int64(len(chunk))); skipped > 0 {
-			c.payload, chunk = c.payload-skipped, chunk[skipped:]
-			continue
-		}
-		if c.head, chunk = append(c.head, chunk[0]), chunk[1:]; len(c.head) == frameHeadSize {
-			c.head, c.payload = c.head[:0], int64(binary.BigEndian.Uint32(c.head[1:]))
-			frames++
-		}
-	}
-	return frames
 }
 
 type method struct{ service, name string }

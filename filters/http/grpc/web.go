@@ -133,10 +133,10 @@ func toWeb(resp *message.Response, asText bool) (*message.Response, error) {
 // frameTrailers ends the body with its trailers. Text is padded only between frames, so
 // that no frame need be held, and none waits for the next.
 func frameTrailers(body message.Body, asText bool) message.Body {
-	var frames frameCounter
+	var frames bodyedit.GRPCFrames
 	var pending []byte
 	return bodyedit.Transform(body, func(dst, chunk []byte, last bool) ([]byte, error) {
-		frames.count(chunk)
+		frames.Count(chunk)
 		pending = append(pending, chunk...)
 		if last && body.Trailer() != nil && body.Trailer().Len() > 0 {
 			var lines []byte
@@ -149,7 +149,7 @@ func frameTrailers(body message.Body, asText bool) message.Body {
 		if !asText {
 			dst = append(dst, pending...)
 		} else {
-			if !last && (frames.payload > 0 || len(frames.head) > 0) {
+			if !last && frames.WithinFrame() {
 				ready -= ready % 3
 			}
 			dst = base64.StdEncoding.AppendEncode(dst, pending[:ready])

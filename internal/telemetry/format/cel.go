@@ -2,7 +2,6 @@ package format
 
 import (
 	"github.com/sendling/sendling/internal/cel"
-	"github.com/sendling/sendling/internal/message"
 )
 
 // CEL returns the input as an expression takes it.
@@ -20,10 +19,7 @@ func compileCEL(c call) reader {
 		input, sawToken := in.CEL(), false
 		// A log's tokens go before the expression can disguise them.
 		input.Redact = func(header, field string) string {
-			redacted := message.Redacted
-			if !in.Tokens.hasHeader(header) {
-				redacted = in.Tokens.redactQuery(field)
-			}
+			redacted := in.Tokens.Redact(header, field)
 			if in.forLog {
 				return redacted
 			}

@@ -16,6 +16,14 @@ func (p *TokenPlaces) hasHeader(name string) bool {
 	return name == "authorization" || name == "proxy-authorization" || p != nil && slices.Contains(p.Headers, name)
 }
 
+// Redact returns a header's value as a log may show it.
+func (p *TokenPlaces) Redact(header, value string) string {
+	if p.hasHeader(header) {
+		return message.Redacted
+	}
+	return p.redactQuery(value)
+}
+
 // standardParam carries a bearer token in a query (RFC 6750, section 2.3).
 const standardParam = "access_token"
 
