@@ -29,6 +29,6 @@ generate: ## the code of all protos, which needs protoc, and docs/compatibility.
 	protoc --plugin=bin/protoc-gen-go --descriptor_set_in=bin/envoy.pb -I sendling=api --go_out=. --go_opt=module=$(MODULE) \
 		$(patsubst api/%,sendling/%,$(wildcard api/*/*/*.proto))
 	protoc --plugin=bin/protoc-gen-go --descriptor_set_in=bin/envoy.pb -I sendling/internal=internal --go_out=. --go_opt=module=$(MODULE) \
-		$(addprefix sendling/,$(wildcard internal/mesh/*pb/*.proto))
+		$(addprefix sendling/,$(wildcard internal/mesh/*pb/*.proto internal/istio/istiopb/*.proto internal/istio/istiopb/*/*.proto))
 	go test ./proxy -run TestCompatibilityPage -update
 	go test ./internal/shortfile -run TestTheSchemaIsCurrent -update

@@ -29,7 +29,12 @@ import (
 	"github.com/sendling/sendling/filters/http/setmetadata"
 	"github.com/sendling/sendling/filters/http/statefulsession"
 	"github.com/sendling/sendling/filters/http/upstreamcodec"
+	"github.com/sendling/sendling/filters/istio/alpn"
+	"github.com/sendling/sendling/filters/istio/metadataexchange"
+	"github.com/sendling/sendling/filters/istio/peermetadata"
 	istiostats "github.com/sendling/sendling/filters/istio/stats"
+	"github.com/sendling/sendling/filters/istio/tunnelpeer"
+	"github.com/sendling/sendling/filters/istio/workloaddiscovery"
 	"github.com/sendling/sendling/filters/listener/httpinspector"
 	"github.com/sendling/sendling/filters/listener/internallistener"
 	"github.com/sendling/sendling/filters/listener/listenerratelimit"
@@ -110,6 +115,12 @@ func Registry() *extension.Registry {
 		rbac.Extension(),
 		setfilterstate.Extension(),
 		istiostats.Extension(),
+
+		alpn.Extension(),
+		metadataexchange.Extension(),
+		peermetadata.Extension(),
+		tunnelpeer.Extension(),
+		workloaddiscovery.Extension(),
 
 		mesh.Extension(),
 		mesh.HTTPConnect(),

@@ -59,7 +59,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	s.Checker.UnknownFields = opts.unknownFields
 
 	cfg := bootstrap.Proto()
-	settings, ctx := s.Open("", checkedSettings(cfg))
+	settings, ctx := s.Open("", compile.Without(cfg, "static_resources"))
 	p.resources = append(p.resources, settings)
 	p.readTelemetrySettings(ctx.Scope, cfg)
 	p.readSettings(ctx.Scope, cfg)
@@ -210,9 +210,7 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
 		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}, &agentpb.Agent{}}
-		if isIstioWorkloadLabels(cfg) {
-			ctx.Index(i).Warn("Istio's workloads are not fetched, so no metric is labelled with a peer's name")
-		} else if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
+		if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
 			ctx.Registry.Install(ctx.Index(i), cfg)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"cel.dev/cel-go/interpreter"
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/sendling/sendling/internal/istio/peer"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/tlstext"
@@ -268,6 +269,12 @@ func (a *attributes) filterState() ref.Val {
 					return a.stateValue(entry)
 				}
 			}
+			// A proxied connection may learn this late, from its upstream.
+			if key == peer.UpstreamKey && a.Info != nil {
+				if upstream := peer.Upstream(a.Info); upstream != "" {
+					return peerValue(upstream)
+				}
+			}
 			return nil
 		},
 		keys: func() (keys []string) {
@@ -279,10 +286,12 @@ func (a *attributes) filterState() ref.Val {
 	}
 }
 
-// stateValue is bytes, as in Envoy, but for the keys that hold an address.
+// stateValue is bytes, as in Envoy, but for the keys that hold an address or an Istio peer.
 func (a *attributes) stateValue(entry message.StateEntry) ref.Val {
 	text := a.shown("", entry.Value, entry.Secret)
 	switch entry.Key {
+	case peer.DownstreamKey, peer.UpstreamKey:
+		return peerValue(peer.Text(text))
 	case "envoy.network.transport_socket.original_dst_address",
 		"envoy.filters.listener.original_dst.local_ip", "envoy.filters.listener.original_dst.remote_ip":
 		if addr, err := netip.ParseAddrPort(text); err == nil {

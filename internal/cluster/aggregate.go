@@ -71,7 +71,7 @@ func (c *Cluster) compileAggregate(s compile.Scope, cfg *clusterv3.Cluster) {
 	const delegated = "each of the listed clusters has its own endpoints, and its own way to reach them"
 	fields := cfg.ProtoReflect()
 	for _, name := range []protoreflect.Name{"load_assignment", "eds_cluster_config", "health_checks", "outlier_detection",
-		"transport_socket", "transport_socket_matches", "upstream_bind_config"} {
+		"transport_socket", "transport_socket_matches", "upstream_bind_config", "filters"} {
 		if fields.Has(fields.Descriptor().Fields().ByName(name)) {
 			s.Field(string(name)).Fail(delegated, "move it to them")
 		}

@@ -32,6 +32,7 @@ type Cluster struct {
 	metadata  metadata
 	http      httpOptions
 	connector *connector
+	filters   []extension.UpstreamNetworkFilter
 	sockets   transportSockets
 	limits    breaker.Limits
 	// breakers is empty until the cluster is in service.
@@ -182,6 +183,7 @@ func (c *Cluster) dial(ctx context.Context, info *message.Info, req *message.Req
 	}
 	e.record.Observe(outlier.Connected)
 	info.Upstream.Host, info.Upstream.LocalAddr = conn.RemoteAddr().String(), conn.LocalAddr()
+	info.Upstream.State = pool.StateOf(conn)
 	if e.socket.tls != nil {
 		info.Upstream.TLS = securedBelow(conn)
 	}

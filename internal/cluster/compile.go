@@ -37,6 +37,7 @@ func (m *Manager) Compile(ctx extension.Context, cfg *clusterv3.Cluster) *Cluste
 	}
 	c.sockets = c.compileSockets(ctx.Scope, cfg, deps)
 	c.http.compile(ctx, cfg, c.sockets.haveTLS())
+	c.filters = ctx.Registry.CompileUpstreamNetworkChain(ctx.Field("filters"), cfg.GetFilters())
 	c.matchQUIC()
 	c.sockets.sharePools(pool.Config{
 		Group:           m.group,

@@ -2,10 +2,10 @@ package cluster
 
 import (
 	"context"
-	"crypto/tls"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -146,11 +146,14 @@ func (e *endpoint) dial(ctx context.Context, key pool.Key) (conn net.Conn, http2
 		to.races = true
 		e.cluster.http.names.pin(&to.names, e.destination.host)
 	}
-	conn, err = e.cluster.connector.connect(ctx, to)
-	if secured, ok := conn.(*tls.Conn); ok && key.Protocol == pool.Negotiated {
-		return conn, secured.ConnectionState().NegotiatedProtocol == "h2", nil
+	if key.ALPN != "" {
+		to.names.ALPN, to.names.OverrideALPN = strings.Split(key.ALPN, ","), true
 	}
-	return conn, key.Protocol == pool.HTTP2 || to.names.QUIC, err
+	conn, state, err := e.connect(ctx, to)
+	if secured, ok := conn.(message.SecuredConn); ok && key.Protocol == pool.Negotiated {
+		return pool.WithState(conn, state), secured.ConnectionState().NegotiatedProtocol == "h2", nil
+	}
+	return pool.WithState(conn, state), key.Protocol == pool.HTTP2 || to.names.QUIC, err
 }
 
 // sender is the end of an upstream filter chain. What a filter answers by itself never
@@ -185,6 +188,9 @@ func (s *sender) send(req *message.Request) (*message.Response, error) {
 		if err := s.chooseNames(&key, req); err != nil {
 			recordFailure(req.Info, err)
 			return nil, err
+		}
+		if override := req.Info.ALPN; override != nil {
+			key.ALPN = c.overriddenALPN(override, key.Protocol)
 		}
 	}
 	if s.socket.secured() {

@@ -39,7 +39,8 @@ func (e *endpoint) watchHealth() {
 		Addresses: func() []net.Addr { return e.location.Load().addresses },
 		Dial: func(ctx context.Context, addresses []net.Addr, names transport.Target) (net.Conn, error) {
 			names.Hostname = e.hostname
-			return c.connector.connect(ctx, course{socket: socket, proxy: e.proxy, addresses: addresses, names: names, handover: e.handover(pool.Key{})})
+			conn, _, err := e.connect(ctx, course{socket: socket, proxy: e.proxy, addresses: addresses, names: names, handover: e.handover(pool.Key{})})
+			return conn, err
 		},
 		Changed: c.members.healthChanged,
 		Passed:  e.record.CheckPassed,

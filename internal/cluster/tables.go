@@ -46,7 +46,7 @@ func clusterTables() []support.Table {
 			"name", "alt_stat_name", "cluster_type", "load_assignment", "eds_cluster_config", "circuit_breakers",
 			"health_checks", "outlier_detection", "ignore_health_on_host_removal", "close_connections_on_host_health_failure",
 			"connect_timeout", "transport_socket", "transport_socket_matches", "upstream_connection_options", "upstream_bind_config",
-			"metadata", "cleanup_interval", "original_dst_lb_config",
+			"metadata", "filters", "cleanup_interval", "original_dst_lb_config",
 			"load_balancing_policy", "common_lb_config", "round_robin_lb_config", "least_request_lb_config",
 			"lb_policy", "ring_hash_lb_config", "maglev_lb_config", "lb_subset_config",
 			"preconnect_policy", "lrs_report_endpoint_metrics", "transport_socket_matcher",
@@ -58,6 +58,7 @@ func clusterTables() []support.Table {
 			Harmless("bodies are pulled, so a connection holds only a small buffer", "per_connection_buffer_limit_bytes").
 			Harmless("load is reported to the cluster manager's load_stats_config", "lrs_server").
 			Harmless("these statistics are not kept", "track_cluster_stats", "track_timeout_budgets"),
+		support.Honour(&clusterv3.Filter{}, "name", "typed_config"),
 		support.Honour(&clusterv3.Cluster_PreconnectPolicy{}, "per_upstream_preconnect_ratio").
 			Harmless("only an endpoint that has requests is connected to ahead of need", "predictive_preconnect_ratio", "preconnect_enabled_metadata"),
 		support.Honour(&clusterv3.Cluster_OriginalDstLbConfig{}, "use_http_header", "http_header_name", "upstream_port_override", "metadata_key"),

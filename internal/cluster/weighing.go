@@ -82,7 +82,7 @@ func (e *endpoint) reportSource(settings *orca.StreamSettings) orca.Source {
 		Scheme: socket.scheme(), Authority: authority, Log: c.connector.log.With("upstream", e.location.Load().text),
 		Connect: func(ctx context.Context, owner codec.ConnOwner) (codec.ClientConn, error) {
 			names := transport.Target{Hostname: e.hostname, ALPN: alpnFor(pool.HTTP2), OverrideALPN: true}
-			conn, err := c.connector.connect(ctx, course{socket: socket, proxy: e.proxy, addresses: addresses(), names: names, handover: e.handover(pool.Key{})})
+			conn, _, err := e.connect(ctx, course{socket: socket, proxy: e.proxy, addresses: addresses(), names: names, handover: e.handover(pool.Key{})})
 			if err != nil {
 				return nil, err
 			}

@@ -29,4 +29,6 @@ type Handover struct {
 	// Hops is the Hops of the client's connection on whose behalf this one is made. Callers
 	// must fill it in, and pool by it: it is what ends a ring of internal listeners.
 	Hops int
+	// Caller is nil unless the listener may add to the state of the cluster's connection.
+	Caller *message.LateState
 }

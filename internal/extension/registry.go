@@ -31,6 +31,8 @@ type Extension struct {
 	NetworkFilter      *Factory[message.NetworkFilter]
 	HTTPFilter         *Factory[message.Filter]
 	UpstreamHTTPFilter *Factory[message.Filter]
+	// UpstreamNetworkFilter stands in a cluster's filters.
+	UpstreamNetworkFilter *Factory[UpstreamNetworkFilter]
 	// RouteConfig compiles the filter's typed_per_filter_config.
 	RouteConfig *Factory[message.FilterConfig]
 	// Bootstrap compiles one of bootstrap_extensions.
@@ -68,6 +70,8 @@ type Registry struct {
 	upstreamFilters place[message.Filter]
 	routeConfigs    place[message.FilterConfig]
 	facilities      place[Facility]
+
+	upstreamNetworkFilters place[UpstreamNetworkFilter]
 }
 
 // NewRegistry panics if two extensions claim one type in one place.
@@ -78,6 +82,7 @@ func NewRegistry(extensions ...Extension) *Registry {
 	r.networkFilters.noun, r.networkFilters.kind = "a network filter", "network_filter"
 	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
 	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
+	r.upstreamNetworkFilters.noun = "a cluster's network filter"
 	r.routeConfigs.noun = "a route's filter configuration"
 	r.facilities.noun = "a bootstrap extension"
 	for _, e := range extensions {
@@ -87,6 +92,7 @@ func NewRegistry(extensions ...Extension) *Registry {
 		r.networkFilters.add(e.NetworkFilter, standing{e.Terminal, e.OutermostOnConnections})
 		r.httpFilters.add(e.HTTPFilter, standing{e.Terminal, e.Outermost})
 		r.upstreamFilters.add(e.UpstreamHTTPFilter, standing{terminal: e.Terminal})
+		r.upstreamNetworkFilters.add(e.UpstreamNetworkFilter, standing{})
 		r.routeConfigs.add(e.RouteConfig, standing{})
 		r.facilities.add(e.Bootstrap, standing{})
 	}

@@ -258,7 +258,7 @@ func (b *boundSocket) acceptLoop(s *settings) {
 
 func newConn(accepted net.Conn) *message.Conn {
 	if handed, ok := accepted.(*handedConn); ok {
-		return &message.Conn{Conn: handed.Conn, Metadata: handed.Metadata, State: handed.State, Hops: handed.Hops + 1}
+		return &message.Conn{Conn: handed.Conn, Metadata: handed.Metadata, State: handed.State, Hops: handed.Hops + 1, Caller: handed.Caller}
 	}
 	return &message.Conn{Conn: socket.Wrap(accepted)}
 }

@@ -52,6 +52,9 @@ func Open(life *message.Lifetime, next message.Handler, req *message.Request) (*
 	return t, nil
 }
 
+// Answer returns the headers with which the tunnel was accepted. They are only read, and only until it is closed.
+func (t *Tunnel) Answer() message.Header { return t.resp.Header }
+
 // Relay is [Conns] with the tunnel as the upstream, under the life that Open was given.
 // It is called at most once. The caller closes client afterwards.
 func (t *Tunnel) Relay(client net.Conn, meters Meters) {

@@ -30,7 +30,7 @@ func Extension() extension.Extension {
 				"hash_policy", "metadata_match", "backoff_options", "max_downstream_connection_duration_jitter_percentage",
 				"access_log_options", "access_log_flush_interval", "flush_access_log_on_connected"),
 			support.Honour(&tcpproxyv3.TcpProxy_TcpAccessLogOptions{}, "access_log_flush_interval", "flush_access_log_on_connected", "flush_access_log_on_start"),
-			support.Honour(&tcpproxyv3.TcpProxy_TunnelingConfig{}, "hostname", "use_post", "post_path", "headers_to_add"),
+			support.Honour(&tcpproxyv3.TcpProxy_TunnelingConfig{}, "hostname", "use_post", "post_path", "headers_to_add", "propagate_response_headers"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster{}, "clusters"),
 			support.Honour(&tcpproxyv3.TcpProxy_WeightedCluster_ClusterWeight{}, "name", "weight", "metadata_match"),
 		},

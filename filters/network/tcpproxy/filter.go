@@ -118,10 +118,17 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 		return err
 	}
 	if f.connect(life, info, dial) {
+		announceUpstream(info, message.Header{})
 		defer f.logWhileRelaying(info)()
 		life.Touch()
 		relay.Conns(life, info.Conn.Conn, upstream, f.meters(info))
 		_ = upstream.Close()
+	}
+}
+
+func announceUpstream(info *message.Info, answer message.Header) {
+	if watch := info.Conn.OnUpstream; watch != nil {
+		watch(info, answer)
 	}
 }
 

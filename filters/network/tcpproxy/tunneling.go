@@ -29,6 +29,8 @@ type tunneling struct {
 	method, path string
 	hostname     *format.Template
 	headers      headeredit.Edits
+	// propagates shows the answer's headers to earlier filters.
+	propagates bool
 }
 
 // compileTunneling returns nil if cfg is nil.
@@ -37,6 +39,7 @@ func compileTunneling(s compile.Scope, cfg *tcpproxyv3.TcpProxy_TunnelingConfig)
 		return nil
 	}
 	t := &tunneling{log: s.Log(), method: "CONNECT", hostname: format.Compile(s.Field("hostname"), cfg.GetHostname())}
+	t.propagates = cfg.GetPropagateResponseHeaders()
 	if _, constant := t.hostname.Constant(); constant && !strings.Contains(cfg.GetHostname(), "%") && !isAuthority(cfg.GetHostname()) {
 		s.Field("hostname").Failf("write host:port", "%q is not a host", cfg.GetHostname())
 	}
@@ -78,6 +81,11 @@ func (f *filter) relayInTunnel(life *message.Lifetime, info *message.Info) {
 	stopWatching()
 	if opened {
 		defer tunnel.Close()
+		var answer message.Header
+		if f.tunneling.propagates {
+			answer = tunnel.Answer()
+		}
+		announceUpstream(info, answer)
 		defer f.logWhileRelaying(info)()
 		life.Touch()
 		tunnel.Relay(info.Conn.Conn, f.meters(info))

@@ -21,6 +21,7 @@ type conn struct {
 	local    net.Addr
 	// secured is nil for plaintext.
 	secured    message.SecuredConn
+	state      *message.LateState
 	probation  probation
 	leaveGroup func() bool
 
@@ -44,6 +45,7 @@ func (c *conn) dial(ctx context.Context) {
 	// The codec may call back at once, and must find c complete.
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	socket, c.state = splitState(socket)
 	c.socket, c.http2, c.local = socket, http2, socket.LocalAddr()
 	p.track(socket)
 	c.probation.begin(p.cfg, socket)
@@ -111,6 +113,7 @@ func (c *conn) startStream() {
 func (c *conn) roundTrip(req *message.Request) (*message.Response, error) {
 	info := &req.Info.Upstream
 	info.Host, info.LocalAddr, info.Protocol, info.TLS = c.probation.upstream, c.local, c.protocol, c.secured
+	info.State = c.state
 	resp, err := c.client.RoundTrip(req)
 	if err == nil {
 		c.probation.pass()

@@ -5,6 +5,7 @@ import (
 	"net"
 	"sync"
 
+	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/tasks"
 )
@@ -27,7 +28,8 @@ func (p *Pool) Open(ctx context.Context, key Key) (net.Conn, error) {
 		p.releaseOpaque(nil)
 		return nil, err
 	}
-	c := &opaqueConn{Conn: conn}
+	conn, state := splitState(conn)
+	c := &opaqueConn{Conn: conn, state: state}
 	c.release = sync.OnceFunc(func() { p.releaseOpaque(conn) })
 	c.probation.begin(p.cfg, conn)
 	p.mu.Lock()
@@ -68,6 +70,7 @@ func (p *Pool) releaseOpaque(conn net.Conn) {
 
 type opaqueConn struct {
 	net.Conn
+	state      *message.LateState
 	probation  probation
 	release    func()
 	leaveGroup func() bool

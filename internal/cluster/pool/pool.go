@@ -56,6 +56,8 @@ type Key struct {
 	State string
 	// Preamble is the PROXY header that a connection starts with.
 	Preamble string
+	// ALPN lists, with commas between them, the protocols that are offered in place of the cluster's own.
+	ALPN string
 }
 
 // DialFunc opens a connection, through any handshake, and says whether it is to speak

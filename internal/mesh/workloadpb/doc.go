@@ -5,6 +5,7 @@ package workloadpb
 // The type URLs under which a control plane sends the messages.
 const (
 	AddressURL       = "type.googleapis.com/istio.workload.Address"
+	WorkloadURL      = "type.googleapis.com/istio.workload.Workload"
 	AuthorizationURL = "type.googleapis.com/istio.security.Authorization"
 )
 

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/structpb"
 
+	"github.com/sendling/sendling/internal/istio/peer"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -15,6 +16,12 @@ import (
 func compileFilterState(c call) reader {
 	key, form, _ := strings.Cut(c.argument, ":")
 	render := stateRenderer(form)
+	if peerKey, ok := peer.KeyOf(key); ok {
+		key = peerKey
+		if name, ok := strings.CutPrefix(form, "FIELD:"); ok {
+			return compilePeerField(c, key, name)
+		}
+	}
 	if key == "" || render == nil {
 		c.fail("needs a key, and then PLAIN, TYPED, FIELD:ip or FIELD:port", "write %FILTER_STATE(key:PLAIN)%")
 		return nil
@@ -22,12 +29,38 @@ func compileFilterState(c call) reader {
 	return func(in Input) value { return in.state(key, render) }
 }
 
-func (in Input) state(key string, render func(string) value) value {
-	i := slices.IndexFunc(in.Info.State, func(entry message.StateEntry) bool { return entry.Key == key })
-	if i < 0 {
+func compilePeerField(c call, key, name string) reader {
+	if _, known := new(peer.Peer).Field(name); !known {
+		c.fail("names no field of an Istio peer", "write one such as workload, namespace, cluster, service, revision, app or version")
+		return nil
+	}
+	render := func(s string) value {
+		p := peer.Text(s).Peer()
+		if field, _ := p.Field(name); field != "" {
+			return text(field)
+		}
 		return value{}
 	}
-	entry := in.Info.State[i]
+	return func(in Input) value { return in.state(key, render) }
+}
+
+// stateEntry looks at the upstream connection too for an Istio peer, since a proxied connection may learn that late.
+func (in Input) stateEntry(key string) (message.StateEntry, bool) {
+	if i := slices.IndexFunc(in.Info.State, func(entry message.StateEntry) bool { return entry.Key == key }); i >= 0 {
+		return in.Info.State[i], true
+	}
+	if key != peer.UpstreamKey {
+		return message.StateEntry{}, false
+	}
+	upstream := peer.Upstream(in.Info)
+	return message.StateEntry{Key: key, Value: string(upstream)}, upstream != ""
+}
+
+func (in Input) state(key string, render func(string) value) value {
+	entry, ok := in.stateEntry(key)
+	if !ok {
+		return value{}
+	}
 	v := render(entry.Value)
 	switch {
 	case v.kind == missingKind:

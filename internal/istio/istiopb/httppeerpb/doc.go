@@ -1,0 +1,2 @@
+// Package httppeerpb has the configuration of Istio's HTTP peer metadata filter.
+package httppeerpb

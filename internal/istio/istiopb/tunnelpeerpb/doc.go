@@ -1,0 +1,2 @@
+// Package tunnelpeerpb has the configuration of Istio's two network peer metadata filters.
+package tunnelpeerpb
