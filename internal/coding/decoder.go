@@ -4,13 +4,14 @@ package coding
 import (
 	"bufio"
 	"compress/flate"
-	"compress/gzip"
 	"compress/zlib"
 	"errors"
 	"io"
 	"strings"
+	"sync"
 
 	"github.com/andybalholm/brotli"
+	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/sendling/sendling/internal/bodyedit"
@@ -34,15 +35,28 @@ type Decoder func(coded *bufio.Reader) (io.ReadCloser, error)
 func DecoderFor(coding string) Decoder {
 	switch strings.ToLower(coding) {
 	case "gzip", "x-gzip":
-		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(&gzipMembers{coded: coded}), nil }
+		return openGzip
 	case "deflate":
 		return openDeflate
 	case "br":
 		return func(coded *bufio.Reader) (io.ReadCloser, error) { return io.NopCloser(brotli.NewReader(coded)), nil }
 	case "zstd":
-		return Zstd()
+		return openZstd
 	}
 	return nil
+}
+
+// Making a decoder costs several times as much as decoding a small reply.
+var (
+	idleGzip    = sync.Pool{New: func() any { return new(gzipMembers) }}
+	idleReaders = sync.Pool{New: func() any { return bufio.NewReader(nil) }}
+	idleZstd    sync.Pool
+)
+
+func openGzip(coded *bufio.Reader) (io.ReadCloser, error) {
+	g := idleGzip.Get().(*gzipMembers)
+	g.coded, g.inside = coded, false
+	return g, nil
 }
 
 // gzipMembers gives the end of one member without waiting for the next, as a gzip.Reader would.
@@ -68,6 +82,11 @@ func (g *gzipMembers) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
+func (g *gzipMembers) Close() error {
+	idleGzip.Put(g)
+	return nil
+}
+
 // openDeflate also reads the bare stream that some servers send, without zlib's wrapping.
 func openDeflate(coded *bufio.Reader) (io.ReadCloser, error) {
 	const methodDeflate, checkDivisor = 8, 31
@@ -79,14 +98,36 @@ func openDeflate(coded *bufio.Reader) (io.ReadCloser, error) {
 
 // Zstd returns a decoder that knows these dictionaries.
 func Zstd(dictionaries ...[]byte) Decoder {
-	return func(coded *bufio.Reader) (io.ReadCloser, error) {
-		d, err := zstd.NewReader(coded, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true),
+	idle := new(sync.Pool)
+	return func(coded *bufio.Reader) (io.ReadCloser, error) { return lendZstd(idle, coded, dictionaries) }
+}
+
+func openZstd(coded *bufio.Reader) (io.ReadCloser, error) { return lendZstd(&idleZstd, coded, nil) }
+
+type lentZstd struct {
+	*zstd.Decoder
+	home *sync.Pool
+}
+
+func lendZstd(idle *sync.Pool, coded *bufio.Reader, dictionaries [][]byte) (io.ReadCloser, error) {
+	z, ok := idle.Get().(*lentZstd)
+	if !ok {
+		d, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true),
 			zstd.WithDecoderMaxWindow(maxZstdWindow), zstd.WithDecoderMaxMemory(maxZstdWindow), zstd.WithDecoderDicts(dictionaries...))
 		if err != nil {
 			return nil, err
 		}
-		return d.IOReadCloser(), nil
+		z = &lentZstd{d, idle}
 	}
+	return z, z.Reset(coded)
+}
+
+func (z *lentZstd) Close() error {
+	err := z.Reset(nil)
+	if err == nil {
+		z.home.Put(z)
+	}
+	return err
 }
 
 // Decode returns body without its coding. If that is damaged, it ends with the error that damaged returns.
@@ -137,7 +178,8 @@ func (b *decodedBody) Next() ([]byte, error) {
 func (b *decodedBody) read() ([]byte, error) {
 	if b.decoded == nil {
 		b.source.Reader = message.BodyReader(b.Body)
-		b.coded = bufio.NewReader(&b.source)
+		b.coded = idleReaders.Get().(*bufio.Reader)
+		b.coded.Reset(&b.source)
 		if _, err := b.coded.Peek(1); err != nil {
 			return nil, err // An empty body is not a damaged one.
 		}
@@ -170,5 +212,10 @@ func (b *decodedBody) Close() {
 		_ = b.decoded.Close() // It only repeats an error of Read.
 		b.chunk.Release()
 	}
+	if b.coded != nil {
+		b.coded.Reset(nil)
+		idleReaders.Put(b.coded)
+	}
+	b.decoded, b.coded, b.err = nil, nil, io.ErrClosedPipe
 	b.Body.Close()
 }

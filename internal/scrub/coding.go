@@ -20,16 +20,36 @@ func limitCodings(h *message.Header) {
 	if !h.Has("accept-encoding") {
 		return
 	}
-	var kept []string
+	if h.Has("range") {
+		h.Set("accept-encoding", "identity")
+		return
+	}
+	kept, lines := make([]string, 0, 8), 0
 	for offer := range h.Tokens("accept-encoding") {
 		if name, _, _ := strings.Cut(offer, ";"); coding.DecoderFor(strings.TrimSpace(name)) != nil {
 			kept = append(kept, offer)
 		}
 	}
-	if len(kept) == 0 || h.Has("range") {
-		kept = []string{"identity"}
+	if len(kept) == 0 {
+		kept = append(kept, "identity")
 	}
-	h.Set("accept-encoding", strings.Join(kept, ", "))
+	for range h.Values("accept-encoding") {
+		lines++
+	}
+	if lines > 1 || !isJoined(h.Get("accept-encoding"), kept) {
+		h.Set("accept-encoding", strings.Join(kept, ", "))
+	}
+}
+
+// isJoined reports whether list is members with a comma and a space between them.
+func isJoined(list string, members []string) bool {
+	for _, member := range members {
+		var first string
+		if first, list, _ = strings.Cut(list, ", "); first != member {
+			return false
+		}
+	}
+	return list == ""
 }
 
 // decode takes any content coding off resp, so a second call finds nothing to do.

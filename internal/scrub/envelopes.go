@@ -14,9 +14,11 @@ var (
 )
 
 func hasEnvelopes(resp *message.Response) bool {
-	kind := strings.ToLower(resp.Header.Get("content-type"))
-	return resp.Status == 200 && (strings.HasPrefix(kind, "application/connect+") ||
-		strings.HasPrefix(kind, "application/grpc") && !strings.HasPrefix(kind, "application/grpc-web-text"))
+	kind := resp.Header.Get("content-type")
+	startsWith := func(prefix string) bool {
+		return len(kind) >= len(prefix) && strings.EqualFold(kind[:len(prefix)], prefix)
+	}
+	return resp.Status == 200 && (startsWith("application/connect+") || startsWith("application/grpc") && !startsWith("application/grpc-web-text"))
 }
 
 func compressesMessages(resp *message.Response) bool {

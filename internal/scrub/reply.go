@@ -31,7 +31,7 @@ func (s Scrubber) Prepare(req *message.Request) {
 // Reply scrubs resp's headers, and has its body and trailers scrubbed as they are read. A tunnel
 // is taken for a WebSocket. After an error, which quotes nothing of it, resp must not be passed on.
 func (s Scrubber) Reply(req *message.Request, resp *message.Response) error {
-	var framing framing = &stream{Scrubber: s}
+	var framing framing
 	if req.AcceptsTunnel(resp.Status) {
 		if resp.Header.Get(webSocketExtensions) != "" {
 			return errExtension
@@ -50,7 +50,11 @@ func (s Scrubber) Reply(req *message.Request, resp *message.Response) error {
 	}
 	s.header(&resp.Header)
 	if resp.Body != nil {
-		resp.Body = &body{Body: resp.Body, scrubber: s, framing: framing}
+		b := &body{Body: resp.Body, text: stream{Scrubber: s}, framing: framing}
+		if framing == nil {
+			b.framing = &b.text
+		}
+		resp.Body = b
 	}
 	return nil
 }
@@ -77,10 +81,11 @@ func (s *stream) scrub(chunk []byte, last bool) ([]byte, error) { return s.feed(
 // body gives one chunk, which may be empty, for each of its source's, and so is ready when that is.
 type body struct {
 	message.Body
-	scrubber Scrubber
-	framing  framing
-	err      error
-	trailer  *message.Header
+	// text is the framing of a body that has no other.
+	text    stream
+	framing framing
+	err     error
+	trailer *message.Header
 }
 
 func (b *body) Next() ([]byte, error) {
@@ -92,11 +97,11 @@ func (b *body) Next() ([]byte, error) {
 	chunk, fault := b.framing.scrub(chunk, bodyedit.IsEnd(err))
 	switch b.err = err; {
 	case fault != nil:
-		b.scrubber.Observer.Unreadable(fault)
+		b.text.Observer.Unreadable(fault)
 		b.err = cutShort(fault)
 	case bodyedit.IsEnd(err):
 		b.trailer = b.Body.Trailer()
-		b.scrubber.header(b.trailer)
+		b.text.header(b.trailer)
 	}
 	return chunk, b.err
 }

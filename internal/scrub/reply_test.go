@@ -286,3 +286,29 @@ func TestWebSocketMessagesSurviveAnyFraming(t *testing.T) {
 		}
 	})
 }
+
+func TestADecoderKeepsNothingOfAnAbandonedReply(t *testing.T) {
+	for name, compress := range compressors() {
+		reply := func(text string) *message.Response {
+			coded := bodyOf(io.EOF)
+			w := compress(coded)
+			_, _ = io.WriteString(w, text)
+			_ = w.Close()
+			return replyOf(200, coded, "content-encoding", strings.Fields(name)[0])
+		}
+		for range 5 {
+			scrubber, _ := scrubberOf(token)
+			abandoned := reply(strings.Repeat("another client's ", 20000))
+			if err := scrubber.Reply(new(message.Request), abandoned); err != nil {
+				t.Fatal(err)
+			}
+			_, _ = abandoned.Body.Next()
+			abandoned.Close()
+			next := reply("ours")
+			if got, err := readScrubbed(new(message.Request), next); got != "ours" || err != nil {
+				t.Fatalf("%s: %.40q, %v", name, got, err)
+			}
+			next.Close()
+		}
+	}
+}

@@ -33,6 +33,8 @@ type Set struct {
 	longest int
 	// leads has the starts of the spellings, up to leadSize.
 	leads map[string]bool
+	// opens is true of their first bytes, which saves most looks at leads.
+	opens [256]bool
 	// within is true of the bytes that a spelling may hold, going by their kind alone.
 	within [256]bool
 }
@@ -72,6 +74,7 @@ func NewSet(secrets ...string) *Set {
 			s.sieve[word] |= bit
 			s.anchors[gram] = append(s.anchors[gram], anchor{spelling, offset})
 		}
+		s.opens[spelling[0]] = true
 		for size := 1; size <= leadSize; size++ {
 			s.leads[spelling[:size]] = true
 		}
@@ -116,7 +119,9 @@ func (s *Set) find(data []byte) (found []span) {
 			}
 		}
 	}
-	slices.SortFunc(found, func(a, b span) int { return a.start - b.start })
+	if len(found) > 1 {
+		slices.SortFunc(found, func(a, b span) int { return a.start - b.start })
+	}
 	return found
 }
 
@@ -127,7 +132,7 @@ func (s *Set) find(data []byte) (found []span) {
 func (s *Set) undecided(data []byte) int {
 	start := len(data)
 	for at := len(data) - 1; at >= 0 && len(data)-at < s.longest && s.within[data[at]]; at-- {
-		if s.leads[string(data[at:min(at+leadSize, len(data))])] {
+		if s.opens[data[at]] && s.leads[string(data[at:min(at+leadSize, len(data))])] {
 			start = at
 		}
 	}

@@ -23,6 +23,9 @@ func (c *credential) echoingMethod(req *message.Request) (string, bool) {
 		return method, true
 	}
 	for _, field := range req.Header.Fields() {
+		if !strings.HasPrefix(field.Name, "x") {
+			continue
+		}
 		// Servers in the manner of CGI take an underscore for a hyphen.
 		switch strings.ReplaceAll(field.Name, "_", "-") {
 		case "x-http-method-override", "x-http-method", "x-method-override":

@@ -184,3 +184,22 @@ func TestTablesNameRealFields(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestScrubbedExchangeAllocatesOnlyItsWrappers(t *testing.T) {
+	f := newFixture(t, own(key), "a-long-enough-secret", nil)
+	compiletest.Start(t, f.resource)
+	req, body := &message.Request{Method: "GET", Info: new(message.Info)}, message.BytesBody(nil)
+	reply := &message.Response{Status: 200}
+	var next message.Handler = message.HandlerFunc(func(*message.Request) (*message.Response, error) { return reply, nil })
+	allocations := testing.AllocsPerRun(100, func() {
+		req.Header.Reset()
+		req.Header.Add("user_agent", "curl")
+		req.Interim, reply.Body = func(int, *message.Header) {}, body
+		if resp, err := f.filter.RoundTrip(req, next); resp != reply || resp.Body == body {
+			t.Fatalf("the reply is not scrubbed: %+v, %v", resp, err)
+		}
+	})
+	if allocations > 2 {
+		t.Errorf("%v allocations, want one for interim replies and one for the body", allocations)
+	}
+}
