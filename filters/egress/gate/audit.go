@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"github.com/sendling/sendling/internal/buffer"
 	"github.com/sendling/sendling/internal/egress/audit"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -18,7 +19,7 @@ type auditor struct {
 // record takes a nil why for a request that the upstream answered.
 func (a *auditor) record(v *visit, status int, why *refusal) {
 	line := audit.Line{
-		Time: v.start.UTC(), Caller: v.caller.name, Client: v.client, Method: clip(v.method, maxAudited), Scheme: v.scheme,
+		Time: v.start.UTC(), Caller: v.caller.name, Method: clip(v.method, maxAudited), Scheme: v.scheme,
 		Path: clip(v.path, maxAudited), Upstream: v.entry.upstream, Rule: v.rule, Status: status,
 	}
 	if why == nil || why.allowed {
@@ -31,13 +32,15 @@ func (a *auditor) record(v *visit, status int, why *refusal) {
 	if a.lines == nil {
 		return
 	}
+	line.Client = v.clientAddress()
 	if v.to.Host != "" {
-		line.Destination = v.to.String()
+		line.Destination = v.target()
 	}
 	if why != nil {
 		line.Reason, line.Detail, line.Fix = why.reason, why.cause, why.fix()
 	}
-	if text, err := line.Encode(); err == nil {
-		a.lines.Add(text)
-	}
+	text := buffer.Get(0)
+	defer text.Release()
+	text.B = line.AppendTo(text.B)
+	a.lines.Add(text.B)
 }

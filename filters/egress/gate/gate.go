@@ -64,7 +64,7 @@ func (g *gate) witness(req *message.Request, reply *message.Response) *message.R
 	v, details := newVisit(req), req.Info.Details
 	if req.Upgrade != "" && (details == "route_not_found" || details == "upgrade_failed") {
 		reply.Close()
-		return g.refuse(req, &v, cmp.Or(g.entrance.settle(req, &v), upgradeNotAllowed(req.Upgrade)))
+		return g.refuse(req, &v, cmp.Or(g.settle(req, &v), upgradeNotAllowed(req.Upgrade)))
 	}
 	v.inherit(req.Info.State)
 	// Any other target may be a whole URL, with a password.
@@ -75,17 +75,27 @@ func (g *gate) witness(req *message.Request, reply *message.Response) *message.R
 	return reply
 }
 
+// settle names the busiest entrance, and gives the others a copy, since a call through
+// the interface would move every visit to the heap.
+func (g *gate) settle(req *message.Request, v *visit) *refusal {
+	if inside, ok := g.entrance.(intercepted); ok {
+		return inside.settle(req, v)
+	}
+	settled := *v
+	why := g.entrance.settle(req, &settled)
+	*v = settled
+	return why
+}
+
 // admit leaves req with the route for its destination and caller.
 func (g *gate) admit(req *message.Request, v *visit) *refusal {
-	why := g.entrance.settle(req, v)
+	why := g.settle(req, v)
 	dropProxyHeaders(req)
 	if why != nil {
 		return why
 	}
-	if v.scheme == "" {
-		req.Authority = v.to.String()
-	} else {
-		req.Scheme, req.Authority = v.scheme, v.to.Authority(destination.DefaultPort(v.scheme))
+	if req.Authority = v.authority(); v.scheme != "" {
+		req.Scheme = v.scheme
 	}
 	req.Info.State = v.addTo(req.Info.State, g.sharing)
 	return g.route(req, v)

@@ -3,10 +3,7 @@ package audit
 
 import (
 	"encoding/json"
-	"fmt"
 	"time"
-	"unicode"
-	"unicode/utf16"
 )
 
 // Line is one JSON object on a line of its own.
@@ -84,19 +81,4 @@ func Parse(text []byte) (Line, bool) {
 	var line Line
 	err := json.Unmarshal(text, &line)
 	return line, err == nil && (line.Decision == Allow || line.Decision == Deny)
-}
-
-// Encode returns the line with its newline. It also escapes what JSON allows in a string, and a terminal may obey.
-func (l Line) Encode() (text []byte, err error) {
-	encoded, err := json.Marshal(l)
-	for _, r := range string(encoded) {
-		if unicode.IsPrint(r) {
-			text = append(text, string(r)...)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			text = fmt.Appendf(text, `\u%04x`, unit)
-		}
-	}
-	return append(text, '\n'), err
 }

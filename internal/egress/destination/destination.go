@@ -77,6 +77,16 @@ func DefaultPort(scheme string) uint16 {
 // String returns host:port, with an IPv6 address in brackets.
 func (d Destination) String() string { return net.JoinHostPort(d.Host, strconv.Itoa(int(d.Port))) }
 
+// IsSpelt reports whether text is what String returns, without making that.
+func (d Destination) IsSpelt(text string) bool {
+	var room [len(":65535")]byte
+	host, ok := strings.CutSuffix(text, string(strconv.AppendUint(append(room[:0], ':'), uint64(d.Port), 10)))
+	if strings.Contains(d.Host, ":") {
+		return ok && len(host) > 2 && host[0] == '[' && host[1:len(host)-1] == d.Host && host[len(host)-1] == ']'
+	}
+	return ok && host == d.Host
+}
+
 // Authority is String without the port, if that is defaultPort.
 func (d Destination) Authority(defaultPort uint16) string {
 	switch {

@@ -62,3 +62,13 @@ func FuzzCanonicalFormIsStable(f *testing.F) {
 		}
 	})
 }
+
+func TestIsSpeltAgreesWithString(t *testing.T) {
+	for _, d := range []Destination{{"a.test", 443}, {"a.test", 43}, {"::1", 443}} {
+		for _, text := range []string{"", "a.test", "a.test:443", "A.test:443", "a.test:43", "a.test:0443", "[a.test]:443", "[::1]:443", "::1:443", "[::1x:443"} {
+			if got := d.IsSpelt(text); got != (text == d.String()) {
+				t.Errorf("%v.IsSpelt(%q) = %v", d, text, got)
+			}
+		}
+	}
+}
