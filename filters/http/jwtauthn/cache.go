@@ -26,7 +26,6 @@ type accepted struct {
 
 // tokenCache remembers one provider's verified tokens. A hit takes no lock. When it is
 // full, it drops a token that was not used since the last sweep passed it (CLOCK).
-// A nil cache remembers nothing.
 type tokenCache struct {
 	size, maxTokenSize int
 	// byText maps a token's text to its *cacheEntry.
@@ -43,10 +42,8 @@ type cacheEntry struct {
 	used  atomic.Bool
 }
 
+// newTokenCache takes nil too. Envoy caches only when asked, but a hit here changes no verdict.
 func newTokenCache(cfg *jwtv3.JwtCacheConfig) *tokenCache {
-	if cfg == nil {
-		return nil
-	}
 	return &tokenCache{
 		size:         int(cmp.Or(cfg.GetJwtCacheSize(), defaultCacheSize)),
 		maxTokenSize: int(cmp.Or(cfg.GetJwtMaxTokenSize(), defaultMaxTokenSize)),
@@ -54,9 +51,6 @@ func newTokenCache(cfg *jwtv3.JwtCacheConfig) *tokenCache {
 }
 
 func (c *tokenCache) lookup(text string) *accepted {
-	if c == nil {
-		return nil
-	}
 	found, ok := c.byText.Load(text)
 	if !ok {
 		return nil
@@ -70,12 +64,12 @@ func (c *tokenCache) lookup(text string) *accepted {
 }
 
 func (c *tokenCache) insert(text string, value *accepted) {
-	if c == nil || len(text) > c.maxTokenSize {
+	if len(text) > c.maxTokenSize {
 		return
 	}
 	// Parts of the request's text would keep its whole header block alive.
 	text = strings.Clone(text)
-	value.signed, value.encodedPayload = "", ""
+	value.signed, value.encodedPayload, value.signature = "", "", nil
 
 	c.mu.Lock()
 	defer c.mu.Unlock()

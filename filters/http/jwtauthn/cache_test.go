@@ -47,7 +47,7 @@ func TestIssuerAddsAKey(t *testing.T) {
 
 func TestCacheAdmitsNothingThatAFreshCheckRefuses(t *testing.T) {
 	s := newSigner("a")
-	config := providerNamed("p", `jwt_cache_config{}`+remoteKeys) +
+	config := providerNamed("p", remoteKeys) +
 		`rules{match{prefix:"/admin"} requires{provider_and_audiences{provider_name:"p" audiences:"admin"}}}` + requires(`provider_name:"p"`)
 	for _, tt := range []struct {
 		name, path, want string

@@ -96,14 +96,14 @@ func oneProvider(fields string) string {
 func encode(text string) string { return base64.RawURLEncoding.EncodeToString([]byte(text)) }
 
 type gateway struct {
-	*testing.T
+	testing.TB
 	filter   *filter
 	resource *compile.Resource
 	stats    stats.Store
 }
 
-func compileGateway(t *testing.T, config string, idp message.HandlerFunc) *gateway {
-	g, clusters := &gateway{T: t, resource: compiletest.NewResource(t)}, fetchtest.Clusters{"idp": idp}
+func compileGateway(t testing.TB, config string, idp message.HandlerFunc) *gateway {
+	g, clusters := &gateway{TB: t, resource: compiletest.NewResource(t)}, fetchtest.Clusters{"idp": idp}
 	keys := jwks.NewCache(jwks.Options{Log: slog.New(slog.DiscardHandler), Clusters: clusters, StalenessLimit: time.Hour})
 	t.Cleanup(keys.Close)
 	g.resource.Scope().OnStart(func() error { keys.Start(); return nil })
@@ -113,9 +113,9 @@ func compileGateway(t *testing.T, config string, idp message.HandlerFunc) *gatew
 	return g
 }
 
-func start(t *testing.T, config string) *gateway { return startWithIssuer(t, config, nil) }
+func start(t testing.TB, config string) *gateway { return startWithIssuer(t, config, nil) }
 
-func startWithIssuer(t *testing.T, config string, idp message.HandlerFunc) *gateway {
+func startWithIssuer(t testing.TB, config string, idp message.HandlerFunc) *gateway {
 	t.Helper()
 	g := compileGateway(t, config, idp)
 	compiletest.Start(t, g.resource)

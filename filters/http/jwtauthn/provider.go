@@ -29,8 +29,7 @@ type provider struct {
 	skew, maxLifetime float64
 	mustExpire        bool
 
-	keys *jwks.Source
-	// cache is nil without jwt_cache_config.
+	keys     *jwks.Source
 	cache    *tokenCache
 	outputs  outputs
 	counters *counters

@@ -90,7 +90,7 @@ func decodeSegment(segment string) ([]byte, bool) {
 	}
 	data, err := encoding.Strict().DecodeString(segment)
 	// The decoder skips line breaks, which must not reach forward_payload_header.
-	return data, err == nil && !strings.ContainsAny(segment, "\r\n")
+	return data, err == nil && !strings.Contains(segment, "\r") && !strings.Contains(segment, "\n")
 }
 
 // decodeObject refuses a repeated name, which the upstream might read differently.
