@@ -131,3 +131,12 @@ func TestCacheHitDoesNotAllocate(t *testing.T) {
 		}
 	}
 }
+
+func TestEachTokenIsJudgedByItsOwnHeader(t *testing.T) {
+	a, b := newSigner("a"), newSigner("b")
+	g := start(t, oneProvider(localKeys(a, b)))
+	for i, s := range []signer{a, a, b, b, a} {
+		g.want(passes, get("/", bearer(s.sign(fmt.Sprintf(`{"n":%d}`, i)))))
+		g.want(noMatchingKey, get("/", bearer(signer{s.alg, "other", s.key}.sign(`{}`))))
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	jwtv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/jwt_authn/v3"
@@ -33,6 +34,8 @@ type provider struct {
 	cache    *tokenCache
 	outputs  outputs
 	counters *counters
+	// lastHead is that of the last token that was verified.
+	lastHead atomic.Pointer[head]
 }
 
 func compileProvider(ctx extension.Context, name, policy string, cfg *jwtv3.JwtProvider, counters *counters) *provider {
@@ -96,7 +99,7 @@ func (p *provider) verify(req *message.Request, text string, parsed *token, allo
 
 	var verdict status
 	if parsed == nil {
-		if parsed, verdict = parseToken(text); verdict != statusOK {
+		if parsed, verdict = parseTokenAfter(p.lastHead.Load(), text); verdict != statusOK {
 			return nil, verdict
 		}
 	}
@@ -115,6 +118,9 @@ func (p *provider) verify(req *message.Request, text string, parsed *token, allo
 	// RFC 7515 has a token refused if it marks an extension as critical, as we know none.
 	if _, critical := parsed.header.GetFields()["crit"]; critical {
 		return nil, statusVerificationFailed
+	}
+	if p.lastHead.Load() != parsed.head {
+		p.lastHead.Store(parsed.head)
 	}
 	good := &accepted{token: parsed, keys: keys, rendered: p.outputs.render(parsed)}
 	p.cache.insert(text, good)

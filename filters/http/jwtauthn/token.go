@@ -19,29 +19,43 @@ const maxJSONDepth = 200
 
 // token is a parsed JWT. Nothing in it is to be trusted until its signature is verified.
 type token struct {
-	header, payload *structpb.Struct
+	*head
+	payload *structpb.Struct
 	// signed is the text that the signature covers, and encodedPayload the second part of that.
 	signed, encodedPayload string
 	signature              []byte
 
-	method               jwt.SigningMethod
-	kid, issuer, subject string
+	issuer, subject string
 	// audiences are in canonical form.
 	audiences []string
 	// The times are Unix seconds, or zero if absent.
 	notBefore, expires float64
 }
 
-// parseToken finds faults in the order that Envoy does, which golang-jwt's parser cannot tell apart.
-func parseToken(text string) (*token, status) {
+// head is a token's parsed header. It is never changed, so the tokens of one key can share it.
+type head struct {
+	encoded string
+	header  *structpb.Struct
+	method  jwt.SigningMethod
+	kid     string
+}
+
+func parseToken(text string) (*token, status) { return parseTokenAfter(nil, text) }
+
+// parseTokenAfter reuses last, which may be nil, if text has that header. It finds faults in
+// the order that Envoy does, which golang-jwt's parser cannot tell apart.
+func parseTokenAfter(last *head, text string) (*token, status) {
 	header, rest, _ := strings.Cut(text, ".")
 	payload, signature, _ := strings.Cut(rest, ".")
 	if header == "" || payload == "" || signature == "" || strings.Contains(signature, ".") {
 		return nil, statusBadFormat
 	}
-	t := &token{signed: text[:len(header)+1+len(payload)], encodedPayload: payload}
-	if fault := t.parseHeader(header); fault != statusOK {
-		return nil, fault
+	t := &token{head: last, signed: text[:len(header)+1+len(payload)], encodedPayload: payload}
+	if last == nil || last.encoded != header {
+		t.head = &head{encoded: strings.Clone(header)}
+		if fault := t.parseHeader(header); fault != statusOK {
+			return nil, fault
+		}
 	}
 	if fault := t.parsePayload(payload); fault != statusOK {
 		return nil, fault
