@@ -4,10 +4,13 @@ package main
 import (
 	"fmt"
 	"os"
+
+	"github.com/sendling/sendling/cmd/sendling/internal/footprint"
 	"runtime"
 )
 
 func main() {
+	defer footprint.Manage(os.Getenv("GOGC"))()
 	// Linking the mutex profile turns on the sampling of allocations, which no page shows.
 	runtime.MemProfileRate = 0
 	root := newServeCommand()
