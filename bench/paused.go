@@ -53,11 +53,11 @@ func (c pausedCase) report(ctx context.Context, r *rig, w io.Writer) (err error)
 	backend.Config.Protocols, backend.Config.HTTP2 = &protocols, &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 4<<20 - 1}
 	backend.Start()
 	defer backend.Close()
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 	defer cancel()
 	streams.done = ctx.Done()
 
-	proxy, err := r.launch(ctx, r.contenders[0], "http", parameters{BackendPort: portOf(backend.Listener), HTTP2Upstream: c.http2Upstream})
+	proxy, err := r.launch(ctx, r.contenders[0], "http", parameters{BackendPort: portOf(backend.Listener), HTTP2Upstream: c.http2Upstream, Endless: true})
 	if err != nil {
 		return err
 	}

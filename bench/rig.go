@@ -40,8 +40,8 @@ type parameters struct {
 	// ALPN is the protocol of a TLS listener, and empty for plaintext.
 	ALPN                                 string
 	HTTP2Upstream, JWT, AllowEcho, Delta bool
-	// Crowded lifts the limits on connections.
-	Crowded bool
+	// Crowded lifts the limits on connections, and Endless the route's timeout.
+	Crowded, Endless bool
 }
 
 // rig is a working folder, the contenders, and the backends that they forward to.

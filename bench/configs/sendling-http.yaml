@@ -16,7 +16,7 @@ static_resources:
             virtual_hosts:
             - name: all
               domains: ["*"]
-              routes: [{match: {prefix: /}, route: {cluster: backend}}]
+              routes: [{match: {prefix: /}, route: {cluster: backend{{if .Endless}}, timeout: 0s{{end}}}}]
           http_filters:
           {{- if .JWT}}
           - name: jwt

@@ -9,7 +9,7 @@ import (
 
 // The chart's layout, in pixels. Its scale is logarithmic.
 const (
-	chartWidth, plotLeft, plotRight = 860, 260, 780
+	chartWidth, plotLeft, plotRight = 860, 290, 780
 	plotTop, rowHeight              = 84, 30
 	leastRatio, greatestRatio       = 0.25, 16
 )
