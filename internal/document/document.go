@@ -20,7 +20,7 @@ import (
 // Document is what decoding learned besides the message.
 type Document struct {
 	name     string
-	lines    map[compile.Path]int
+	lines    lineTable
 	problems []*compile.Problem
 	warnings []string
 
@@ -68,7 +68,7 @@ func Decode(name string, data []byte, into proto.Message, opts ...Option) (*Docu
 
 func newDocument(name string, opts []Option) *Document {
 	return &Document{
-		name: name, lines: make(map[compile.Path]int),
+		name: name, lines: newLineTable(),
 		allowUnknown: slices.Contains(opts, AllowUnknownFields), fromServer: slices.Contains(opts, FromServer),
 	}
 }
@@ -137,14 +137,14 @@ func (d *Document) decodeText(text []byte, namedYAML bool, into proto.Message) *
 
 func (d *Document) decodeRoot(root *yaml.Node, into proto.Message) {
 	d.warnOfRepeatedKeys(root)
-	d.lines[""] = root.Line
+	d.lines.set("", root.Line)
 	d.decodeMessage("", root, into.ProtoReflect())
 }
 
 // mark records the line on which path is written.
 func (d *Document) mark(path compile.Path, line int) {
 	if d.latestLine = line; !d.sparse {
-		d.lines[path] = line
+		d.lines.set(path, line)
 	}
 }
 
@@ -166,7 +166,7 @@ func (d *Document) Err() error {
 // Enclosing returns path if the document has it, and else the nearest position around it.
 func (d *Document) Enclosing(path compile.Path) compile.Path {
 	for ; path != ""; path = Parent(path) {
-		if _, ok := d.lines[path]; ok {
+		if _, ok := d.lines.get(path); ok {
 			break
 		}
 	}
@@ -174,7 +174,10 @@ func (d *Document) Enclosing(path compile.Path) compile.Path {
 }
 
 // Line returns the line of the position that encloses path, or 0 in a protobuf format.
-func (d *Document) Line(path compile.Path) int { return d.lines[d.Enclosing(path)] }
+func (d *Document) Line(path compile.Path) int {
+	line, _ := d.lines.get(d.Enclosing(path))
+	return line
+}
 
 // Place returns the file and line of path, as in "envoy.yaml:42".
 func (d *Document) Place(path compile.Path) string { return d.place(d.Line(path)) }
@@ -188,7 +191,7 @@ func (d *Document) place(line int) string {
 
 func (d *Document) fail(path compile.Path, cause, fix string) {
 	if d.sparse {
-		d.lines[path] = d.latestLine
+		d.lines.set(path, d.latestLine)
 	}
 	d.problems = append(d.problems, &compile.Problem{Path: path, Cause: cause, Fix: fix})
 }

@@ -61,6 +61,10 @@ func classify(node *yaml.Node) (kind, string) {
 // parseCInteger takes decimal, 0x1f and 0644, but none of Go's further spellings.
 func parseCInteger(text string) (int64, bool) {
 	digits := strings.ToLower(strings.TrimLeft(text, "+-"))
+	if digits == "" || digits[0] < '0' || digits[0] > '9' {
+		// A failed parse allocates, so ordinary words are told apart first.
+		return 0, false
+	}
 	if strings.Contains(digits, "_") || strings.HasPrefix(digits, "0b") || strings.HasPrefix(digits, "0o") {
 		return 0, false
 	}
@@ -106,7 +110,8 @@ type entry struct {
 
 // entries returns the entries of a mapping, with those of "<<" merged in.
 func entries(mapping *yaml.Node) []entry {
-	var merged, own []entry
+	var merged []entry
+	own := make([]entry, 0, len(mapping.Content)/2)
 	for pair := range slices.Chunk(mapping.Content, 2) {
 		switch key := resolve(pair[0]); key.Tag {
 		case ignoreTag:
@@ -118,7 +123,10 @@ func entries(mapping *yaml.Node) []entry {
 			own = append(own, entry{key.Value, pair[0].Line, resolve(pair[1])})
 		}
 	}
-	return keepLast(append(merged, own...))
+	if merged != nil {
+		own = slices.Concat(merged, own)
+	}
+	return keepLast(own)
 }
 
 // keepLast drops each entry whose key comes again later.

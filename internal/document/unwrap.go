@@ -27,13 +27,21 @@ const maxPacking = 32
 // that it stands for. Unknown fields in one are treated as [FromServer] says. After an
 // error, msg must not be put to use.
 func UnwrapTypedStructs(msg proto.Message) error {
-	d := &Document{lines: make(map[compile.Path]int), fromServer: true, sparse: true}
+	d := &Document{lines: newLineTable(), fromServer: true, sparse: true}
 	d.settleRoot(msg)
 	var errs []error
 	for _, problem := range d.problems {
 		errs = append(errs, problem)
 	}
 	return errors.Join(errs...)
+}
+
+// UnwrapTypedStructsOf is [UnwrapTypedStructs] for a message that was just decoded from encoded.
+func UnwrapTypedStructsOf(encoded []byte, msg proto.Message) error {
+	if !mayHoldTypedStruct(encoded) {
+		return nil
+	}
+	return UnwrapTypedStructs(msg)
 }
 
 // settleRoot does for a message that the protobuf library read what decoding does for text:

@@ -59,6 +59,8 @@ type Client struct {
 	connectedState     *stats.Gauge
 	// refusedFiles are the followed files whose content was read well, and then rejected.
 	refusedFiles []refusedFile
+	// forming has the waits that can still be joined, by their lengths.
+	forming map[time.Duration]*wait
 }
 
 // NewClient returns a client that sends nothing, and counts no timeout, before Start.
@@ -73,7 +75,7 @@ func NewClient(opts Options) *Client {
 			}
 		}
 	}
-	c := &Client{opts: opts}
+	c := &Client{opts: opts, forming: make(map[time.Duration]*wait)}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
 }

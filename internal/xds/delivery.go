@@ -124,6 +124,7 @@ func (sub *Subscription) apply(update Update) error {
 	}
 	err := sub.watch.Consumer.Apply(update)
 	sub.behind = err != nil && !sub.watch.Type.foreign()
+	sub.topic.attend(sub, sub.behind)
 	if !sub.behind {
 		for _, name := range update.Removed {
 			delete(sub.offered, name)
@@ -141,7 +142,7 @@ func (sub *Subscription) deliver(update Update) error {
 		return err
 	}
 	sub.countOutcome(sub.stats.successes)
-	sub.accepted, sub.version, sub.rejection, sub.lastComplaint = true, update.Version, nil, ""
+	sub.outcome, sub.lastComplaint = outcome{accepted: true, version: update.Version, round: sub.topic.round.number}, ""
 	if sub.started() {
 		sub.stats.showVersion(update.Version)
 	}
@@ -173,10 +174,7 @@ func (sub *Subscription) passOver(n *news) {
 		// Whoever deleted it on the server may believe that it is revoked.
 		sub.complain("the server's answer leaves out a resource, which does not remove it; what was last accepted stays in use", errNotSent)
 	}
-	if sub.accepted && sub.rejection == nil && sub.version != n.version {
-		sub.version = n.version
-		sub.post()
-	}
+	sub.topic.attend(sub, sub.behind)
 }
 
 // expire removes the resources whose time to live has ended.
@@ -187,7 +185,7 @@ func (sub *Subscription) expire() {
 	}
 	log := sub.source.client.opts.Log.With(sub.logAttrs()...)
 	log.Info("time to live ended", "resources", names)
-	if err := sub.apply(Update{Version: sub.version, Removed: names, Expired: true}); err != nil {
+	if err := sub.apply(Update{Version: sub.versionAt(sub.topic.round), Removed: names, Expired: true}); err != nil {
 		log.Warn("cannot remove resources whose time to live ended", "error", err.Error())
 	}
 }
@@ -197,7 +195,7 @@ func (sub *Subscription) reject(version string, err error) {
 		return
 	}
 	sub.countOutcome(sub.stats.rejections)
-	sub.rejection = &Rejection{Version: version, Err: err}
+	sub.version, sub.rejection = sub.versionAt(sub.topic.round), &Rejection{Version: version, Err: err}
 	if sub.started() {
 		// Before that, it is a problem of the configuration that names the source.
 		sub.complain("update rejected; what was last accepted stays in use", err, "version", version)

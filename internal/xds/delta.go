@@ -28,7 +28,7 @@ func (p delta) requests(t *topic, wanted interest, node func() *corev3.Node) []p
 	var requests []proto.Message
 	if t.demand != nil {
 		requests = t.demand.requests(t, node)
-	} else if !talk.opened || !wanted.equal(talk.asked) {
+	} else if !talk.opened || talk.stale && !wanted.equal(talk.asked) {
 		requests = append(requests, p.change(t, wanted, node()))
 	}
 	for _, a := range talk.answers {

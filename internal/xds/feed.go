@@ -87,7 +87,7 @@ func (f *feed) signal() {
 func (f *feed) subscriptions() []*Subscription {
 	var all []*Subscription
 	for _, t := range f.topics {
-		all = append(all, t.subscriptions...)
+		all = append(all, t.everyone()...)
 	}
 	return all
 }
@@ -127,13 +127,14 @@ func (f *feed) fail(err error) {
 	}
 	attrs := []any{"source", f.transport.String(), "error", err.Error()}
 	if !f.aggregated() {
-		attrs = append(f.topics[0].subscriptions[0].logAttrs(), "error", err.Error())
+		attrs = append(f.topics[0].everyone()[0].logAttrs(), "error", err.Error())
 	}
 	log("cannot get updates; what was last accepted stays in use", attrs...)
 	f.connected, f.obstacle = false, err.Error()
 	for _, sub := range f.subscriptions() {
 		sub.stats.failures.Inc()
 		sub.stall(err)
+		sub.topic.attend(sub, !sub.caughtUp || sub.behind)
 		sub.post()
 	}
 }

@@ -1,7 +1,6 @@
 package xds
 
 import (
-	"slices"
 	"time"
 )
 
@@ -34,7 +33,7 @@ func (t *topic) reviewLeases() {
 		t.stopExpiry = client.after(client.ctx, next, t.reviewLeases)
 	}
 	if anyEnded {
-		for _, sub := range slices.Clone(t.subscriptions) {
+		for _, sub := range t.everyone() {
 			sub.expire()
 		}
 	}
@@ -60,7 +59,7 @@ func (t *topic) resumeVersion() string {
 }
 
 func (t *topic) hasAllThatIsWatched() bool {
-	if len(t.subscriptions) == 0 || t.wildcards > 0 && !t.whole || t.anyExpired() {
+	if len(t.subscriptions) == 0 || t.hasWildcard() && !t.whole || t.anyExpired() {
 		return false
 	}
 	for name := range t.watched {

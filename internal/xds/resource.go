@@ -135,7 +135,7 @@ func (t Type) unpack(packed *anypb.Any) (proto.Message, error) {
 	if err := packed.UnmarshalTo(msg); err != nil {
 		return nil, fmt.Errorf("it is not a valid %s: %w", proto.MessageName(t.prototype), err)
 	}
-	if err := document.UnwrapTypedStructs(msg); err != nil {
+	if err := document.UnwrapTypedStructsOf(packed.GetValue(), msg); err != nil {
 		return nil, fmt.Errorf("%s %q: %w", t.noun, nameOf(msg), err)
 	}
 	compile.Canonicalise(msg)

@@ -1,7 +1,6 @@
 package xds
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -51,9 +50,11 @@ type Subscription struct {
 	gate   *warmup.Gate
 	stats  watchStats
 
-	// ctx ends with the subscription, and waiting with the first update.
-	ctx, waiting     context.Context
-	end, stopWaiting context.CancelFunc
+	released bool
+	// waits end with the first update.
+	waits []waiter
+	// seniority orders the subscriptions of a topic.
+	seniority uint64
 	// place is on the client's board, from the start.
 	place uint64
 
@@ -64,9 +65,7 @@ type Subscription struct {
 	// behind is true while a removal that the consumer rejected is outstanding.
 	behind bool
 
-	accepted  bool
-	version   string
-	rejection *Rejection
+	outcome
 	// lastComplaint keeps a rejection that repeats out of the log.
 	lastComplaint string
 }
@@ -79,8 +78,6 @@ func (src *Source) Subscribe(s compile.Scope, watch Watch) *Subscription {
 		watch: watch, source: src, gate: warmup.NewGate(watch.subject()),
 		stats: newWatchStats(watch.Stats), offered: make(map[string]bool),
 	}
-	sub.ctx, sub.end = context.WithCancel(src.client.ctx)
-	sub.waiting, sub.stopWaiting = context.WithCancel(sub.ctx)
 	sub.gate.SetObstacle("no answer yet from " + src.String())
 	if slices.Contains(watch.Names, wildcardName) {
 		s.Failf("give it another name", "a %s cannot be named %q, which asks the server for all of them", watch.Type.noun, wildcardName)
@@ -116,7 +113,7 @@ func (sub *Subscription) wildcard() bool { return len(sub.watch.Names) == 0 }
 
 func (sub *Subscription) started() bool { return sub.place != 0 }
 
-func (sub *Subscription) ended() bool { return sub.ctx.Err() != nil }
+func (sub *Subscription) ended() bool { return sub.released || sub.source.client.ctx.Err() != nil }
 
 func (sub *Subscription) start() error {
 	if sub.started() {
@@ -133,17 +130,31 @@ func (sub *Subscription) start() error {
 	t.feed.nudge()
 	sub.post()
 	if sub.accepted {
-		sub.stats.showVersion(sub.version)
+		sub.stats.showVersion(sub.versionAt(t.round))
 	}
 	if sub.watch.Fresh > 0 {
-		client.after(sub.waiting, sub.watch.Fresh, sub.catchUp)
+		sub.await(sub.watch.Fresh, sub.catchUp)
 	} else {
 		sub.catchUp()
 	}
 	if limit := sub.source.FetchTimeout; limit > 0 && !sub.gate.IsSettled() {
-		client.after(sub.waiting, limit, sub.timeOut)
+		sub.await(limit, sub.timeOut)
 	}
 	return nil
+}
+
+// await calls after some time, unless an update or the subscription's end comes first.
+func (sub *Subscription) await(length time.Duration, call func()) {
+	if !sub.caughtUp && !sub.released {
+		sub.waits = append(sub.waits, sub.source.client.await(length, call))
+	}
+}
+
+func (sub *Subscription) stopWaiting() {
+	for _, w := range sub.waits {
+		w.leave()
+	}
+	sub.waits = nil
 }
 
 func (sub *Subscription) timeOut() {
@@ -157,7 +168,8 @@ func (sub *Subscription) timeOut() {
 }
 
 func (sub *Subscription) release() {
-	sub.end()
+	sub.released = true
+	sub.stopWaiting()
 	if sub.started() {
 		sub.source.client.board.remove(sub.place)
 	}
@@ -179,11 +191,7 @@ func (sub *Subscription) post() {
 		return
 	}
 	f := sub.topic.feed
-	f.client.board.post(sub.place, Status{
-		TypeURL: sub.watch.Type.URL(), Names: sub.watch.Names, Source: sub.source.String(), Incremental: sub.topic.incremental,
-		Accepted: sub.accepted, Version: sub.version, Rejection: sub.rejection,
-		Connected: f.connected, Obstacle: f.obstacle,
-	})
+	f.client.board.post(sub.place, posting{sub: sub, outcome: sub.outcome, incremental: sub.topic.incremental, connected: f.connected, obstacle: f.obstacle})
 }
 
 func (sub *Subscription) logAttrs() []any {

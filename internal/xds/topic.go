@@ -13,10 +13,9 @@ type topic struct {
 	feed *feed
 	kind Type
 
-	subscriptions []*Subscription
-	// watched counts the subscriptions that give each name, and wildcards those that give none.
-	watched   map[string]int
-	wildcards int
+	audience
+	// hadWildcard is true once any subscription was one.
+	hadWildcard bool
 
 	held map[string]*holding
 	// whole is true once held is the answer to a wildcard.
@@ -25,7 +24,9 @@ type topic struct {
 	incremental bool
 	// version is the last one accepted, and latestVersion the last one offered to the consumers.
 	version, latestVersion string
-	stopExpiry             func()
+	// round is the latest response that was shared out. The board's lock guards it too.
+	round      round
+	stopExpiry func()
 	// leased is true while anything held may have a time to live.
 	leased bool
 	// demand is nil unless the type is asked for on demand, which counts as a wildcard otherwise.
@@ -51,46 +52,28 @@ type holding struct {
 func (h *holding) confirmed() bool { return h.good == h.latest }
 
 func newTopic(f *feed, kind Type) *topic {
-	return &topic{feed: f, kind: kind, watched: make(map[string]int), held: make(map[string]*holding), stopExpiry: func() {}}
+	return &topic{feed: f, kind: kind, audience: newAudience(), held: make(map[string]*holding), stopExpiry: func() {}}
 }
 
 func (t *topic) add(sub *Subscription) {
-	t.subscriptions = append(t.subscriptions, sub)
-	if sub.wildcard() {
-		t.wildcards++
-	}
-	for _, name := range sub.watch.Names {
-		t.watched[name]++
-	}
-	t.talk.stale = true
+	t.join(sub)
+	t.talk.stale, t.hadWildcard = true, t.hadWildcard || sub.wildcard()
 }
 
 func (t *topic) remove(sub *Subscription) {
-	t.subscriptions = slices.DeleteFunc(t.subscriptions, func(other *Subscription) bool { return other == sub })
-	if sub.wildcard() {
-		t.wildcards--
-	}
-	for _, name := range sub.watch.Names {
-		if t.watched[name]--; t.watched[name] == 0 {
-			delete(t.watched, name)
-		}
-	}
+	t.leave(sub)
 	t.talk.stale = true
-}
-
-func (t *topic) wanted() interest {
-	return interest{wildcard: t.wildcards > 0, names: slices.Sorted(maps.Keys(t.watched))}
 }
 
 // keeps reports whether a resource is to be held. One that nobody watches is, until the
 // server has been told so: were it watched again before that, it would not be sent again.
 func (t *topic) keeps(name string) bool {
-	return t.wildcards > 0 || t.watched[name] > 0 || t.talk.asked.covers(name)
+	return t.hasWildcard() || t.watches(name) || t.talk.asked.covers(name)
 }
 
 func (t *topic) prune() {
 	maps.DeleteFunc(t.held, func(name string, _ *holding) bool { return !t.keeps(name) })
-	if t.wildcards == 0 && !t.talk.asked.wildcard {
+	if !t.hasWildcard() && !t.talk.asked.wildcard {
 		t.whole = false
 	}
 }
@@ -105,7 +88,7 @@ func (t *topic) receive(resp *response) error {
 		resp.err = t.checkHeartbeats(resp)
 	}
 	if resp.err != nil {
-		for _, sub := range slices.Clone(t.subscriptions) {
+		for _, sub := range t.everyone() {
 			sub.reject(resp.version, resp.err)
 		}
 		return resp.err
@@ -149,6 +132,8 @@ type news struct {
 	changed []string
 	// isChanged and isRemoved are by name. mentioned has heartbeats too.
 	isChanged, isRemoved, mentioned map[string]bool
+	// isLeftOut has what a state-of-the-world response removes by not listing it.
+	isLeftOut map[string]bool
 	// forAll is true if a wildcard must be told even of no change.
 	forAll bool
 }
@@ -157,7 +142,8 @@ type news struct {
 func (t *topic) store(resp *response) *news {
 	n := &news{
 		version: resp.version, incremental: resp.incremental, forAll: !resp.onlyHeartbeats(),
-		isChanged: make(map[string]bool), isRemoved: make(map[string]bool), mentioned: make(map[string]bool),
+		isChanged: make(map[string]bool, len(resp.resources)), mentioned: make(map[string]bool, len(resp.resources)),
+		isRemoved: make(map[string]bool), isLeftOut: make(map[string]bool),
 	}
 	for _, resource := range resp.resources {
 		n.mentioned[resource.Name] = true
@@ -175,7 +161,7 @@ func (t *topic) store(resp *response) *news {
 	if !resp.incremental && n.forAll {
 		t.dropLeftOut(n)
 	}
-	t.whole = t.whole || t.wildcards > 0 || t.talk.asked.wildcard
+	t.whole = t.whole || t.hasWildcard() || t.talk.asked.wildcard
 	t.latestVersion, t.incremental = resp.version, resp.incremental
 	return n
 }
@@ -203,13 +189,18 @@ func (t *topic) hold(resource Resource) bool {
 }
 
 func (t *topic) dropLeftOut(n *news) {
+	if !t.kind.complete && !t.hadWildcard && !t.talk.stale {
+		// All that is held is asked for by name, and so stays.
+		return
+	}
 	for name, h := range t.held {
 		switch {
 		case n.mentioned[name]:
-		case !t.kind.complete && (t.watched[name] > 0 || t.talk.asked.lists(name)):
-			h.leftOut = t.wildcards > 0 || t.talk.asked.wildcard
+		case !t.kind.complete && (t.watches(name) || t.talk.asked.lists(name)):
+			h.leftOut = t.hasWildcard() || t.talk.asked.wildcard
 		default:
 			delete(t.held, name)
+			n.isLeftOut[name] = true
 		}
 	}
 }
@@ -221,7 +212,12 @@ func (t *topic) share(n *news) (refused map[string]bool, err error) {
 	var reasons []error
 	var bystanders []*Subscription
 	said := make(map[string]bool)
-	for _, sub := range slices.Clone(t.subscriptions) {
+	addressees := t.addressees(n)
+	if !t.feed.aggregated() {
+		// Every response is meant for the one subscription that there is.
+		addressees = t.everyone()
+	}
+	for _, sub := range addressees {
 		if sub.ended() {
 			continue
 		}
@@ -242,6 +238,7 @@ func (t *topic) share(n *news) (refused map[string]bool, err error) {
 	for _, sub := range bystanders {
 		sub.passOver(n)
 	}
+	t.feed.client.board.advance(t, n)
 	return refused, errors.Join(reasons...)
 }
 
@@ -257,7 +254,7 @@ func (t *topic) settle(resp *response, refused map[string]bool) {
 		}
 		// What stays in use after a rejection keeps its own time. But a wildcard's consumer
 		// may have applied this very resource, and a heartbeat may be for the one before.
-		if h.confirmed() || t.wildcards > 0 || resource.Message == nil && !resp.incremental {
+		if h.confirmed() || t.hasWildcard() || resource.Message == nil && !resp.incremental {
 			h.renew(resource.TTL)
 			t.leased = t.leased || resource.TTL != nil
 		}
