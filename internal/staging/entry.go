@@ -18,6 +18,9 @@ type Entry[Config proto.Message, Compiled any] struct {
 	Active, Warming *Version[Config, Compiled]
 	// Failure is the latest update, if that was refused.
 	Failure *Failure[Config]
+
+	// stopWaiting is set along with Warming.
+	stopWaiting func()
 }
 
 // Version is one accepted form of a resource.

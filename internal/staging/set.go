@@ -12,7 +12,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -57,7 +56,7 @@ type Set[Config proto.Message, Compiled any] struct {
 	warming int
 	// allWarm is closed while nothing is warming.
 	allWarm chan struct{}
-	waiters sync.WaitGroup
+	warmed  warmed
 }
 
 // NewSet returns an empty set of resources that errors call noun.
@@ -147,7 +146,6 @@ func (s *Set[Config, Compiled]) replace(e *Entry[Config, Compiled], info string,
 	var err error
 	v.Resource, err = s.services.Admit(s.noun, name, cfg, func(ctx extension.Context) {
 		v.Compiled = s.kind.Compile(ctx, name, cfg)
-		s.activateOnceWarm(ctx.Scope, e, v)
 	})
 	if err != nil {
 		e.Failure = &Failure[Config]{Config: cfg, Info: info, Details: err.Error(), At: v.Updated}
@@ -168,26 +166,6 @@ func (s *Set[Config, Compiled]) replace(e *Entry[Config, Compiled], info string,
 	return nil
 }
 
-// activateOnceWarm waits from the resource's start until its release.
-func (s *Set[Config, Compiled]) activateOnceWarm(scope compile.Scope, e *Entry[Config, Compiled], v *Version[Config, Compiled]) {
-	ctx, cancel := context.WithCancel(context.Background())
-	scope.OnRelease(cancel)
-	scope.OnStart(func() error {
-		gates := scope.Gates()
-		s.waiters.Go(func() {
-			if warmup.Wait(ctx, gates, false) != nil {
-				return
-			}
-			s.services.Discovery.Update(func() {
-				if e.Warming == v {
-					s.activate(e, v)
-				}
-			})
-		})
-		return nil
-	})
-}
-
 func (s *Set[Config, Compiled]) activate(e *Entry[Config, Compiled], v *Version[Config, Compiled]) {
 	s.kind.Activate(v)
 	previous := e.Active
@@ -205,12 +183,15 @@ func (s *Set[Config, Compiled]) setWarming(e *Entry[Config, Compiled], v *Versio
 	before := s.warming
 	if e.Warming != nil {
 		s.warming--
+		e.stopWaiting()
+		e.stopWaiting = nil
 		if e.Warming != e.Active {
 			e.Warming.Resource.Release()
 		}
 	}
 	if e.Warming = v; v != nil {
 		s.warming++
+		s.activateOnceWarm(e, v)
 	}
 	s.stats.Warming.Set(int64(s.warming))
 	switch {
@@ -279,5 +260,5 @@ func (s *Set[Config, Compiled]) Close() {
 			}
 		}
 	})
-	s.waiters.Wait()
+	s.warmed.close()
 }

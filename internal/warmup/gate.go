@@ -14,16 +14,15 @@ type Gate struct {
 	credential bool
 	obstacle   atomic.Pointer[string]
 
-	held, settled     chan struct{}
-	hold, markSettled func()
+	mu            sync.Mutex
+	held, settled chan struct{}
+	// watches are told when the gate is settled.
+	watches map[*watch]bool
 }
 
 // NewGate returns a gate for a subject such as `DNS name "api.example.com"`.
 func NewGate(subject string) *Gate {
-	g := &Gate{subject: subject, held: make(chan struct{}), settled: make(chan struct{})}
-	g.hold = sync.OnceFunc(func() { close(g.held) })
-	g.markSettled = sync.OnceFunc(func() { close(g.settled) })
-	return g
+	return &Gate{subject: subject, held: make(chan struct{}), settled: make(chan struct{})}
 }
 
 // NewCredentialGate returns a gate for a secret or a key set, which a proxy can be told
@@ -35,13 +34,26 @@ func NewCredentialGate(subject string) *Gate {
 }
 
 // Open records that the value is in hand. It may be called again.
-func (g *Gate) Open() {
-	g.hold()
-	g.markSettled()
-}
+func (g *Gate) Open() { g.settle(true) }
 
 // GiveUp lets the proxy start without the value. Open may still follow.
-func (g *Gate) GiveUp() { g.markSettled() }
+func (g *Gate) GiveUp() { g.settle(false) }
+
+func (g *Gate) settle(open bool) {
+	g.mu.Lock()
+	if open && !g.IsOpen() {
+		close(g.held)
+	}
+	if !g.IsSettled() {
+		close(g.settled)
+	}
+	watches := g.watches
+	g.watches = nil
+	g.mu.Unlock()
+	for w := range watches {
+		w.countDown()
+	}
+}
 
 // SetObstacle records why the value has not come. It must quote no secret.
 func (g *Gate) SetObstacle(why string) { g.obstacle.Store(&why) }
