@@ -18,10 +18,15 @@ type clusterStats struct {
 
 	noneHealthy, panics               *stats.Counter
 	retryOverflow, maxDurationReached *stats.Counter
-	events                            map[extension.RouterEvent]*stats.Counter
+	events                            []eventCounter
 
 	membershipChanges                                                    *stats.Counter
 	members, healthyMembers, degradedMembers, excludedMembers, maxWeight *stats.Gauge
+}
+
+type eventCounter struct {
+	event   extension.RouterEvent
+	counter *stats.Counter
 }
 
 func newClusterStats(scope stats.Scope) *clusterStats {
@@ -34,7 +39,6 @@ func newClusterStats(scope stats.Scope) *clusterStats {
 		panics:             scope.Counter("lb_healthy_panic"),
 		retryOverflow:      scope.Counter("upstream_rq_retry_overflow"),
 		maxDurationReached: scope.Counter("upstream_rq_max_duration_reached"),
-		events:             make(map[extension.RouterEvent]*stats.Counter),
 		members:            scope.Gauge("membership_total"),
 		healthyMembers:     scope.Gauge("membership_healthy"),
 		degradedMembers:    scope.Gauge("membership_degraded"),
@@ -42,19 +46,22 @@ func newClusterStats(scope stats.Scope) *clusterStats {
 		maxWeight:          scope.Gauge("max_host_weight"),
 		membershipChanges:  scope.Counter("membership_change"),
 	}
-	for _, event := range []extension.RouterEvent{
-		extension.RetryStarted, extension.RetrySucceeded, extension.RetryLimitExceeded,
-		extension.RetryAbandoned, extension.RouteTimedOut, extension.PerTryTimedOut,
-	} {
-		s.events[event] = scope.Counter(string(event))
+	s.events = []eventCounter{
+		{event: extension.RetryStarted}, {event: extension.RetrySucceeded}, {event: extension.RetryLimitExceeded},
+		{event: extension.RetryAbandoned}, {event: extension.RouteTimedOut}, {event: extension.PerTryTimedOut},
+	}
+	for i := range s.events {
+		s.events[i].counter = scope.Counter(string(s.events[i].event))
 	}
 	return s
 }
 
 // event returns a counter. Those that are not listed above appear on first use.
 func (s *clusterStats) event(event extension.RouterEvent) *stats.Counter {
-	if counter, ok := s.events[event]; ok {
-		return counter
+	for _, listed := range s.events {
+		if listed.event == event {
+			return listed.counter
+		}
 	}
 	return s.scope.Counter(string(event))
 }

@@ -50,7 +50,7 @@ func (s Scope) Use(credential Credential) {
 		s.resource.credentials = append(s.resource.credentials, credential)
 	}
 	for i := range s.resource.needs {
-		if need := &s.resource.needs[i]; need.Secret == "" && need.Scope.path.Within(s.path) {
+		if need := &s.resource.needs[i]; need.Secret == "" && need.Scope.Path().Within(s.Path()) {
 			need.Secret = credential.Name()
 		}
 	}

@@ -4,7 +4,7 @@ import "github.com/sendling/sendling/internal/warmup"
 
 // NewPart returns a resource for what stands at s, which can outlive s's own resource and
 // serve its successors too. Its caller starts and releases it.
-func (s Scope) NewPart() *Resource { return NewResource(s.resource.env, s.path) }
+func (s Scope) NewPart() *Resource { return NewResource(s.resource.env, s.Path()) }
 
 // Include makes a compiled part's problems, notes and gates those of s's resource too.
 func (s Scope) Include(part *Resource) {

@@ -18,7 +18,7 @@ func (p Path) Field(name string) Path {
 }
 
 // Index appends a list index.
-func (p Path) Index(i int) Path { return p + Path("["+strconv.Itoa(i)+"]") }
+func (p Path) Index(i int) Path { return p + "[" + Path(strconv.Itoa(i)) + "]" }
 
 // Key appends a map key.
 func (p Path) Key(key string) Path { return p + Path("["+strconv.Quote(key)+"]") }

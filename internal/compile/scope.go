@@ -11,20 +11,28 @@ import (
 // Scope is the position of one field in a resource that is being compiled.
 type Scope struct {
 	resource *Resource
-	path     Path
+	// The position is path, and then field unless that is empty. They are joined on demand, since
+	// most fields that a compiler descends into are unset and need no report.
+	path  Path
+	field string
 }
 
 // Field descends into a field, by its name in the .proto file.
-func (s Scope) Field(name string) Scope { return Scope{s.resource, s.path.Field(name)} }
+func (s Scope) Field(name string) Scope { return Scope{s.resource, s.Path(), name} }
 
 // Index descends into an element of a list.
-func (s Scope) Index(i int) Scope { return Scope{s.resource, s.path.Index(i)} }
+func (s Scope) Index(i int) Scope { return Scope{resource: s.resource, path: s.Path().Index(i)} }
 
 // Key descends into an entry of a map.
-func (s Scope) Key(key string) Scope { return Scope{s.resource, s.path.Key(key)} }
+func (s Scope) Key(key string) Scope { return Scope{resource: s.resource, path: s.Path().Key(key)} }
 
 // Path returns the position.
-func (s Scope) Path() Path { return s.path }
+func (s Scope) Path() Path {
+	if s.field == "" {
+		return s.path
+	}
+	return s.path.Field(s.field)
+}
 
 // Subject returns what [Resource.Name] was given, if anything.
 func (s Scope) Subject() string { return s.resource.env.subject }
@@ -41,7 +49,7 @@ func (s Scope) Runtime() Runtime { return s.resource.env.Runtime }
 // Fail refuses the resource, saying what is wrong here and what to do about it. Neither
 // text may quote a secret.
 func (s Scope) Fail(cause, fix string) {
-	s.resource.problems = append(s.resource.problems, &Problem{Path: s.path, Cause: cause, Fix: fix})
+	s.resource.problems = append(s.resource.problems, &Problem{Path: s.Path(), Cause: cause, Fix: fix})
 }
 
 // Failf is Fail with a formatted cause, which therefore comes last.
@@ -51,12 +59,12 @@ func (s Scope) Failf(fix, causeFormat string, args ...any) {
 
 // Harmless records that this field is left out, and why that changes nothing that matters.
 func (s Scope) Harmless(reason string) {
-	s.resource.notes = append(s.resource.notes, Note{Path: s.path, Text: reason, Harmless: true})
+	s.resource.notes = append(s.resource.notes, Note{Path: s.Path(), Text: reason, Harmless: true})
 }
 
 // Warn records that this field is honoured but probably not what was meant.
 func (s Scope) Warn(text string) {
-	s.resource.notes = append(s.resource.notes, Note{Path: s.path, Text: text})
+	s.resource.notes = append(s.resource.notes, Note{Path: s.Path(), Text: text})
 }
 
 // Await keeps the resource warming until the gate is settled.
