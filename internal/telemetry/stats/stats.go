@@ -189,10 +189,23 @@ func (s Scope) identity(name string) Identity {
 
 // sanitise keeps a user's name from breaking the "name: value" lines of /stats.
 func sanitise(name string) string {
+	if isPlain(name) {
+		return name
+	}
 	return strings.Map(func(r rune) rune {
 		if r == ':' || r < ' ' {
 			return '_'
 		}
 		return r
 	}, name)
+}
+
+// isPlain is true of nearly every name, and several times quicker than mapping one.
+func isPlain(name string) bool {
+	for i := range len(name) {
+		if c := name[i]; c == ':' || c < ' ' || c > '~' {
+			return false
+		}
+	}
+	return true
 }
