@@ -14,6 +14,9 @@ import (
 type headerBlock struct {
 	section.Section
 	decoder *hpack.Decoder
+	// latest is the field that the decoder gave last.
+	latest   hpack.HeaderField
+	repeated repeatedField
 	blockState
 }
 
@@ -65,11 +68,40 @@ func (b *headerBlock) add(fragment []byte, last bool) error {
 		fragment = append(b.encoded, fragment...)
 	}
 	b.incomplete, b.encoded = false, nil
-	if _, err := b.decoder.Write(fragment); err != nil || b.decoder.Close() != nil {
+	if b.decode(fragment) != nil {
 		return &connError{http2.ErrCodeCompression, "a header block cannot be decoded"}
 	}
 	b.End()
 	return nil
+}
+
+func (b *headerBlock) decode(block []byte) error {
+	if start, end := findLongLiteral(block); end > start {
+		if _, err := b.decoder.Write(block[:start]); err != nil {
+			return err
+		}
+		if err := b.decodeLongLiteral(block[start:end]); err != nil {
+			return err
+		}
+		block = block[end:]
+	}
+	if _, err := b.decoder.Write(block); err != nil {
+		return err
+	}
+	b.latest = hpack.HeaderField{}
+	return b.decoder.Close()
+}
+
+func (b *headerBlock) decodeLongLiteral(wire []byte) error {
+	if b.decoder.EmitEnabled() && b.repeated.is(wire) {
+		b.addField(b.repeated.field)
+		return nil
+	}
+	_, err := b.decoder.Write(wire)
+	if err == nil && b.decoder.EmitEnabled() {
+		b.repeated.remember(wire, b.latest)
+	}
+	return err
 }
 
 func (b *headerBlock) reject(v violation) {
@@ -78,7 +110,7 @@ func (b *headerBlock) reject(v violation) {
 }
 
 func (b *headerBlock) addField(f hpack.HeaderField) {
-	if !b.Add(f.Name, f.Value, f.Sensitive) {
+	if b.latest = f; !b.Add(f.Name, f.Value, f.Sensitive) {
 		b.decoder.SetEmitEnabled(false)
 	}
 }
