@@ -249,7 +249,8 @@ func TestAWaypointTakesTunnelsToAnInternalListener(t *testing.T) {
 	r, up := startRoleRig(t), startUpstream(t, nil)
 	web, revoked := issue(t, r.ca, "web", meshIdentity("web")), issue(t, r.ca, "revoked", meshIdentity("revoked"))
 	crl := r.root + "/var/run/secrets/istio/crl/ca-crl.pem"
-	roleMount(t, crl, string(must(r.ca.Revoke(revoked.TLS.Leaf))(t)))
+	// istiod publishes the file empty while it has no list.
+	roleMount(t, crl, "")
 	r.send(
 		up.cluster(h1).resource(),
 		xdsResource(cdsType, `{name: inner, load_assignment: {cluster_name: inner,
@@ -284,10 +285,11 @@ func TestAWaypointTakesTunnelsToAnInternalListener(t *testing.T) {
 		return true
 	}
 	eventually(t, "a workload of the mesh is admitted", func() bool { return admits(web) })
-	wantEqual(t, "a revoked certificate is admitted", admits(revoked), false)
+	wantEqual(t, "a certificate is admitted before it is revoked", admits(revoked), true)
 	wantEqual(t, "another CA's certificate is admitted", admits(issue(t, newCA(t, "other"), "web", meshIdentity("web"))), false)
-	roleMount(t, crl, string(must(r.ca.Revoke(web.TLS.Leaf))(t)))
-	eventually(t, "the new list applies", func() bool { return !admits(web) && admits(revoked) })
+	roleMount(t, crl, string(must(r.ca.Revoke(revoked.TLS.Leaf))(t)))
+	eventually(t, "the list applies", func() bool { return !admits(revoked) })
+	wantEqual(t, "another certificate is admitted", admits(web), true)
 	wantEqual(t, "rejections", len(r.rejections()), 0)
 }
 

@@ -195,3 +195,15 @@ func (e *entry[T]) answer(secret *tlsv3.Secret) {
 	}
 	e.follow(d, a)
 }
+
+// isIstiosEmptyCRL reports whether secret is a CA bundle of pilot-agent's with an empty file of revocation
+// lists, which istiod publishes while its CA has none. The file is followed all the same.
+func (in *inputs) isIstiosEmptyCRL(secret *tlsv3.Secret) bool {
+	path := secret.GetValidationContext().GetCrl().GetFilename()
+	isAgents := secret.GetName() == agentRoots || strings.HasPrefix(secret.GetName(), agentFileRoots)
+	if !isAgents || path == "" || isPasted(path) {
+		return false
+	}
+	data, err := in.files.Read(path)
+	return err == nil && len(data) == 0
+}

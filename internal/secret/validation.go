@@ -35,7 +35,7 @@ func (trustKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Trust
 		b.MaxDepth = new(depth.GetValue())
 	}
 	b.addRoots(s, cfg)
-	if source := cfg.GetCrl(); source != nil {
+	if source := cfg.GetCrl(); source != nil && !in.isIstiosEmptyCRL(secret) {
 		b.addCRLs(s.Field("crl"), source)
 	}
 	if validator := cfg.GetCustomValidatorConfig(); validator != nil {
