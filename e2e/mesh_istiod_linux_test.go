@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -14,16 +15,44 @@ import (
 )
 
 const (
-	istiodVariable, istioCRDsVariable = "SENDLING_TEST_ISTIOD", "SENDLING_TEST_ISTIO_CRDS"
-	realIstiodAddress                 = "127.0.0.1:15012"
+	istiodVariable, istioSourceVariable = "SENDLING_TEST_ISTIOD", "SENDLING_TEST_ISTIO_SOURCE"
+	realIstiodAddress                   = "127.0.0.1:15012"
 )
+
+func needRealIstiod(t *testing.T) {
+	if os.Getenv(istiodVariable) == "" {
+		t.Skipf("set %s to the path of pilot-discovery, and %s to that of Istio's source tree", istiodVariable, istioSourceVariable)
+	}
+	if os.Getenv(istioSourceVariable) == "" {
+		t.Fatalf("set %s to the path of Istio's source tree", istioSourceVariable)
+	}
+}
+
+func istioSourceFile(name string) string { return filepath.Join(os.Getenv(istioSourceVariable), name) }
+
+// startIstioCluster returns one with Istio's resource types and namespace.
+func startIstioCluster(t *testing.T) *kubetest.Cluster {
+	cluster := kubetest.Shared(t)
+	cluster.Apply(t, string(must(os.ReadFile(istioSourceFile("manifests/charts/base/files/crd-all.gen.yaml")))(t)))
+	cluster.Apply(t, "{apiVersion: v1, kind: Namespace, metadata: {name: istio-system}}")
+	return cluster
+}
+
+func awaitIstioRoot(t *testing.T, cluster *kubetest.Cluster) string {
+	var published []byte
+	eventually(t, "istiod publishes its root", func() (found bool) {
+		published, found = cluster.Get(t, kubetest.Ref{APIVersion: "v1", Kind: "ConfigMap", Namespace: meshNamespace, Name: "istio-ca-root-cert"})
+		return found
+	})
+	return readIstiodKubeReply(t, published).Data["root-cert.pem"]
+}
 
 // startRealIstiod needs a network namespace, since its ports are fixed.
 func startRealIstiod(t *testing.T, cluster *kubetest.Cluster) (stop func()) {
 	cmd := exec.Command(os.Getenv(istiodVariable), "discovery", "--kubeconfig", cluster.Kubeconfig(t, cluster.AdminToken, ""),
-		"--meshConfig", writeFile(t, "mesh.yaml", "{trustDomain: cluster.local, rootNamespace: istio-system}"),
+		"--meshConfig", writeFile(t, "mesh.yaml", "{trustDomain: cluster.local, rootNamespace: istio-system, defaultProviders: {metrics: [prometheus]}}"),
 		"--httpAddr", "127.0.0.1:8080", "--httpsAddr", "127.0.0.1:15017", "--grpcAddr", "127.0.0.1:15010",
-		"--secureGRPCAddr", realIstiodAddress, "--monitoringAddr", "127.0.0.1:15014", "--ctrlz_port", "0")
+		"--secureGRPCAddr", ":15012", "--monitoringAddr", "127.0.0.1:15014", "--ctrlz_port", "0")
 	var log output
 	cmd.Dir, cmd.Stdout, cmd.Stderr = t.TempDir(), &log, &log
 	// Without CLOUD_PLATFORM it would look for metadata servers.
@@ -75,22 +104,14 @@ spec: {address: %s, serviceAccount: %[1]s, labels: {app: %[1]s}}`, name, ip))
 
 // The workload web has one bootstrap token, and api has TOKEN_URL alone.
 func TestMeshWithARealIstiod(t *testing.T) {
-	if os.Getenv(istiodVariable) == "" {
-		t.Skipf("set %s to the path of pilot-discovery, and %s to that of Istio's crd-all.gen.yaml", istiodVariable, istioCRDsVariable)
-	}
-	if os.Getenv(istioCRDsVariable) == "" {
-		t.Fatalf("set %s to the path of Istio's crd-all.gen.yaml", istioCRDsVariable)
-	}
+	needRealIstiod(t)
 	inOwnNetwork(t, func(t *testing.T) {
 		const webIP, apiIP = "10.2.0.5", "10.2.0.6"
 		for _, ip := range []string{webIP, apiIP} {
 			must(exec.Command(must(networkTool("ip"))(t), "address", "add", ip+"/32", "dev", "lo").Output())(t)
 		}
-		cluster, echo := kubetest.Shared(t), startTrafficEcho(t, apiIP)
-		cluster.Apply(t, string(must(os.ReadFile(os.Getenv(istioCRDsVariable)))(t)))
+		cluster, echo := startIstioCluster(t), startTrafficEcho(t, apiIP)
 		cluster.Apply(t, fmt.Sprintf(`
-{apiVersion: v1, kind: Namespace, metadata: {name: istio-system}}
----
 {apiVersion: v1, kind: Namespace, metadata: {name: shop}}
 ---
 {apiVersion: v1, kind: Secret, metadata: {namespace: shop, name: bootstrap}}
@@ -108,12 +129,7 @@ spec:
 		applyMeshedVM(t, cluster, "web", webIP)
 		applyMeshedVM(t, cluster, "api", apiIP)
 		stopIstiod := startRealIstiod(t, cluster)
-		var published []byte
-		eventually(t, "istiod publishes its root", func() (found bool) {
-			published, found = cluster.Get(t, kubetest.Ref{APIVersion: "v1", Kind: "ConfigMap", Namespace: "shop", Name: "istio-ca-root-cert"})
-			return found
-		})
-		roots := writeFile(t, "root-cert.pem", readIstiodKubeReply(t, published).Data["root-cert.pem"])
+		roots := writeFile(t, "root-cert.pem", awaitIstioRoot(t, cluster))
 
 		bootstrap := readIstiodKubeReply(t, cluster.Do(t, http.MethodPost, "/api/v1/namespaces/shop/serviceaccounts/web/token", "",
 			`{"spec": {"audiences": ["istio-ca"], "boundObjectRef": {"apiVersion": "v1", "kind": "Secret", "name": "bootstrap"}}}`)).Status.Token
