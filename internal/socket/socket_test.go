@@ -118,6 +118,18 @@ func TestResetSeenByAWriteIsNoEndOfFile(t *testing.T) {
 	expect(t, err, syscall.ECONNRESET)
 }
 
+// A batched read may return an error along with data, and its caller then counts on the next to repeat it.
+func TestResetSeenByAReadIsNoEndOfFileForTheNext(t *testing.T) {
+	ours, theirs := connectTCP(t)
+	Reset(theirs)
+	_, err := ours.Read(make([]byte, 1))
+	expect(t, err, syscall.ECONNRESET)
+	_, err = ours.Read(make([]byte, 1))
+	expect(t, err, syscall.ECONNRESET)
+	_, err = LenderOf(ours).Lend(1)
+	expect(t, err, syscall.ECONNRESET)
+}
+
 // stalledTLS is a layer whose own farewell times out.
 type stalledTLS struct{ net.Conn }
 

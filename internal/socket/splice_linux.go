@@ -45,9 +45,7 @@ func (s *Splice) Fill() bool { return s.from.raw.Read(s.fillStep) == nil && s.un
 func (s *Splice) tryFill(fd uintptr) bool {
 	n, errno := splice(int(fd), s.pipe[1], spliceSize)
 	if s.unsent = n; isConnectionFailure(errno) {
-		s.from.brokenMu.Lock()
-		defer s.from.brokenMu.Unlock()
-		s.from.noteBroken(errno)
+		s.from.noteBrokenInput(errno)
 	}
 	return errno != syscall.EAGAIN
 }

@@ -55,8 +55,8 @@ type rawConn struct {
 	probing atomic.Bool
 	scratch [1]byte
 
-	// The kernel reports a broken connection once. If it tells a write, reads get an end
-	// of file that would pass for an orderly one, so the error is kept for them.
+	// The kernel reports a broken connection once. Later reads get an end of file that would pass
+	// for an orderly one, so the error is kept for them. TLS does not keep it if it is a timeout.
 	brokenMu sync.Mutex
 	broken   syscall.Errno
 }
@@ -133,6 +133,7 @@ func (c *rawConn) tryReadInto(fd uintptr, p []byte) bool {
 		c.in.err = os.ErrDeadlineExceeded // the one error that TLS recovers from
 	case errno != 0:
 		c.in.err = c.failure("read", errno)
+		c.noteBrokenInput(errno)
 	case n == 0:
 		c.in.err = c.endOfInput()
 	default:
@@ -192,6 +193,12 @@ func (c *rawConn) noteBroken(errno syscall.Errno) {
 	if errno != syscall.EPIPE {
 		c.broken = errno
 	}
+}
+
+func (c *rawConn) noteBrokenInput(errno syscall.Errno) {
+	c.brokenMu.Lock()
+	defer c.brokenMu.Unlock()
+	c.noteBroken(errno)
 }
 
 // Exchange implements [Exchanger]. The request may not be empty.
