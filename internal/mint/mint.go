@@ -107,6 +107,7 @@ func (c *Cache) Leaf(ca *tls.Certificate, host string) (*tls.Certificate, error)
 	if found := c.leaves[host]; time.Now().Before(found.until) {
 		return found.leaf, nil
 	}
+	host = strings.Clone(host) // It may be a slice of a block that many requests' heads share.
 	leaf, err := newLeaf(ca, host)
 	if err != nil {
 		return nil, err

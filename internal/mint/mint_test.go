@@ -5,9 +5,13 @@ import (
 	"crypto/x509"
 	"fmt"
 	"net/netip"
+	"runtime"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
+	"weak"
 )
 
 func must[T any](value T, err error) T {
@@ -75,4 +79,13 @@ func TestLeavesAreKeptWhileTheyAreFresh(t *testing.T) {
 			t.Error("a leaf signed another")
 		}
 	})
+}
+
+func TestTheCacheKeepsNoHeadAlive(t *testing.T) {
+	cache, head := new(Cache), strings.Repeat("api.test", 500)
+	memory := weak.Make(unsafe.StringData(head))
+	must(cache.Leaf(must(NewCA([]string{"api.test"}, nil)), head[:len("api.test")]))
+	if runtime.GC(); memory.Value() != nil || len(cache.leaves) != 1 {
+		t.Errorf("the head is alive, or %d leaves are cached", len(cache.leaves))
+	}
 }

@@ -3,6 +3,7 @@ package http2
 import (
 	"encoding/binary"
 	"strconv"
+	"strings"
 
 	"golang.org/x/net/http2/hpack"
 
@@ -28,6 +29,33 @@ type indexedField struct {
 	code        byte
 }
 
+// textCopies copies each text once. A field's own strings may be slices of a block that many heads
+// share, which an idle connection would keep alive for each entry of its table.
+type textCopies struct {
+	copies map[string]string
+	size   int
+}
+
+func (t *textCopies) of(text string) string {
+	const maxSize, entryOverhead = 8 << 10, 32
+	if copied, ok := t.copies[text]; ok {
+		return copied
+	}
+	size := len(text) + entryOverhead
+	switch {
+	case size > maxSize/4:
+		return text // It is a fair part of whatever it keeps alive.
+	case t.copies == nil:
+		t.copies = make(map[string]string)
+	case t.size+size > maxSize:
+		clear(t.copies)
+		t.size = 0
+	}
+	text = strings.Clone(text)
+	t.copies[text], t.size = text, t.size+size
+	return text
+}
+
 // blockEncoder builds one header block at a time. A block's first field must go through
 // indexed, since that is where the HPACK encoder announces a new table size.
 type blockEncoder struct {
@@ -36,6 +64,8 @@ type blockEncoder struct {
 	// known spares the HPACK encoder's searches for what every message repeats. It is emptied
 	// whenever the table may have changed.
 	known []indexedField
+	// texts has the strings that the table and known are given.
+	texts textCopies
 	// The last status is kept as text, since formatting one allocates.
 	lastStatus int
 	statusText string
@@ -69,6 +99,7 @@ func (e *blockEncoder) indexed(name, value string) {
 		}
 	}
 	start := len(e.block)
+	name, value = e.texts.of(name), e.texts.of(value)
 	_ = e.hpack.WriteField(hpack.HeaderField{Name: name, Value: value})
 	const isIndex = 0x80
 	switch code := e.block[start]; {

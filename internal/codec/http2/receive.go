@@ -47,8 +47,11 @@ func (s *stream) keep(data []byte) int {
 	}
 	if len(s.chunks) == 0 {
 		size := len(data)
-		if size > maxFrameSize*3/4 && s.toReceive != 0 {
-			size = backlogChunk // More is likely to come before the consumer does.
+		if size > maxFrameSize*3/4 { // More is likely to come before the consumer does.
+			size = backlogChunk
+			if s.toReceive != message.UnknownLength {
+				size = int(min(backlogChunk-int64(len(data)), s.toReceive)) + len(data)
+			}
 		}
 		s.chunks = append(s.chunks, buffer.Get(size))
 	}
@@ -59,6 +62,7 @@ func (s *stream) keep(data []byte) int {
 		next := buffer.Get(backlogChunk)
 		next.B = append(next.B, data[n:]...)
 		s.chunks = append(s.chunks, next)
+		clear(s.firstChunk[:]) // chunks has outgrown it, and it would keep a released buffer alive.
 	}
 	s.readable.Broadcast()
 	return len(data)
