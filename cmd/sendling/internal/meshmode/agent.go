@@ -35,10 +35,17 @@ type agent struct {
 
 // agentSettings reads the environment that Istio gives pilot-agent in a gateway's or a waypoint's Pod.
 func (e *environment) agentSettings(host Host) (settings, Plan) {
-	e.passOverAgents()
 	p := e.pod()
 	proxy := e.podProxyConfig(p.annotations)
+	// istiod gets its content as PROXY_CONFIG, less what may be secret.
+	delete(p.annotations, proxyConfigAnnotation)
+	for _, patterns := range [][]string{proxy.Stats.InclusionPrefixes, proxy.Stats.InclusionSuffixes, proxy.Stats.InclusionRegexps} {
+		for i := range patterns {
+			patterns[i] = strings.ReplaceAll(patterns[i], "{pod_ip}", p.IP)
+		}
+	}
 	metadata := e.textMetadata(proxy.Metadata)
+	e.passOverAgents(metadata)
 	s := settings{
 		Workload: p.workload, IPv6: e.boolean("IPV6_ENABLED", true),
 		ClusterID: e.first("ISTIO_META_CLUSTER_ID", "CLUSTER_ID").or(cmp.Or(metadata["CLUSTER_ID"], "Kubernetes")),
@@ -132,7 +139,7 @@ func isSocket(path string) bool {
 }
 
 // passOverAgents deals with pilot-agent's variables, and ztunnel's, that have no counterpart.
-func (e *environment) passOverAgents() {
+func (e *environment) passOverAgents(metadata map[string]string) {
 	const keepAgent = "unset it, or run Sendling under pilot-agent"
 	e.idle("the key is always ECDSA P-256", "WORKLOAD_RSA_KEY_SIZE", "ECC_CURVE")
 	e.idle("the certificate is renewed at half of its life", "SECRET_GRACE_PERIOD_RATIO", "SECRET_GRACE_PERIOD_RATIO_JITTER")
@@ -141,7 +148,7 @@ func (e *environment) passOverAgents() {
 	if e.boolean("PROXY_CONFIG_XDS_AGENT", false) {
 		e.note("PROXY_CONFIG_XDS_AGENT", "the mesh's caCertificates are not fetched, so only the roots of our own CA are trusted")
 	}
-	if e.boolean("ISTIO_META_ENABLE_SELF_DISCOVERY", false) {
+	if on, _ := strconv.ParseBool(metadata["ENABLE_SELF_DISCOVERY"]); on {
 		e.fail("ISTIO_META_ENABLE_SELF_DISCOVERY", "there is no local cluster for zone-aware balancing", keepAgent)
 	}
 	if e.boolean("FILE_MOUNTED_CERTS", false) {
@@ -160,7 +167,7 @@ func (e *environment) passOverAgents() {
 	if provider := e.text("CA_PROVIDER"); provider != "" && !strings.EqualFold(provider, "Citadel") {
 		e.fail("CA_PROVIDER", "only Istio's own CA API is spoken", keepAgent)
 	}
-	if e.text("ISTIO_META_CERT_SIGNER") != "" {
+	if metadata["CERT_SIGNER"] != "" {
 		e.fail("ISTIO_META_CERT_SIGNER", "a request for a certificate names no signer", keepAgent)
 	}
 	if e.text("ISTIO_BOOTSTRAP_OVERRIDE") != "" {

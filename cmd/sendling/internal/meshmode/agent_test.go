@@ -44,6 +44,7 @@ func TestAPodsVariablesReachTheBootstrap(t *testing.T) {
 		{`PROXY_CONFIG={"tracing":{"zipkin":{"address":"z.test:9411"}}}`, "collector_cluster: zipkin", ""},
 		{`PROXY_CONFIG={"runtimeValues":{"a.b":"1"}}`, `"a.b": "1"`, ""},
 		{`PROXY_CONFIG={"proxyStatsMatcher":{"inclusionRegexps":[".*retry.*"]}}`, `regex: ".*retry.*"`, ""},
+		{`PROXY_CONFIG={"proxyStatsMatcher":{"inclusionPrefixes":["http.{pod_ip}_"]}}`, `prefix: "http.192.0.2.1_"`, ""},
 		{`ISTIO_METAJSON_X={"TEAM":{"a":1}}`, `"TEAM": {"a":1}`, ""},
 		{`ISTIO_METAJSON_LABELS={"istio-locality":"r.z"}`, `region: "r", zone: "z", sub_zone: ""`, ""},
 		{"SENDLING_SDS_SOCKET=/run/sds.sock", "- name: sds-grpc", "certificate: identity"},
@@ -58,11 +59,11 @@ func TestAPodsVariablesReachTheBootstrap(t *testing.T) {
 func TestProxyConfigHasThreeLayers(t *testing.T) {
 	t.Chdir(t.TempDir())
 	mount(t, meshConfigFile, "defaultConfig: {concurrency: 3, statusPort: 1, proxyHeaders: {server: {disabled: true}}}")
-	mount(t, annotationsFile, `proxy.istio.io/config="statusPort: 3\ngatewayTopology: {numTrustedProxies: 2}"`)
+	mount(t, annotationsFile, `proxy.istio.io/config="statusPort: 3\ngatewayTopology: {numTrustedProxies: 2}\nproxyMetadata: {KEY: hush}"`)
 	got := compileGateway(t, `PROXY_CONFIG={"statusPort":2,"proxyHeaders":{"requestId":{"disabled":true}}}`).Bootstrap
 	const want = `{"concurrency":3,"gatewayTopology":{"numTrustedProxies":2},` +
-		`"proxyHeaders":{"requestId":{"disabled":true},"server":{"disabled":true}},"statusPort":3}`
-	if !strings.Contains(got, want) {
+		`"proxyHeaders":{"requestId":{"disabled":true},"server":{"disabled":true}},"proxyMetadata":{},"statusPort":3}`
+	if !strings.Contains(got, want) || strings.Contains(got, "hush") {
 		t.Error(got)
 	}
 }
@@ -101,11 +102,13 @@ func TestAPodsMistakesAreAllNamed(t *testing.T) {
 	mount(t, labelsFile, "app=bare")
 	_, err := Compile(Host{Role: Waypoint, Environ: []string{
 		"INSTANCE_IP=pod", "ISTIO_METAJSON_LABELS=[]", "OUTPUT_CERTS=/certs", "ENVOY_SECURE_METRICS_PORT=1", "CA_PROVIDER=Other",
-		`PROXY_CONFIG={drainDuration: soon, envoyAccessLogService: {address: "a:1", tls_settings: {mode: SIMPLE}}}`,
+		`PROXY_CONFIG={drainDuration: soon, proxyMetadata: {ISTIO_META_CERT_SIGNER: x},
+			envoyAccessLogService: {address: "a:1", tls_settings: {mode: SIMPLE}}}`,
 	}})
 	for _, want := range []string{
 		"POD_NAME: it is not set", "POD_NAMESPACE: ", "SERVICE_ACCOUNT: ", "INSTANCE_IP: this is not", "ISTIO_METAJSON_LABELS: ", "labels: line 1",
 		"OUTPUT_CERTS: ", "ENVOY_SECURE_METRICS_PORT: ", "CA_PROVIDER: ", "drainDuration: ", "envoyAccessLogService: tlsSettings", "XDS_ROOT_CA: ",
+		"ISTIO_META_CERT_SIGNER: ",
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("want %q in: %v", want, err)
