@@ -118,6 +118,7 @@ func Registry() *extension.Registry {
 
 		alpn.Extension(),
 		metadataexchange.Extension(),
+		metadataexchange.Labelled(),
 		peermetadata.Extension(),
 		tunnelpeer.Extension(),
 		workloaddiscovery.Extension(),

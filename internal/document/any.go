@@ -47,6 +47,9 @@ func (d *Document) pack(path compile.Path, url *yaml.Node, fields []entry, into 
 		return d.unwrapTypedStruct(path, fields, into)
 	}
 	into.TypeUrl = url.Value
+	if fuller, needed := fullerType(name, fields); needed {
+		name, into.TypeUrl = fuller, typeURLPrefix+string(fuller)
+	}
 	messageType, err := protoregistry.GlobalTypes.FindMessageByName(name)
 	if err != nil {
 		// Whether an unsupported type matters depends on where it stands, which the walk knows.
@@ -55,6 +58,15 @@ func (d *Document) pack(path compile.Path, url *yaml.Node, fields []entry, into 
 	msg := messageType.New()
 	d.decodePacked(path, fields, msg)
 	return d.encode(path, msg.Interface(), into)
+}
+
+// fullerType returns our own message for fields that a published Go module's lacks. Two cannot have one name.
+func fullerType(name protoreflect.FullName, fields []entry) (fuller protoreflect.FullName, needed bool) {
+	if name != "envoy.tcp.metadataexchange.config.MetadataExchange" {
+		return "", false
+	}
+	labels, _ := take(fields, "additional_labels", "additionalLabels")
+	return "sendling.istio.LabelledMetadataExchange", labels != nil
 }
 
 func (d *Document) encode(path compile.Path, msg proto.Message, into *anypb.Any) bool {

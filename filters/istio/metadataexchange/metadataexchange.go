@@ -6,6 +6,9 @@ import (
 	"log/slog"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+	exchangepb "istio.io/api/envoy/config/filter/network/metadata_exchange"
+
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/istio/istiopb"
 	"github.com/sendling/sendling/internal/istio/peer"
@@ -19,14 +22,26 @@ import (
 // patience is how long a peer has to take our prefix, and a client to send its own.
 const patience = 15 * time.Second
 
-// Extension registers the filter.
+// Extension registers the filter under Istio's type.
 func Extension() extension.Extension {
+	return register(support.Honour(&exchangepb.MetadataExchange{}, "protocol", "enable_discovery"),
+		func(ctx extension.Context, cfg *exchangepb.MetadataExchange) *filter {
+			return build(ctx, &istiopb.LabelledMetadataExchange{Protocol: cfg.GetProtocol(), EnableDiscovery: cfg.GetEnableDiscovery()})
+		})
+}
+
+// Labelled registers it under the type that a configuration with additional_labels is decoded as.
+func Labelled() extension.Extension {
+	return register(support.Honour(&istiopb.LabelledMetadataExchange{}, "protocol", "enable_discovery", "additional_labels"), build)
+}
+
+func register[Config proto.Message](table support.Table, build func(extension.Context, Config) *filter) extension.Extension {
 	return extension.Extension{
-		Tables: []support.Table{support.Honour(&istiopb.MetadataExchange{}, "protocol", "enable_discovery", "additional_labels")},
-		NetworkFilter: extension.NewFactory(func(ctx extension.Context, cfg *istiopb.MetadataExchange) message.NetworkFilter {
+		Tables: []support.Table{table},
+		NetworkFilter: extension.NewFactory(func(ctx extension.Context, cfg Config) message.NetworkFilter {
 			return build(ctx, cfg)
 		}),
-		UpstreamNetworkFilter: extension.NewFactory(func(ctx extension.Context, cfg *istiopb.MetadataExchange) extension.UpstreamNetworkFilter {
+		UpstreamNetworkFilter: extension.NewFactory(func(ctx extension.Context, cfg Config) extension.UpstreamNetworkFilter {
 			return build(ctx, cfg)
 		}),
 	}
@@ -44,7 +59,7 @@ type filter struct {
 	negotiated, notNegotiated, noMagic, unreadable, added *stats.Counter
 }
 
-func build(ctx extension.Context, cfg *istiopb.MetadataExchange) *filter {
+func build(ctx extension.Context, cfg *istiopb.LabelledMetadataExchange) *filter {
 	if cfg.GetProtocol() == "" {
 		ctx.Field("protocol").Fail("no protocol is given", "write istio-peer-exchange")
 	}

@@ -21,10 +21,11 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// MetadataExchange has two proxies name their workloads at the start of a connection.
-type MetadataExchange struct {
+// LabelledMetadataExchange is Istio's MetadataExchange with the field that istio.io/api lacks.
+// Under Istio's name, a program that linked both would panic at its start.
+type LabelledMetadataExchange struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The ALPN protocol by which they agree to.
+	// The ALPN protocol by which two proxies agree to name their workloads.
 	Protocol string `protobuf:"bytes,1,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	// Looks up a peer that does not name itself among the discovered workloads.
 	EnableDiscovery bool `protobuf:"varint,2,opt,name=enable_discovery,json=enableDiscovery,proto3" json:"enable_discovery,omitempty"`
@@ -34,20 +35,20 @@ type MetadataExchange struct {
 	sizeCache        protoimpl.SizeCache
 }
 
-func (x *MetadataExchange) Reset() {
-	*x = MetadataExchange{}
+func (x *LabelledMetadataExchange) Reset() {
+	*x = LabelledMetadataExchange{}
 	mi := &file_sendling_internal_istio_istiopb_exchange_proto_msgTypes[0]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *MetadataExchange) String() string {
+func (x *LabelledMetadataExchange) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*MetadataExchange) ProtoMessage() {}
+func (*LabelledMetadataExchange) ProtoMessage() {}
 
-func (x *MetadataExchange) ProtoReflect() protoreflect.Message {
+func (x *LabelledMetadataExchange) ProtoReflect() protoreflect.Message {
 	mi := &file_sendling_internal_istio_istiopb_exchange_proto_msgTypes[0]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -59,26 +60,26 @@ func (x *MetadataExchange) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use MetadataExchange.ProtoReflect.Descriptor instead.
-func (*MetadataExchange) Descriptor() ([]byte, []int) {
+// Deprecated: Use LabelledMetadataExchange.ProtoReflect.Descriptor instead.
+func (*LabelledMetadataExchange) Descriptor() ([]byte, []int) {
 	return file_sendling_internal_istio_istiopb_exchange_proto_rawDescGZIP(), []int{0}
 }
 
-func (x *MetadataExchange) GetProtocol() string {
+func (x *LabelledMetadataExchange) GetProtocol() string {
 	if x != nil {
 		return x.Protocol
 	}
 	return ""
 }
 
-func (x *MetadataExchange) GetEnableDiscovery() bool {
+func (x *LabelledMetadataExchange) GetEnableDiscovery() bool {
 	if x != nil {
 		return x.EnableDiscovery
 	}
 	return false
 }
 
-func (x *MetadataExchange) GetAdditionalLabels() []string {
+func (x *LabelledMetadataExchange) GetAdditionalLabels() []string {
 	if x != nil {
 		return x.AdditionalLabels
 	}
@@ -89,8 +90,8 @@ var File_sendling_internal_istio_istiopb_exchange_proto protoreflect.FileDescrip
 
 const file_sendling_internal_istio_istiopb_exchange_proto_rawDesc = "" +
 	"\n" +
-	".sendling/internal/istio/istiopb/exchange.proto\x12!envoy.tcp.metadataexchange.config\"\x86\x01\n" +
-	"\x10MetadataExchange\x12\x1a\n" +
+	".sendling/internal/istio/istiopb/exchange.proto\x12\x0esendling.istio\"\x8e\x01\n" +
+	"\x18LabelledMetadataExchange\x12\x1a\n" +
 	"\bprotocol\x18\x01 \x01(\tR\bprotocol\x12)\n" +
 	"\x10enable_discovery\x18\x02 \x01(\bR\x0fenableDiscovery\x12+\n" +
 	"\x11additional_labels\x18\x03 \x03(\tR\x10additionalLabelsB:Z8github.com/sendling/sendling/internal/istio/istiopbb\x06proto3"
@@ -109,7 +110,7 @@ func file_sendling_internal_istio_istiopb_exchange_proto_rawDescGZIP() []byte {
 
 var file_sendling_internal_istio_istiopb_exchange_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_sendling_internal_istio_istiopb_exchange_proto_goTypes = []any{
-	(*MetadataExchange)(nil), // 0: envoy.tcp.metadataexchange.config.MetadataExchange
+	(*LabelledMetadataExchange)(nil), // 0: sendling.istio.LabelledMetadataExchange
 }
 var file_sendling_internal_istio_istiopb_exchange_proto_depIdxs = []int32{
 	0, // [0:0] is the sub-list for method output_type
