@@ -53,9 +53,6 @@ type Conn struct {
 	ProxyTLVs []ProxyTLV
 	// Outcome is what the last network filter to run leaves for the listener's access log. It may be nil.
 	Outcome *Info
-	// Relaying, if not nil, is called by a TCP proxy once it has its upstream. From then until
-	// the relay ends, only the byte counts of the Info change.
-	Relaying func(*Info)
 	// Caller is the state of the cluster's connection that an internal listener is serving. It may be nil.
 	Caller *LateState
 	// OnUpstream is nil unless a filter has called [Conn.WatchUpstream].
@@ -63,16 +60,17 @@ type Conn struct {
 }
 
 // UpstreamWatcher is called by a TCP proxy once it has its upstream, before any byte is relayed. It may change
-// info. answer is empty unless it is a tunnel's, and the proxy is to propagate its response headers.
+// info. After the last watcher, only info's byte counts change until the relay ends. answer is empty unless it
+// is a tunnel's, and the proxy is to propagate its response headers.
 type UpstreamWatcher func(info *Info, answer Header)
 
-// WatchUpstream adds a watcher, which runs after those of earlier filters.
+// WatchUpstream adds a watcher, which runs before those of earlier filters, as a response would reach them.
 func (c *Conn) WatchUpstream(watch UpstreamWatcher) {
 	earlier := c.OnUpstream
 	if c.OnUpstream = watch; earlier != nil {
 		c.OnUpstream = func(info *Info, answer Header) {
-			earlier(info, answer)
 			watch(info, answer)
+			earlier(info, answer)
 		}
 	}
 }

@@ -18,12 +18,8 @@ type networkFilter struct {
 // Serve reports a connection at each interval while it is relayed, and at its end.
 func (f *networkFilter) Serve(conn *message.Conn, next message.ConnHandler) {
 	c, start := &connection{filter: f}, time.Now()
-	if earlier := conn.Relaying; f.interval > 0 {
-		conn.Relaying = func(info *message.Info) {
-			if c.follow(info); earlier != nil {
-				earlier(info)
-			}
-		}
+	if f.interval > 0 {
+		conn.WatchUpstream(c.follow)
 	}
 	defer c.end(conn, start)
 	next.Serve(conn)
@@ -41,7 +37,7 @@ type connection struct {
 }
 
 // follow reports from a copy, since the TCP proxy writes to info again when the relay ends.
-func (c *connection) follow(info *message.Info) {
+func (c *connection) follow(info *message.Info, _ message.Header) {
 	seen := info.Clone()
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -38,9 +38,6 @@ func compileProgress(s compile.Scope, cfg *tcpproxyv3.TcpProxy) progress {
 // logWhileRelaying is for a connection that has its upstream, of whose info only the byte
 // counts change until stop is called.
 func (f *filter) logWhileRelaying(info *message.Info) (stop func()) {
-	if relaying := info.Conn.Relaying; relaying != nil {
-		relaying(info)
-	}
 	if f.progress.onConnected {
 		f.loggers.Log(format.Input{Info: info, LogType: datav3.AccessLogType_TcpUpstreamConnected})
 	}
