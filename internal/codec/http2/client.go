@@ -12,6 +12,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/message"
 )
 
 const (
@@ -55,7 +56,7 @@ func NewClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) codec.
 
 func newClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) *client {
 	c := &client{owner: owner, scheme: "http", requestsLeft: clientStreamIDs}
-	if _, secure := sock.(*tls.Conn); secure {
+	if _, secure := sock.(message.SecuredConn); secure {
 		c.scheme = "https"
 	}
 	if opts.MaxRequests > 0 {
@@ -70,15 +71,25 @@ func newClient(sock net.Conn, opts *codec.Options, owner codec.ConnOwner) *clien
 	return c
 }
 
+// closeBeneathTLS keeps TLS's Close from waiting to write an alert to a peer that is not reading.
+// A cluster's filters may have wrapped the connection.
+func closeBeneathTLS(conn net.Conn) {
+	switch layer := conn.(type) {
+	case *tls.Conn:
+		_ = layer.NetConn().Close()
+	case interface{ NetConn() net.Conn }:
+		closeBeneathTLS(layer.NetConn())
+	}
+}
+
 // serve carries the connection. Its last act is to tell the owner that it has closed.
 func (c *client) serve() {
 	c.run(c.readUpstream)
 	if errors.Is(c.err, errDrained) {
 		c.awaitPeerClose()
 	}
-	if secure, ok := c.sock.(*tls.Conn); ok && c.out.err != nil {
-		// Its Close would wait to write an alert to a peer that is not reading.
-		_ = secure.NetConn().Close()
+	if c.out.err != nil {
+		closeBeneathTLS(c.sock)
 	}
 	_ = c.sock.Close()
 
