@@ -16,6 +16,9 @@ import (
 type Chain interface {
 	// Identity is the same for each version of a chain, and differs among a listener's chains.
 	Identity() string
+	// Named is true of a waypoint's chains, each of which has its own service's policies. A gateway's
+	// have no names, and all have the gateway's policies.
+	Named() bool
 	// OnRetire runs retired once the chain takes no more connections. It may drain for long after.
 	OnRetire(retired func())
 }
@@ -80,18 +83,48 @@ func (c *Cache) enlist(in *inline) {
 	versions := c.inlines[in.lineage]
 	c.inlines[in.lineage] = append(versions, in)
 	if len(versions) == 0 {
+		if in.placeholder && in.isGatewayWide() {
+			in.source.current.Store(c.keysOfOtherChains(in))
+		}
 		return
 	}
 	previous := versions[len(versions)-1]
 	if in.chain != nil && in.chain == previous.chain {
 		in.twinned, previous.twinned = true, true
 	}
-	if held := previous.source.current.Load(); in.placeholder && !previous.twinned && held != nil {
-		if !previous.placeholder {
-			held = &snapshot{set: held.set, staleAt: time.Now().Add(c.opts.StalenessLimit)}
-		}
-		in.source.current.Store(held)
+	if in.placeholder && !previous.twinned {
+		in.source.current.Store(c.keptFrom(previous))
 	}
+}
+
+// keptFrom returns what a placeholder takes over, or nil if from has no keys.
+func (c *Cache) keptFrom(from *inline) *snapshot {
+	held := from.source.current.Load()
+	if held == nil || from.placeholder {
+		return held
+	}
+	return &snapshot{set: held.set, staleAt: time.Now().Add(c.opts.StalenessLimit)}
+}
+
+func (in *inline) isGatewayWide() bool { return in.chain != nil && !in.chain.Named() }
+
+// keysOfOtherChains is for a gateway's chain that is new, or whose hosts have changed. It returns the
+// same provider's keys in the other chains, with the earliest of their ends, or nil if they disagree.
+func (c *Cache) keysOfOtherChains(in *inline) (kept *snapshot) {
+	for l, versions := range c.inlines {
+		other := versions[len(versions)-1]
+		if l.filter != in.lineage.filter || l.issuer != in.lineage.issuer || l.policy != in.lineage.policy || !other.isGatewayWide() {
+			continue
+		}
+		switch held := c.keptFrom(other); {
+		case held == nil:
+		case other.twinned, kept != nil && kept.set.digest != held.set.digest:
+			return nil
+		case kept == nil || held.staleAt.Before(kept.staleAt):
+			kept = held
+		}
+	}
+	return kept
 }
 
 func (c *Cache) dismiss(in *inline) {

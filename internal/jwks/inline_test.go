@@ -48,10 +48,12 @@ func TestNoPlaceholderEverVerifies(t *testing.T) {
 
 type testChain struct {
 	name    string
+	match   string
 	retired []func()
 }
 
-func (c *testChain) Identity() string        { return c.name }
+func (c *testChain) Identity() string        { return c.name + c.match }
+func (c *testChain) Named() bool             { return c.name != "" }
 func (c *testChain) OnRetire(retired func()) { c.retired = append(c.retired, retired) }
 
 // pushes plays versions of listeners into a cache whose staleness limit is an hour.
@@ -172,7 +174,7 @@ func TestKeysServeNoOtherProvider(t *testing.T) {
 	withPushes(t, func(p *pushes) {
 		p.push(keySet("a"))
 		for i, other := range []pushed{
-			p.compile("other", &testChain{}, Provider{Issuer: "idp"}, placeholderSet()),
+			p.compile("other", &testChain{name: "other"}, Provider{Issuer: "idp"}, placeholderSet()),
 			p.compile("in", &testChain{name: "other"}, Provider{Issuer: "idp"}, placeholderSet()),
 			p.compile("in", &testChain{}, Provider{Issuer: "other"}, placeholderSet()),
 			p.compile("in", &testChain{}, Provider{Issuer: "idp", Policy: "other"}, placeholderSet()),
@@ -181,6 +183,28 @@ func TestKeysServeNoOtherProvider(t *testing.T) {
 			compiletest.Start(p, other.Resource)
 			p.want(other, "", 0, int64(i+1))
 		}
+	})
+}
+
+func TestAGatewaysNewChainTakesTheKeysOfItsOthers(t *testing.T) {
+	withPushes(t, func(p *pushes) {
+		start := func(listener string, chain *testChain, keys string) pushed {
+			v := p.compile(listener, chain, Provider{Issuer: "idp"}, keys)
+			compiletest.Start(p, v.Resource)
+			return v
+		}
+		start("waypoint", &testChain{name: "service"}, keySet("theirs"))
+		p.push(placeholderSet(), p.push(keySet("a")))
+		time.Sleep(30 * time.Minute)
+		start("lagging", &testChain{}, keySet("a"))
+		p.want(start("in", &testChain{match: "more hosts"}, placeholderSet()), "a", 2, 0)
+		added := start("added", &testChain{}, placeholderSet())
+		p.want(added, "a", 3, 0)
+
+		start("static", &testChain{}, keySet("b"))
+		p.want(start("in doubt", &testChain{}, placeholderSet()), "", 3, 1)
+		time.Sleep(30 * time.Minute)
+		p.want(added, "", 0, 4)
 	})
 }
 

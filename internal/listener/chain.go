@@ -78,6 +78,9 @@ func (c *chain) Identity() string {
 	return "matching " + string(match)
 }
 
+// Named implements jwks.Chain.
+func (c *chain) Named() bool { return c.config.GetName() != "" }
+
 // OnRetire implements jwks.Chain.
 func (c *chain) OnRetire(retired func()) { c.onRetire = append(c.onRetire, retired) }
 
