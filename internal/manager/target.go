@@ -8,12 +8,15 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/runtimekeys"
 )
 
 // targetRules say how a request's host and path are cleaned before anything reads them.
 type targetRules struct {
 	escapedSlashes             hcmv3.HttpConnectionManager_PathWithEscapedSlashesAction
 	canonicalise, mergeSlashes bool
+	// rejectsFragment is false under Istio's bootstrap, which has a fragment dropped instead.
+	rejectsFragment runtimekeys.BoolValue
 
 	stripAnyPort, stripMatchingPort, stripTrailingDot bool
 }
@@ -26,6 +29,7 @@ func compileTargetRules(s compile.Scope, cfg *hcmv3.HttpConnectionManager) targe
 		escapedSlashes:    cfg.GetPathWithEscapedSlashesAction(),
 		canonicalise:      cfg.GetNormalizePath().GetValue(),
 		mergeSlashes:      cfg.GetMergeSlashes(),
+		rejectsFragment:   runtimekeys.Bool(s, runtimekeys.RejectFragmentKey, true),
 		stripAnyPort:      cfg.GetStripAnyHostPort(),
 		stripMatchingPort: cfg.GetStripMatchingHostPort(),
 		stripTrailingDot:  cfg.GetStripTrailingHostDot(),
@@ -68,8 +72,11 @@ func (r *targetRules) normaliseHost(authority string, localPort uint16) string {
 
 func (r *targetRules) normalisePath(req *message.Request) *message.Response {
 	const details = "path_normalization_failed"
-	if strings.IndexByte(req.Path, '#') >= 0 {
-		return message.LocalReply(req, 400, "", details)
+	if fragment := strings.IndexByte(req.Path, '#'); fragment >= 0 {
+		if r.rejectsFragment.Load() {
+			return message.LocalReply(req, 400, "", details)
+		}
+		req.Path = req.Path[:fragment]
 	}
 	original, _ := req.SplitPath()
 	path, redirect := original, false

@@ -6,6 +6,9 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
+// RejectFragmentKey, if false, has a fragment cut off a request's path, which is otherwise refused.
+const RejectFragmentKey = "envoy.reloadable_features.http_reject_path_with_fragment"
+
 // noteBuiltIn says so if Envoy would act on key without any resource naming it. Other keys
 // get no note, since a resource that names them may yet be discovered.
 func noteBuiltIn(s compile.Scope, key string) {
@@ -53,7 +56,7 @@ func replacement(key string) string {
 // actsHere reports whether the proxy too reads key without being told to, of the families that get a warning.
 func actsHere(key string) bool {
 	switch key {
-	case "overload.global_downstream_max_connections",
+	case "overload.global_downstream_max_connections", RejectFragmentKey,
 		"ratelimit.http_filter_enforcing", "ratelimit.tcp_filter_enabled", "ratelimit.tcp_filter_enforcing",
 		"fault.http.max_active_faults", "fault.http.delay.fixed_delay_percent", "fault.http.delay.fixed_duration_ms",
 		"fault.http.abort.abort_percent", "fault.http.abort.http_status", "fault.http.abort.grpc_status",
