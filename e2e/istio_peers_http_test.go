@@ -26,6 +26,8 @@ func peersMarked(c cluster, name, istioMetadata string) string {
 	return c.String()
 }
 
+func peersPadded(value string, size int) string { return value + strings.Repeat("=", size-len(value)) }
+
 func TestPeersExchangeHeaders(t *testing.T) {
 	t.Parallel()
 	server := peersHeaderOf(t, "server")
@@ -78,6 +80,8 @@ func TestPeersExchangeHeaders(t *testing.T) {
 		"no-struct": {"/////w==", "-"},
 		"two-lines": {peersHeaderOf(t, "a\nb"), "-"},
 		"two-pairs": {peersHeaderOf(t, "a,workload=b"), "-"},
+		"at-limit":  {peersPadded(peersHeaderOf(t, "full"), 8<<10), "full"},
+		"oversized": {peersPadded(peersHeaderOf(t, "over"), 8<<10+1), "-"},
 		"long":      {peersHeaderOf(t, strings.Repeat("a", 400)), "-"},
 	} {
 		c.get("/mesh/"+name, peersHeader, test.value, peersIDHeader, "client").want(t, 200, "")
@@ -167,14 +171,15 @@ func TestPeersALPNIsOverridden(t *testing.T) {
 		c.tls = "common_tls_context: {alpn_protocols: [own, http/1.1], validation_context: {trusted_ca: " + inline(ca.PEM()) + "}}"
 		return c
 	}
-	routes := peersRoutes("one", "two", "user")
+	routes := peersRoutes("one", "two", "user", "auto")
+	auto := strings.Replace(peersMarked(secured(h2), "auto", ""), "explicit_http_config", "auto_config", 1)
 	in := listener{routes: routes, filters: []string{`{name: istio.alpn, typed_config: {
 		"@type": type.googleapis.com/istio.envoy.config.filter.http.alpn.v2alpha1.FilterConfig, alpn_override: [
 		{alpn_override: [istio-http/1.0]}, {upstream_protocol: HTTP11, alpn_override: [istio-http/1.1, istio, http/1.1]},
 		{upstream_protocol: HTTP2, alpn_override: [istio-h2, istio, h2]}]}}`}}
 	p := startProxy(t, peersBootstrap([]string{in.String(), listener{name: "plain", routes: routes}.String()}, []string{
 		peersMarked(secured(h1), "one", ""), peersMarked(secured(h2), "two", ""), peersMarked(secured(h1), "user", `alpn_override: "false"`),
-		peersIstiod(closedAddress(t)),
+		auto, peersIstiod(closedAddress(t)),
 	}, peersDiscovery("GRPC")))
 	p.waitLog("no peer is named by its address", "DELTA_GRPC")
 
@@ -187,12 +192,14 @@ func TestPeersALPNIsOverridden(t *testing.T) {
 		{plain, "/one", "own http/1.1"}, // It cannot have the connection that is idle.
 		{overriding, "/two", "istio-h2 istio h2"},
 		{overriding, "/user", "own http/1.1"},
+		{overriding, "/auto", "istio-h2 istio h2"},
 	} {
 		step.c.get(step.path).want(t, 200, "ok")
 		wantEqual(t, "the offer for "+step.path, receive(t, "a handshake", offers), step.offer)
 	}
+	wantEqual(t, "the version that auto_config agreed on", u.last(t).ProtoMajor, 2)
 	overriding.get("/two").want(t, 200, "ok")
-	wantEqual(t, "connections", u.connections.Load(), 4)
+	wantEqual(t, "connections", u.connections.Load(), 5)
 }
 
 func TestPeersAreNamedByATunnelsBaggage(t *testing.T) {

@@ -10,7 +10,15 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/net/http2"
+	// A program that tests with Istio's own types must be able to link ours too.
+	_ "istio.io/api/envoy/config/filter/network/metadata_exchange"
+
+	_ "github.com/sendling/sendling/internal/istio/istiopb"
 )
+
+const peersExchange = "envoy.tcp.metadataexchange.config.MetadataExchange"
 
 // peersAccept takes the proxy's next connection through its handshake.
 func peersAccept(t *testing.T, l net.Listener, config *tls.Config, alpn ...string) *tls.Conn {
@@ -46,8 +54,7 @@ func TestPeersExchangePrefixes(t *testing.T) {
 	server := must(net.Listen("tcp", "127.0.0.1:0"))(t)
 	t.Cleanup(func() { _ = server.Close() })
 	exchange := func(discovers bool) string {
-		return peersExtension("envoy.tcp.metadataexchange.config.MetadataExchange",
-			"protocol: "+peersALPN, "additional_labels: [role]", fmt.Sprint("enable_discovery: ", discovers))
+		return peersExtension(peersExchange, "protocol: "+peersALPN, "additional_labels: [role]", fmt.Sprint("enable_discovery: ", discovers))
 	}
 	front := func(name, to string, discovers bool) string {
 		return listener{
@@ -64,10 +71,13 @@ func TestPeersExchangePrefixes(t *testing.T) {
 	}
 	web := listener{name: "web", manager: peersLog("%REQ(:path)% " + peersNames), filters: []string{
 		peersExtension(peersHTTPFilter, "upstream_discovery: [{upstream_filter_state: {peer_metadata_key: upstream_peer}}]")}}
+	web2 := web
+	web2.name, web2.routes = "web2", peersRoutes("two")
+	two := strings.Replace(back("two", false), "{http_protocol_options", "{http2_protocol_options", 1)
 	peersPutWorkload(plane, meshWorkload("known", "127.0.0.1"))
 	p := startProxy(t, peersBootstrap(
-		[]string{front("in", "up", false), front("listener-looks", "up", true), front("cluster-looks", "looks", false), web.String()},
-		[]string{back("up", false), back("looks", true), peersIstiod(plane.address)}, peersDiscovery("DELTA_GRPC")))
+		[]string{front("in", "up", false), front("listener-looks", "up", true), front("cluster-looks", "looks", false), web.String(), web2.String()},
+		[]string{back("up", false), back("looks", true), two, peersIstiod(plane.address)}, peersDiscovery("DELTA_GRPC")))
 	p.waitStat("workload_discovery.total", 1)
 	dial := func(listener, alpn string) *tls.Conn {
 		conn := tls.Client(dialRaw(t, p.address(listener)).TCPConn, &tls.Config{ServerName: "peer.test", RootCAs: ca.Pool(), NextProtos: []string{alpn}})
@@ -133,6 +143,29 @@ func TestPeersExchangePrefixes(t *testing.T) {
 			}
 		}
 	})
+	t.Run("a prefix that is cut short", func(t *testing.T) {
+		for _, culprit := range []string{"client", "upstream"} {
+			client := dial("in", peersALPN)
+			peersWantOurPrefix(t, client)
+			from := client
+			if culprit == "upstream" {
+				must(io.WriteString(client, ofClient))(t)
+				from = peersAccept(t, server, serverTLS(leaf, nil), peersALPN)
+			}
+			peersSendAll(t, from, ofClient[:12])
+			if got, err := io.ReadAll(client); len(got) > 0 || err == nil || strings.Contains(err.Error(), "timeout") {
+				t.Errorf("after the %s's, the client read %q and %v, want a reset", culprit, got, err)
+			}
+		}
+	})
+	t.Run("HTTP/2 behind the prefixes", func(t *testing.T) {
+		dialRaw(t, p.address("web2")).send("GET /two HTTP/1.1\r\nHost: test\r\n\r\n")
+		upstream := peersAccept(t, server, serverTLS(leaf, nil), peersALPN)
+		peersWantOurPrefix(t, upstream)
+		must(io.WriteString(upstream, ofServer))(t)
+		go new(http2.Server).ServeConn(struct{ net.Conn }{upstream}, &http2.ServeConnOpts{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})})
+		peersWantLog(t, p, "/two", "->server")
+	})
 	t.Run("a pooled connection", func(t *testing.T) {
 		client := dialRaw(t, p.address("web"))
 		var upstream *tls.Conn
@@ -156,12 +189,14 @@ func TestPeersExchangePrefixes(t *testing.T) {
 func TestPeersConfigurationIsRefused(t *testing.T) {
 	t.Parallel()
 	up := cluster{endpoints: []string{closedAddress(t)}, fields: "filters: " + list(
-		extension("echo", "filters.network.echo.v3.Echo"), peersExtension("envoy.tcp.metadataexchange.config.MetadataExchange"))}
+		extension("echo", "filters.network.echo.v3.Echo"), peersExtension(peersExchange))}
+	aggregate := mapping("name: both, lb_policy: CLUSTER_PROVIDED", "filters: "+list(peersExtension(peersExchange, "protocol: "+peersALPN)),
+		"cluster_type: "+extension("aggregate", "clusters.aggregate.v3.ClusterConfig", "clusters: [up]"))
 	in := listener{filters: []string{peersExtension("istio.envoy.config.filter.http.alpn.v2alpha1.FilterConfig", `alpn_override: [{alpn_override: ["a,b"]}]`)}}
-	output, err := sendling(t, "--mode", "validate", "-c", writeFile(t, "envoy.yaml", gateway(in, up))).CombinedOutput()
+	output, err := sendling(t, "--mode", "validate", "-c", writeFile(t, "envoy.yaml", peersBootstrap([]string{in.String()}, []string{up.String(), aggregate}))).CombinedOutput()
 	if err == nil {
 		t.Error("the configuration is valid")
 	}
 	wantContains(t, "the errors", string(output), "envoy.extensions.filters.network.echo.v3.Echo is not supported as a cluster's network filter",
-		"no protocol is given", "this is not the name of one protocol")
+		"no protocol is given", "this is not the name of one protocol", "filters: each of the listed clusters has its own")
 }

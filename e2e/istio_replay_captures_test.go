@@ -161,7 +161,7 @@ func TestIstioCapturesValidateInTheAgentsBootstrap(t *testing.T) {
 				})...)
 			}
 			output, err := replayValidate(t, names[0], resources)
-			if err != nil || strings.Contains(output, "sidecar") || strings.Contains(output, "format command") {
+			if err != nil || strings.Contains(output, "warning") {
 				t.Errorf("%v:\n%s", err, output)
 			}
 		})

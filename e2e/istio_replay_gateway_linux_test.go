@@ -167,6 +167,9 @@ func (g *replayGateway) checkOrigination() {
 		wantEqual(t, header, strings.Join(seen.Header.Values(header), ","), want)
 	}
 
+	dialRaw(t, "127.0.0.1:8080").send("GET /a?b#c HTTP/1.1\r\nHost: api.example.com\r\nAuthorization: "+g.bearer(g.key, nil)+"\r\n\r\n").reply().want(t, 200, "ok")
+	wantEqual(t, "a target that had a fragment", g.api.last(t).RequestURI, "/a?b")
+
 	g.call(c, "files.example.com").want(t, 200, "ok")
 	wantEqual(t, "the certificate from the agent's file", g.files.last(t).TLS.PeerCertificates[0].Subject.CommonName, "from-a-file")
 
@@ -282,6 +285,11 @@ func TestIstioPlaceholderKeyFailsNoValidToken(t *testing.T) {
 			load.await(t, 50)
 			wantProviders(4, 0)
 		}
+		// A server gets another host, and so another filter chain.
+		push(replayPlaceholder, `"server_names":["backend.example.com"]`, `"server_names":["backend.example.com","new.example.com"]`)
+		eventually(t, "the changed chain serves alone", func() bool { return g.stat("listener_manager.total_listeners_warming") == 0 })
+		g.call(g.secure("9443", "backend.example.com", g.authorities[replayAPIServer], nil), "backend.example.com").want(t, 200, "ok")
+		wantProviders(4, 0)
 		wantEqual(t, "status for another key", status(newKey(t, "k1")), 401)
 		g.waitLog("warning", "sent a placeholder; the last real keys stay in use", "issuer.example.com", "0.0.0.0_8080")
 		wantContains(t, "the status page", g.admin("/status.json").body, `"degraded"`, "sent a placeholder; the last real keys stay in use")

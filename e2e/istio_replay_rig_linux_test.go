@@ -167,5 +167,10 @@ func (n *replayNode) start(host *netHost, api string) {
 	for _, typeURL := range []string{cdsType, edsType, ldsType} {
 		n.plane.waitAck(typeURL, "1")
 	}
-	wantEqual(t, "something was missing at the start", strings.Contains(n.stderr.String(), "starting without"), false)
+	for line := range strings.Lines(n.stderr.String()) {
+		// Only a bootstrap that was changed from the agent's delta xDS is told to change back.
+		if strings.Contains(line, "warning") && !strings.Contains(line, "use api_type: DELTA_GRPC") || strings.Contains(line, "starting without") {
+			t.Errorf("at the start: %s", line)
+		}
+	}
 }
