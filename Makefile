@@ -1,6 +1,6 @@
 MODULE := github.com/sendling/sendling
 
-.PHONY: build test race lint bench pgo generate
+.PHONY: build test race lint bench generate
 
 build: ## bin/sendling, statically linked
 	CGO_ENABLED=0 go build -trimpath -o bin/sendling ./cmd/sendling
@@ -17,11 +17,6 @@ lint: ## needs golangci-lint 2
 
 bench: ## needs haproxy and nginx
 	go run ./bench
-
-pgo: ## cmd/sendling/default.pgo, which go build optimises by; needs nginx
-	rm -rf bin/profiles
-	go run ./bench -scenarios h1,h2,jwt,grpc,tunnel,bulk,egress,routes -peers none -rounds 1 -profiles bin/profiles
-	go tool pprof -proto -output cmd/sendling/default.pgo bin/profiles/*.cpu.pprof
 
 generate: ## the code of all protos, which needs protoc, and docs/compatibility.md
 	GOBIN=$(CURDIR)/bin go install google.golang.org/protobuf/cmd/protoc-gen-go

@@ -23,7 +23,7 @@ static_resources:
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication
               providers:
-                issuer: {issuer: "https://issuer.test", audiences: [bench], local_jwks: {filename: issuer.json}, jwt_cache_config: {}}
+                issuer: {issuer: "https://issuer.test", audiences: [bench], local_jwks: {filename: issuer.json}}
               rules: [{match: {prefix: /}, requires: {provider_name: issuer}}]
           {{- end}}
           - name: token
