@@ -14,7 +14,7 @@ func TestCloneOfInfoIsWholeAndApart(t *testing.T) {
 		Start: time.Now(), Protocol: HTTP2, Conn: new(Conn), ClientIP: netip.IPv6Loopback(), Internal: true,
 		StatedScheme: true, SchemeFollowsUpstream: true, HealthCheck: true, BufferLimit: 1, Route: struct{ Route }{},
 		Upstream: UpstreamInfo{Attempts: 1}, Flags: NoRouteFound, Details: "d", State: State{{Key: "k"}},
-		Preferred: new(PreferredHost), Trace: struct{ Trace }{},
+		Preferred: new(PreferredHost), Trace: struct{ Trace }{}, ALPN: new(ALPNOverride),
 	}
 	info.BytesReceived.Store(1)
 	info.BytesSent.Store(1)
@@ -25,7 +25,7 @@ func TestCloneOfInfoIsWholeAndApart(t *testing.T) {
 	clone := info.Clone()
 	fields := reflect.ValueOf(clone).Elem()
 	for i := range fields.NumField() {
-		if name := fields.Type().Field(i).Name; fields.Field(i).IsZero() && name != "Routes" {
+		if name := fields.Type().Field(i).Name; fields.Field(i).IsZero() && name != "Routes" && name != "Observers" {
 			t.Errorf("the clone lacks %s; copy it in Clone, and set it in this test", name)
 		}
 	}
