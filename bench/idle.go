@@ -12,6 +12,8 @@ import (
 const (
 	// settling is how long a proxy is left alone before its memory is read. No collection is forced.
 	settling = 3 * time.Second
+	// idling is the same after a load, which Sendling takes up to 10 s to see the end of.
+	idling = 12 * time.Second
 	// spareDescriptors are for listeners, files and pooled connections.
 	spareDescriptors = 200
 )
@@ -42,7 +44,7 @@ func (c crowd) memory(row string) scenario {
 				return err
 			}
 		}
-		settle(ctx)
+		settle(ctx, settling)
 		for _, e := range l {
 			r.progress.show("%d connections to %s", size, e.Name)
 			grown, err := c.hold(ctx, e, size)
@@ -64,7 +66,7 @@ func (c crowd) hold(ctx context.Context, e *entrant, size int) (grownMiB float64
 	if e.clients, err = load.Open(c.dial, e.target, size); err != nil {
 		return 0, err
 	}
-	settle(ctx)
+	settle(ctx, idling)
 	after, errAfter := e.memory()
 	for _, conn := range e.clients {
 		if _, err := conn.Saturate(time.Now()); err != nil {
@@ -74,9 +76,9 @@ func (c crowd) hold(ctx context.Context, e *entrant, size int) (grownMiB float64
 	return after.resident - before.resident, errors.Join(errBefore, errAfter)
 }
 
-func settle(ctx context.Context) {
+func settle(ctx context.Context, wait time.Duration) {
 	select {
-	case <-time.After(settling):
+	case <-time.After(wait):
 	case <-ctx.Done():
 	}
 }

@@ -197,7 +197,7 @@ func (e *entrant) applyAndSettle(ctx context.Context, r *rig, f fleet) (took tim
 		return 0, memory{}, err
 	}
 	defer e.stop()
-	settle(ctx)
+	settle(ctx, settling)
 	held, err = e.memory()
 	return took, held, err
 }

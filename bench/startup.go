@@ -53,7 +53,7 @@ func measureIdleMemory(ctx context.Context, r *rig, row, part string) error {
 			}
 		}
 	}
-	settle(ctx)
+	settle(ctx, settling)
 	for _, e := range l {
 		var anonymous []float64
 		for _, p := range e.processes {
