@@ -54,7 +54,7 @@ func (c crowd) memory(row string) scenario {
 			e.stop()
 			e.Values = []float64{grown * 1024 / float64(size)}
 			if size < r.size {
-				e.Note = fmt.Sprintf("%d connections, for a limit of %d descriptors", size, r.descriptors)
+				e.Note += fmt.Sprintf("; %d connections, for a limit of %d descriptors", size, r.descriptors)
 			}
 		}
 		return r.record(row, l.series())
@@ -73,6 +73,7 @@ func (c crowd) hold(ctx context.Context, e *entrant, size int) (grownMiB float64
 			return 0, fmt.Errorf("a connection did not last: %w", err)
 		}
 	}
+	e.Note = fmt.Sprintf("%.1f KiB of it anonymous", (after.anonymous-before.anonymous)*1024/float64(size))
 	return after.resident - before.resident, errors.Join(errBefore, errAfter)
 }
 

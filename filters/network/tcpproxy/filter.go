@@ -114,7 +114,13 @@ func (f *filter) meters(info *message.Info) relay.Meters {
 func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 	var upstream net.Conn
 	dial := func(cluster extension.Cluster, sel extension.Selection) (err error) {
-		upstream, err = cluster.Dial(life.Context(), info, sel)
+		// A context of life's own would be kept for as long as the connection.
+		var dialling message.Lifetime
+		if err := life.Watch(&dialling); err != nil {
+			return err
+		}
+		defer func() { _ = life.Unwatch(&dialling) }()
+		upstream, err = cluster.Dial(dialling.Context(), info, sel)
 		return err
 	}
 	if f.connect(life, info, dial) {
