@@ -2,10 +2,11 @@ package http2
 
 import (
 	"bytes"
-	"encoding/binary"
 	"hash/maphash"
 
 	"golang.org/x/net/http2/hpack"
+
+	"github.com/sendling/sendling/internal/codec/section"
 )
 
 // The sizes, on the wire, of a field that is worth remembering.
@@ -44,19 +45,19 @@ func findLongLiteral(block []byte) (start, end int) {
 		kind := rest[0]
 		switch {
 		case kind&0x80 != 0: // An index
-			_, rest = cutInteger(rest, 7)
+			_, rest = section.CutInteger(rest, 7)
 			continue
 		case kind&0x40 != 0: // A literal that enters the table
-			name, rest = cutInteger(rest, 6)
+			name, rest = section.CutInteger(rest, 6)
 		case kind&0x20 != 0: // A new size for the table
 			return 0, 0
 		default:
-			name, rest = cutInteger(rest, 4)
+			name, rest = section.CutInteger(rest, 4)
 		}
 		if name == 0 {
-			rest = skipString(rest)
+			rest = section.SkipString(rest, 7)
 		}
-		if rest = skipString(rest); rest == nil {
+		if rest = section.SkipString(rest, 7); rest == nil {
 			break
 		}
 		end = len(block) - len(rest)
@@ -65,29 +66,4 @@ func findLongLiteral(block []byte) (start, end int) {
 		}
 	}
 	return 0, 0
-}
-
-// cutInteger reads an integer that starts in the low bits of a byte. The rest is nil if there is none.
-func cutInteger(wire []byte, bits uint) (value uint64, rest []byte) {
-	if len(wire) == 0 {
-		return 0, nil
-	}
-	mask := uint64(1)<<bits - 1
-	if value = uint64(wire[0]) & mask; value < mask {
-		return value, wire[1:]
-	}
-	const mostBytes = 4
-	more, n := binary.Uvarint(wire[1:])
-	if n <= 0 || n > mostBytes {
-		return 0, nil
-	}
-	return value + more, wire[1+n:]
-}
-
-func skipString(wire []byte) []byte {
-	length, rest := cutInteger(wire, 7)
-	if length > uint64(len(rest)) {
-		return nil
-	}
-	return rest[length:]
 }

@@ -1,7 +1,6 @@
 package http3
 
 import (
-	"encoding/binary"
 	"strconv"
 
 	"github.com/quic-go/qpack"
@@ -81,11 +80,11 @@ func (e *fieldEncoder) contentLength(length int64) {
 
 // decodeFields gives into the fields of block, up to the first that it refuses.
 func decodeFields(block []byte, into *section.Section) error {
-	_, lines := cutInteger(block, 8)
+	_, lines := section.CutInteger(block, 8)
 	if len(lines) == 0 || block[0] != 0 {
 		return errUndecodable
 	}
-	_, lines = cutInteger(lines, 7)
+	_, lines = section.CutInteger(lines, 7)
 	for next := qpack.NewDecoder().Decode(block); len(lines) > 0; lines = skipLine(lines) {
 		field, err := next()
 		if err != nil {
@@ -103,33 +102,12 @@ func decodeFields(block []byte, into *section.Section) error {
 func skipLine(lines []byte) []byte {
 	switch {
 	case lines[0]&lineIndexed != 0:
-		_, lines = cutInteger(lines, 6)
+		_, lines = section.CutInteger(lines, 6)
 		return lines
 	case lines[0]&lineNameIndexed != 0:
-		_, lines = cutInteger(lines, 4)
+		_, lines = section.CutInteger(lines, 4)
 	default:
-		lines = skipString(lines, 3)
+		lines = section.SkipString(lines, 3)
 	}
-	return skipString(lines, 7)
-}
-
-func skipString(data []byte, prefixBits int) []byte {
-	length, rest := cutInteger(data, prefixBits)
-	return rest[min(length, uint64(len(rest))):]
-}
-
-// cutInteger reads a prefixed integer (RFC 7541, section 5.1). Nothing is left after an invalid one.
-func cutInteger(data []byte, prefixBits int) (value uint64, rest []byte) {
-	if len(data) == 0 {
-		return 0, nil
-	}
-	limit := uint64(1)<<prefixBits - 1
-	if value = uint64(data[0]) & limit; value < limit {
-		return value, data[1:]
-	}
-	more, size := binary.Uvarint(data[1:])
-	if size <= 0 {
-		return 0, nil
-	}
-	return limit + more, data[1+size:]
+	return section.SkipString(lines, 7)
 }

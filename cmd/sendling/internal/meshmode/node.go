@@ -64,8 +64,8 @@ func (e *environment) proxyConfig() proxyConfig {
 	}
 	if data, err := compile.ReadFile(meshConfigFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		e.fail(meshConfigFile, err.Error(), "make it readable, or remove it")
-	} else if yaml.Unmarshal(data, &file) != nil {
-		e.fail(meshConfigFile, cause, fix)
+	} else if err := yaml.Unmarshal(data, &file); err != nil {
+		e.fail(meshConfigFile, cause+lineOf(err), fix)
 	}
 	below, proxy := file.Default.Metadata, file.Default
 	proxy.Metadata, proxy.Others = nil, nil

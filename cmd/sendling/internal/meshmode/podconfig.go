@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"net"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -124,10 +125,18 @@ func (e *environment) rawObject(given setting) members {
 		}
 	}
 	if err != nil {
-		e.fail(given.Name, "it is not a mapping in YAML or JSON", "see Istio's reference for ProxyConfig")
+		e.fail(given.Name, "it is not a mapping in YAML or JSON"+lineOf(err), "see Istio's reference for ProxyConfig")
 		return make(members)
 	}
 	return object
+}
+
+// lineOf gives only the place of a YAML error, whose text may quote a secret.
+func lineOf(err error) string {
+	if line := regexp.MustCompile(`line \d+`).FindString(err.Error()); line != "" {
+		return ", at or after " + line
+	}
+	return ""
 }
 
 // object is rawObject for a proto message, whose keys have two spellings. It gives them in camel case.
