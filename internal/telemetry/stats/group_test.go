@@ -87,3 +87,32 @@ func TestAHeldScopeTakesAnyNumberOfStatistics(t *testing.T) {
 		t.Errorf("counters = %v after the release, want none", store.Counters())
 	}
 }
+
+func TestNamesBeyondTheVocabularyStillCount(t *testing.T) {
+	var store Store
+	const names = maxWords + 10
+	for i := range names {
+		held, _ := store.Root().Sub("s" + strconv.Itoa(i)).Hold()
+		held.Counter("a:" + strconv.Itoa(i)).Inc()
+		held.Counter("a_" + strconv.Itoa(i)).Inc()
+	}
+	listed := store.Counters()
+	if len(listed) != names || slices.ContainsFunc(listed, func(e Entry[Counter]) bool { return e.Stat.Value() != 2 }) {
+		t.Errorf("%d counters are listed, want %d that have each counted twice", len(listed), names)
+	}
+	if got := len(store.counters.vocabulary.words); got != maxWords {
+		t.Errorf("the vocabulary has %d words, want %d", got, maxWords)
+	}
+}
+
+func TestListingAllocatesByTheShelf(t *testing.T) {
+	var store Store
+	held, release := store.Root().Sub("many").Hold()
+	defer release()
+	for i := range maxShelf {
+		held.Counter(strconv.Itoa(i))
+	}
+	if got := testing.AllocsPerRun(10, func() { store.Counters() }); got > 10 {
+		t.Errorf("listing %d counters takes %v allocations, want at most 10", maxShelf, got)
+	}
+}

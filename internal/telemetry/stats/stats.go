@@ -90,7 +90,10 @@ type table[T Kind] struct {
 	entries map[string]Entry[T]
 	// shelves are by prefix.
 	shelves map[string]*shelf[T]
-	views   views
+	// latest is the shelf that last grew, and so is likely to be asked for next.
+	latest     *shelf[T]
+	vocabulary vocabulary
+	views      views
 }
 
 func (t *table[T]) get(id Identity, rules *Rules) (stat *T, isNew bool) {
@@ -122,17 +125,16 @@ func (t *table[T]) remove(name string) {
 func (t *table[T]) sorted() []Entry[T] {
 	t.mu.Lock()
 	entries := slices.Collect(maps.Values(t.entries))
-	// Shelves only grow, so these copies can be read without the lock.
+	// Shelves and the vocabulary only grow, so these copies can be read without the lock.
 	shelves, size := make([]shelf[T], 0, len(t.shelves)), 0
 	for _, sh := range t.shelves {
-		shelves, size = append(shelves, *sh), size+len(sh.items)
+		shelves, size = append(shelves, *sh), size+len(sh.words)
 	}
+	words := t.vocabulary.words
 	t.mu.Unlock()
 	entries = slices.Grow(entries, size)
 	for _, sh := range shelves {
-		for _, item := range sh.items {
-			entries = append(entries, Entry[T]{sh.scope.identity(item.name), item.stat})
-		}
+		entries = sh.appendEntries(entries, words)
 	}
 	slices.SortFunc(entries, func(a, b Entry[T]) int { return cmp.Compare(a.Name, b.Name) })
 	return entries
