@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/anypb"
@@ -10,9 +11,44 @@ import (
 // Any by its bytes, and a sender may write the same map in a new order each time, which
 // would make an unchanged resource look changed.
 func Canonicalise(msg proto.Message) {
-	// The walk refuses what is nested deeper.
-	const maxDepth = 100
 	canonicalise(msg.ProtoReflect(), maxDepth)
+}
+
+// maxDepth is that beyond which the walk refuses a message.
+const maxDepth = 100
+
+// CanonicaliseDecoded is [Canonicalise] for a message that was decoded from wire, and is
+// quicker if that has no Any, as is true of most endpoints and routes.
+func CanonicaliseDecoded(wire []byte, msg proto.Message) {
+	if mayHoldAny(wire, msg.ProtoReflect().Descriptor(), maxDepth) {
+		Canonicalise(msg)
+	}
+}
+
+// mayHoldAny is true when in doubt.
+func mayHoldAny(wire []byte, message protoreflect.MessageDescriptor, depth int) bool {
+	if depth == 0 || message.FullName() == "google.protobuf.Any" {
+		return true
+	}
+	for len(wire) > 0 {
+		number, kind, size := protowire.ConsumeField(wire)
+		if size < 0 || kind == protowire.StartGroupType {
+			return true
+		}
+		if kind == protowire.BytesType {
+			field := message.Fields().ByNumber(number)
+			if field == nil {
+				return true
+			}
+			_, _, tagSize := protowire.ConsumeTag(wire)
+			value, _ := protowire.ConsumeBytes(wire[tagSize:])
+			if inner := field.Message(); inner != nil && mayHoldAny(value, inner, depth-1) {
+				return true
+			}
+		}
+		wire = wire[size:]
+	}
+	return false
 }
 
 func canonicalise(msg protoreflect.Message, depth int) {

@@ -21,6 +21,8 @@ type Checker struct {
 	tables map[protoreflect.FullName]*lazyTable
 	// typeNames is sorted.
 	typeNames []string
+	// walks are reused, since one update may bring thousands of small resources.
+	walks sync.Pool
 }
 
 type lazyTable struct {
@@ -78,16 +80,19 @@ func (c *Checker) table(name protoreflect.FullName) (Table, bool) {
 // Check reports, below s, every field of msg that is set and not honoured, and every
 // value that breaks a rule of its .proto file.
 func (c *Checker) Check(s compile.Scope, msg proto.Message) {
-	const usualDepth = 8
-	w := walk{
-		Checker: c,
-		trail:   trail{root: s, steps: make([]step, 0, usualDepth)},
-		pending: make([]setField, 0, usualDepth),
-		failed:  make(map[compile.Path]bool),
-		noted:   make(map[remark]int),
-		nearest: make(map[protoreflect.FullName]string),
+	w, ok := c.walks.Get().(*walk)
+	if !ok {
+		w = &walk{
+			Checker: c,
+			failed:  make(map[compile.Path]bool),
+			noted:   make(map[remark]int),
+			nearest: make(map[protoreflect.FullName]string),
+		}
 	}
+	w.root = s
 	w.checkRoot(position{}, msg.ProtoReflect())
+	w.forget()
+	c.walks.Put(w)
 }
 
 func (t Table) verify() (errs []error) {

@@ -4,6 +4,7 @@
 package support
 
 import (
+	"reflect"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -16,6 +17,7 @@ import (
 // The walk descends into honoured fields only, and into the message inside an Any.
 type Table struct {
 	message protoreflect.MessageDescriptor
+	goType  reflect.Type
 	// clauses are the rules as they were written. [Table.indexed] works out the rest from them.
 	clauses []clause
 
@@ -23,6 +25,7 @@ type Table struct {
 	// defaulted holds the enum fields that, when left out, have a value that may not be honoured.
 	defaulted    []protoreflect.FieldDescriptor
 	guardsAccess bool
+	layout       layout
 }
 
 type clause struct {
@@ -50,7 +53,7 @@ type rule struct {
 
 // Honour starts the table of msg's type with the fields that its compiler acts on.
 func Honour(msg proto.Message, fields ...string) Table {
-	return Table{message: msg.ProtoReflect().Descriptor()}.with(rule{verdict: honoured}, fields)
+	return Table{message: msg.ProtoReflect().Descriptor(), goType: reflect.TypeOf(msg)}.with(rule{verdict: honoured}, fields)
 }
 
 // Only honours an enum field for the named values, and refuses the others.
@@ -85,6 +88,7 @@ func (t Table) with(r rule, fields []string) Table {
 // message's fields decodes the descriptor of its whole file, and most are never needed.
 func (t Table) indexed() Table {
 	t.fields, t.guardsAccess = make(map[protoreflect.Name]rule), GuardsAccess(t.message.FullName())
+	t.layout = layoutOf(t.goType, t.message)
 	for _, c := range t.clauses {
 		for _, field := range c.fields {
 			name := protoreflect.Name(field)

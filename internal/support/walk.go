@@ -36,6 +36,16 @@ type walk struct {
 	nearest map[protoreflect.FullName]string
 }
 
+// forget readies a finished walk for another, and lets go of the resource.
+func (w *walk) forget() {
+	w.root = compile.Scope{}
+	clear(w.steps[:cap(w.steps)])
+	clear(w.pending[:cap(w.pending)])
+	clear(w.failed)
+	clear(w.noted)
+	clear(w.nearest)
+}
+
 type setField struct {
 	protoreflect.FieldDescriptor
 	value protoreflect.Value
@@ -126,10 +136,7 @@ func (w *walk) checkFields(p position, table Table, msg protoreflect.Message) {
 // gather adds the fields that have a value to pending, in the order of the .proto file.
 func (w *walk) gather(table Table, msg protoreflect.Message) {
 	start := len(w.pending)
-	msg.Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		w.pending = append(w.pending, setField{field, value})
-		return true
-	})
+	w.pending = table.layout.appendSet(w.pending, msg)
 	for _, field := range table.defaulted {
 		if !msg.Has(field) {
 			w.pending = append(w.pending, setField{field, field.Default()})

@@ -138,7 +138,7 @@ func (t Type) unpack(packed *anypb.Any) (proto.Message, error) {
 	if err := document.UnwrapTypedStructsOf(packed.GetValue(), msg); err != nil {
 		return nil, fmt.Errorf("%s %q: %w", t.noun, nameOf(msg), err)
 	}
-	compile.Canonicalise(msg)
+	compile.CanonicaliseDecoded(packed.GetValue(), msg)
 	return msg, nil
 }
 

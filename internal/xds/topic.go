@@ -145,6 +145,7 @@ func (t *topic) store(resp *response) *news {
 		isChanged: make(map[string]bool, len(resp.resources)), mentioned: make(map[string]bool, len(resp.resources)),
 		isRemoved: make(map[string]bool), isLeftOut: make(map[string]bool),
 	}
+	n.changed = slices.Grow(n.changed, len(resp.resources))
 	for _, resource := range resp.resources {
 		n.mentioned[resource.Name] = true
 		if t.hold(resource) {
