@@ -40,7 +40,7 @@ type level struct {
 
 func isAggregate(cfg *clusterv3.Cluster) bool {
 	typed := cfg.GetClusterType().GetTypedConfig()
-	return typed.MessageIs(&aggregatev3.ClusterConfig{}) || typed.MessageIs(&compositev3.ClusterConfig{})
+	return typed.MessageIs((*aggregatev3.ClusterConfig)(nil)) || typed.MessageIs((*compositev3.ClusterConfig)(nil))
 }
 
 func (c *Cluster) compileAggregate(s compile.Scope, cfg *clusterv3.Cluster) {

@@ -43,7 +43,7 @@ type dynamicKey struct {
 }
 
 func isDynamic(cfg *clusterv3.Cluster) bool {
-	return cfg.GetClusterType().GetTypedConfig().MessageIs(&dynamicv3.ClusterConfig{})
+	return cfg.GetClusterType().GetTypedConfig().MessageIs((*dynamicv3.ClusterConfig)(nil))
 }
 
 func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {

@@ -41,7 +41,7 @@ type originalDst struct {
 }
 
 func isOriginalDst(cfg *clusterv3.Cluster) bool {
-	return cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST || cfg.GetClusterType().GetTypedConfig().MessageIs(&originaldstv3.OriginalDstCluster{})
+	return cfg.GetType() == clusterv3.Cluster_ORIGINAL_DST || cfg.GetClusterType().GetTypedConfig().MessageIs((*originaldstv3.OriginalDstCluster)(nil))
 }
 
 // originalDstConfig is what original_dst_lb_config and the cluster type's own message have in common.

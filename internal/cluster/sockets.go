@@ -95,6 +95,10 @@ func (c *Cluster) compileSockets(s compile.Scope, cfg *clusterv3.Cluster, deps t
 // compileSocket takes the sockets that wrap another from the outside in. own is the cluster's metadata.
 func (c *Cluster) compileSocket(s compile.Scope, cfg *corev3.TransportSocket, own metadata, deps transport.Deps) *transportSocket {
 	t := &transportSocket{scope: s}
+	if cfg == nil {
+		t.tls = transport.CompileClient(s, deps, cfg)
+		return t
+	}
 	if transport.IsQUICUpstream(cfg) {
 		t.tls, t.quic = transport.CompileQUICClient(s, deps, cfg), &c.http.codec.HTTP3.QUIC
 		return t
@@ -155,8 +159,8 @@ func (all transportSockets) choose(t *target) *transportSocket {
 // match asks the locality only if no entry of transport_socket_matches suits the endpoint.
 // As in Envoy, an entry without labels suits them all.
 func (all transportSockets) match(endpoint, locality *structpb.Struct) *transportSocket {
-	if s := all.byMatcher(metadata{matchNamespace: endpoint}, metadata{matchNamespace: locality}); s != nil {
-		return s
+	if all[len(all)-1].matcher != nil {
+		return all.byMatcher(metadata{matchNamespace: endpoint}, metadata{matchNamespace: locality})
 	}
 	for _, labels := range []*structpb.Struct{endpoint, locality} {
 		for _, s := range all {

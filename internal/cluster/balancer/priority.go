@@ -62,6 +62,13 @@ func (l *level[H]) tier(health Health, share int, opts Options) *tier[H] {
 }
 
 func levelsOf[H Host](members []Member[H]) []*level[H] {
+	differs := func(m Member[H]) bool { return m.Priority != members[0].Priority || m.Health != members[0].Health }
+	if len(members) > 0 && !slices.ContainsFunc(members, differs) {
+		// The usual case needs no copies, since members are only read.
+		l := &level[H]{all: members}
+		l.byHealth[members[0].Health] = members
+		return []*level[H]{l}
+	}
 	byPriority := make(map[uint32]*level[H])
 	for _, m := range members {
 		l := byPriority[m.Priority]
