@@ -163,7 +163,7 @@ func TestPeersExchangePrefixes(t *testing.T) {
 		upstream := peersAccept(t, server, serverTLS(leaf, nil), peersALPN)
 		peersWantOurPrefix(t, upstream)
 		must(io.WriteString(upstream, ofServer))(t)
-		go new(http2.Server).ServeConn(struct{ net.Conn }{upstream}, &http2.ServeConnOpts{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})})
+		go new(http2.Server).ServeConn(struct{ net.Conn }{upstream}, &http2.ServeConnOpts{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})}) //nolint:staticcheck // net/http serves only a listener.
 		peersWantLog(t, p, "/two", "->server")
 	})
 	t.Run("a pooled connection", func(t *testing.T) {

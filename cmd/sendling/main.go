@@ -4,13 +4,13 @@ package main
 import (
 	"fmt"
 	"os"
+	"runtime"
 
 	"github.com/sendling/sendling/cmd/sendling/internal/footprint"
-	"runtime"
 )
 
 func main() {
-	defer footprint.Manage(os.Getenv("GOGC"))()
+	stopManaging := footprint.Manage(os.Getenv("GOGC"))
 	// Linking the mutex profile turns on the sampling of allocations, which no page shows.
 	runtime.MemProfileRate = 0
 	root := newServeCommand()
@@ -18,7 +18,8 @@ func main() {
 	root.AddCommand(newDemoCommand(), newConfigCommand(), newRunCommand(), newExplainCommand(), newSDSCommand(), newMeshCommand())
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.SilenceUsage, root.SilenceErrors = true, true
-	if err := root.Execute(); err != nil {
+	err := root.Execute()
+	if stopManaging(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

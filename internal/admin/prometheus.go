@@ -57,7 +57,7 @@ func (s selection) writePrometheus(w io.Writer, common []stats.Label) {
 }
 
 func (x exposition) add(id stats.Identity, kind dto.MetricType) *dto.Metric {
-	name := prometheusName(id.Family)
+	name := stats.PrometheusName(id.Family)
 	if !id.Foreign {
 		name = "envoy_" + name
 	}
@@ -98,7 +98,7 @@ func toLabels(list []stats.Label) map[string]string {
 	for _, label := range list {
 		// To Prometheus an empty label is an absent one.
 		if label.Value != "" {
-			name := prometheusName(label.Name)
+			name := stats.PrometheusName(label.Name)
 			if name == "le" || name == "" || name[0] <= '9' {
 				name = "_" + name // A tag of the configuration's would otherwise spoil the page.
 			}
@@ -115,13 +115,4 @@ func toHistogram(histogram *stats.Histogram) *dto.Histogram {
 		result.Bucket = append(result.Bucket, &dto.Bucket{UpperBound: &bucket.UpperBound, CumulativeCount: &bucket.Count})
 	}
 	return result
-}
-
-func prometheusName(name string) string {
-	return strings.Map(func(r rune) rune {
-		if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' {
-			return r
-		}
-		return '_'
-	}, name)
 }

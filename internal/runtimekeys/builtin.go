@@ -6,7 +6,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
-// RejectFragmentKey, if false, has a fragment cut off a request's path, which is otherwise refused.
+// RejectFragmentKey is set to false to have a fragment cut off a request's path, which is otherwise refused.
 const RejectFragmentKey = "envoy.reloadable_features.http_reject_path_with_fragment"
 
 // noteBuiltIn says so if Envoy would act on key without any resource naming it. Other keys

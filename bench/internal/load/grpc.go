@@ -19,7 +19,7 @@ const grpcWindow = 1 << 20
 
 // NewEchoServer returns a gRPC server that sends a message back if its call has this authorization.
 func NewEchoServer(authorization string) *grpc.Server {
-	echo := func(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // The order is gRPC's.
+	echo := func(_ any, ctx context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 		if !slices.Equal(metadata.ValueFromIncomingContext(ctx, "authorization"), []string{authorization}) {
 			return nil, status.Error(codes.Unauthenticated, "the token did not arrive")
 		}

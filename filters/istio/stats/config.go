@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 	"unique"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
+	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
 const defaultGrace = 5 * time.Minute
@@ -50,7 +50,7 @@ func compilePlans(ctx extension.Context, cfg *statspb.PluginConfig) *planner {
 
 func (p *planner) define(s compile.Scope, cfg *statspb.MetricDefinition) {
 	const consequence = "this metric is left out"
-	switch name := prometheusName(cfg.GetName()); {
+	switch name := stats.PrometheusName(cfg.GetName()); {
 	case name == "":
 		s.Warn(consequence + ": it has no name; set name")
 	case name == buildMetric || slices.ContainsFunc(p.metrics, func(m metric) bool { return m.name == name }):
@@ -64,7 +64,7 @@ func (p *planner) define(s compile.Scope, cfg *statspb.MetricDefinition) {
 
 func (p *planner) override(s compile.Scope, cfg *statspb.MetricConfig) {
 	selected := p.metrics
-	if name := prometheusName(cfg.GetName()); name != "" {
+	if name := stats.PrometheusName(cfg.GetName()); name != "" {
 		i := slices.IndexFunc(p.metrics, func(m metric) bool { return m.name == name })
 		if i < 0 {
 			s.Field("name").Warn(fmt.Sprintf(
@@ -77,11 +77,11 @@ func (p *planner) override(s compile.Scope, cfg *statspb.MetricConfig) {
 		m := &selected[i]
 		m.dropped = m.dropped || cfg.GetDrop()
 		for _, tag := range cfg.GetTagsToRemove() {
-			m.remove(prometheusName(tag))
+			m.remove(stats.PrometheusName(tag))
 		}
 	}
 	for _, tag := range slices.Sorted(maps.Keys(cfg.GetDimensions())) {
-		name := prometheusName(tag)
+		name := stats.PrometheusName(tag)
 		expression := p.expression(s.Field("dimensions").Key(tag), cfg.GetDimensions()[tag], `this label is always "unknown"`)
 		for i := range selected {
 			if m := &selected[i]; m.canHave(name) {
@@ -111,16 +111,6 @@ func (p *planner) expression(s compile.Scope, text, consequence string) *cel.Exp
 		p.compiled[text] = expression
 	}
 	return expression
-}
-
-// prometheusName makes equal the names that Prometheus would not tell apart.
-func prometheusName(name string) string {
-	return strings.Map(func(r rune) rune {
-		if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' {
-			return r
-		}
-		return '_'
-	}, name)
 }
 
 // plan puts the metrics that have the same labels together, so that one look-up serves them all.

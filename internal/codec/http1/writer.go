@@ -105,8 +105,10 @@ func (w *writer) field(name, value string) {
 	} else if w.properCase {
 		capitalise(line[start:])
 	}
-	line = append(append(line, ':', ' '), value...)
-	w.buf.B = append(line, '\r', '\n')
+	line = append(line, ':', ' ')
+	line = append(line, value...)
+	line = append(line, '\r', '\n')
+	w.buf.B = line
 }
 
 func capitalise(name []byte) {
