@@ -22,6 +22,8 @@ type client struct {
 	// watchDelay is zero if nothing but a blocked read can see the peer leave.
 	watchDelay time.Duration
 	expires    time.Time
+	// turn belongs to whoever has reserved the connection.
+	turn turn
 	// streams counts reservations until the owner has heard of their end.
 	streams sync.WaitGroup
 
@@ -37,7 +39,7 @@ type client struct {
 // NewClient returns the client's side of conn, which it then owns.
 func NewClient(conn net.Conn, opts *codec.Options, owner codec.ConnOwner) codec.ClientConn {
 	now := time.Now()
-	c := &client{conn: conn, stream: socket.Batched(conn), opts: opts, owner: owner, expires: after(now, opts.MaxDuration)}
+	c := &client{conn: conn, stream: socket.Batched(conn), opts: opts, owner: owner, turn: newTurn(), expires: after(now, opts.MaxDuration)}
 	c.exchanger, _ = conn.(socket.Exchanger)
 	if socket.CanProbe(conn) {
 		c.watchDelay = watchDelay

@@ -76,6 +76,7 @@ func (x *exchange) roundTrip() (*message.Response, error) {
 		return nil, err
 	}
 
+	c.turn.await() // It comes before the idle check, which must be fresh.
 	if framing == noBody && c.exchanger != nil {
 		if err := x.sendAndRead(); err != nil {
 			return nil, x.fail(err)

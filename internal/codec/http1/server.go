@@ -21,6 +21,7 @@ type server struct {
 	src     source
 	in      reader
 	out     writer
+	turn    turn
 	monitor monitor
 	guard   writeGuard
 	interim func(status int, header *message.Header)
@@ -33,12 +34,12 @@ type server struct {
 
 // NewServer returns the server's side of conn, from which preread was already taken.
 func NewServer(conn net.Conn, preread []byte, opts *codec.Options, svc codec.Service) codec.ServerConn {
-	s := &server{conn: conn, opts: opts, svc: svc, req: new(message.Request)}
+	s := &server{conn: conn, opts: opts, svc: svc, turn: newTurn(), req: new(message.Request)}
 	stream := socket.Batched(conn)
 	s.src.input, s.src.lender = stream, socket.LenderOf(conn)
 	s.src.conn, s.src.ahead, s.src.free.L = conn, bytes.Clone(preread), &s.src.mu
 	s.in.src, s.in.keepsCase = &s.src, opts.HTTP1.PreserveCase != nil
-	s.out = writer{dst: stream, properCase: opts.HTTP1.ProperCase}
+	s.out = writer{dst: stream, turn: &s.turn, properCase: opts.HTTP1.ProperCase}
 	s.monitor.init(&s.src, opts)
 	s.guard.conn = conn
 	s.interim = s.writeInterim

@@ -22,7 +22,9 @@ var (
 // writer collects output, so that it leaves in few writes. It holds a buffer only while
 // it holds output.
 type writer struct {
-	dst        io.Writer
+	dst io.Writer
+	// turn is awaited before a short write. It may be nil.
+	turn       *turn
 	properCase bool
 	// spelling is that of the message at hand, and overrules properCase.
 	spelling *message.Spelling
@@ -75,6 +77,9 @@ func (w *writer) number(n int64, base int) {
 // write bypasses the buffer.
 func (w *writer) write(data []byte) error {
 	if w.err == nil && len(data) > 0 {
+		if w.turn != nil && len(data) < responseBuffer {
+			w.turn.await()
+		}
 		var n int
 		n, w.err = w.dst.Write(data)
 		w.wrote = w.wrote || n > 0
