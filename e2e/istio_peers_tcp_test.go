@@ -128,7 +128,7 @@ func TestPeersExchangePrefixes(t *testing.T) {
 		must(io.WriteString(peersAccept(t, server, serverTLS(leaf, nil), peersALPN), ofServer+"welcome\n"))(t)
 		wantEqual(t, "the greeting", must(bufio.NewReader(client).ReadString('\n'))(t), "welcome\n")
 	})
-	t.Run("too long a prefix", func(t *testing.T) {
+	wantResetAfter := func(t *testing.T, misbehave func(from *tls.Conn)) {
 		for _, culprit := range []string{"client", "upstream"} {
 			client := dial("in", peersALPN)
 			peersWantOurPrefix(t, client)
@@ -137,26 +137,17 @@ func TestPeersExchangePrefixes(t *testing.T) {
 				must(io.WriteString(client, ofClient))(t)
 				from = peersAccept(t, server, serverTLS(leaf, nil), peersALPN)
 			}
-			must(io.WriteString(from, peersFrame(1<<20, []byte("more"))))(t)
+			misbehave(from)
 			if got, err := io.ReadAll(client); len(got) > 0 || err == nil || strings.Contains(err.Error(), "timeout") {
 				t.Errorf("after the %s's, the client read %q and %v, want a reset", culprit, got, err)
 			}
 		}
+	}
+	t.Run("too long a prefix", func(t *testing.T) {
+		wantResetAfter(t, func(from *tls.Conn) { must(io.WriteString(from, peersFrame(1<<20, []byte("more"))))(t) })
 	})
 	t.Run("a prefix that is cut short", func(t *testing.T) {
-		for _, culprit := range []string{"client", "upstream"} {
-			client := dial("in", peersALPN)
-			peersWantOurPrefix(t, client)
-			from := client
-			if culprit == "upstream" {
-				must(io.WriteString(client, ofClient))(t)
-				from = peersAccept(t, server, serverTLS(leaf, nil), peersALPN)
-			}
-			peersSendAll(t, from, ofClient[:12])
-			if got, err := io.ReadAll(client); len(got) > 0 || err == nil || strings.Contains(err.Error(), "timeout") {
-				t.Errorf("after the %s's, the client read %q and %v, want a reset", culprit, got, err)
-			}
-		}
+		wantResetAfter(t, func(from *tls.Conn) { peersSendAll(t, from, ofClient[:12]) })
 	})
 	t.Run("HTTP/2 behind the prefixes", func(t *testing.T) {
 		dialRaw(t, p.address("web2")).send("GET /two HTTP/1.1\r\nHost: test\r\n\r\n")

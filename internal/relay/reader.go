@@ -16,8 +16,8 @@ const (
 	// A reader's buffer is small while its input trickles, and grows while reads fill it.
 	minBuffer = 2 << 10
 	maxBuffer = 128 << 10
-	// growthLease is how long a grown buffer is kept for a connection that needs one to wait. Input that is still flowing wins it
-	// back in three reads, which costs less than a deadline for each.
+	// growthLease is how long a grown buffer is kept for a connection that needs one to wait.
+	// Input that is still flowing wins it back in three reads, which costs less than a deadline for each.
 	growthLease = time.Second
 )
 

@@ -159,7 +159,7 @@ func parseChunkSize(line []byte) (int64, error) {
 		digits = bytes.TrimRight(digits, " \t")
 	}
 	size, err := strconv.ParseUint(string(digits), 16, 63)
-	if err != nil || !terminated || !consistsOf(extensions, inValue) {
+	if err != nil || !terminated || !codec.IsFieldValue(string(extensions)) {
 		return 0, errSyntax
 	}
 	return int64(size), nil

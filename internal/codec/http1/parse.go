@@ -270,7 +270,7 @@ func (h *head) parseResponse(block string, req *message.Request, resp *message.R
 		return err
 	}
 	status, err := strconv.ParseUint(code, 10, 16)
-	if err != nil || len(code) != 3 || status < 100 || !consistsOf(reason, inValue) {
+	if err != nil || len(code) != 3 || status < 100 || !codec.IsFieldValue(reason) {
 		return errSyntax
 	}
 	resp.Status = int(status)

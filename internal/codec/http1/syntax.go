@@ -18,7 +18,6 @@ type charClass uint8
 const (
 	inToken charClass = 1 << iota
 	inLowerToken
-	inValue
 	inHost
 	inTarget
 	// inSentTarget also has the bytes beyond ASCII, which HTTP/2 lets into a path.
@@ -35,12 +34,11 @@ var charClasses = func() (classes [256]charClass) {
 	mark(digits+lower+"!#$%&'*+-.^_`|~", inToken|inLowerToken)
 	mark(upper, inToken)
 	mark(digits+lower+upper+"!$%&'()*+,-.:;=[]_~", inHost)
-	mark(" \t", inValue)
 	for c := '!'; c <= '~'; c++ {
-		classes[c] |= inValue | inTarget | inSentTarget
+		classes[c] |= inTarget | inSentTarget
 	}
 	for c := 0x80; c <= 0xFF; c++ {
-		classes[c] |= inValue | inSentTarget
+		classes[c] |= inSentTarget
 	}
 	return classes
 }()

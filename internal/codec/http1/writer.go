@@ -166,7 +166,7 @@ func (w *writer) contentLength(length int64) {
 }
 
 func (w *writer) upgrade(protocol string) error {
-	if !consistsOf(protocol, inValue) {
+	if !codec.IsFieldValue(protocol) {
 		return errUnsafeField
 	}
 	w.field("connection", "upgrade")
