@@ -31,7 +31,7 @@ func newRunCommand() *cobra.Command {
 		Long: `Give a command API access without giving it the keys.
 
 It starts a proxy for the short file, points the command at it, and exits with the command's
-status. docs/run.md says what is protected with and without --isolate.`,
+status. docs/reference/run.md says what is protected with and without --isolate.`,
 		Example: `  sendling run -c egress.yaml -- curl https://api.github.com/user
   sendling run -c egress.yaml --isolate -- ./agent
   sendling run -c egress.yaml --learn -- npm install`,

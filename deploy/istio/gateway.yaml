@@ -52,7 +52,7 @@ spec:
       securityContext: {runAsUser: 1337, runAsGroup: 1337, runAsNonRoot: true, fsGroup: 1337}
       containers:
       - name: istio-proxy
-        image: registry.example.com/sendling   # yours: see docs/istio.md
+        image: registry.example.com/sendling   # yours: see docs/reference/istio.md
         command: [/usr/local/bin/sendling]
         args: [mesh, --role, gateway]
         workingDir: /

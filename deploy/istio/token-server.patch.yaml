@@ -7,7 +7,7 @@ spec:
         volumeMounts:
         - {name: token-socket, mountPath: /run/sendling}
       - name: token-server
-        image: registry.example.com/sendling   # yours: see docs/istio.md
+        image: registry.example.com/sendling   # yours: see docs/reference/istio.md
         command: [/usr/local/bin/sendling]
         args: [sds, -c, /etc/sendling/sds.yaml]
         securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}

@@ -8,7 +8,7 @@ data:
   sds.yaml: |
     listen: unix:///run/sendling/sds.sock
     secrets:
-      api-token: {file: /run/sendling-token/token}   # or any other source: see docs/sources.md
+      api-token: {file: /run/sendling-token/token}   # or any other source: see docs/reference/sources.md
     grants:
     - {to: {uid: 1337}, secrets: [api-token]}
 ---

@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
       - name: istio-proxy
-        image: registry.example.com/proxyv2-sendling   # yours: see docs/istio.md
+        image: registry.example.com/proxyv2-sendling   # yours: see docs/reference/istio.md
         command: [/usr/local/bin/pilot-agent]
         args: [proxy, waypoint, --domain, shop.svc.cluster.local]
         volumeMounts:

@@ -19,7 +19,7 @@ type review struct {
 	readsResponse, readsXDS bool
 }
 
-const listedFix = "docs/matchers.md lists the attributes and functions"
+const listedFix = "docs/reference/matchers.md lists the attributes and functions"
 
 func (r *review) refuse(fix, causeFormat string, args ...any) {
 	if r.cause == "" {

@@ -43,7 +43,7 @@ func replacement(key string) string {
 	case actsHere(key):
 		return ""
 	case hasAnyPrefix(key, "overload.", "envoy.resource_limits."):
-		return "docs/overload.md describes the limits that apply"
+		return "docs/reference/overload.md describes the limits that apply"
 	case hasAnyPrefix(key, "circuit_breakers.", "outlier_detection.", "health_check.", "upstream."):
 		return "set the matching field of the cluster or route"
 	case hasAnyPrefix(key, "envoy.", "re2.", "router.", "http.", "http2.", "http_connection_manager.", "listener.", "ssl.",

@@ -32,7 +32,7 @@ func ifAny(value string) (string, Result) { return found(value, value != "") }
 
 func (l *leaves) need(s compile.Scope, packed *anypb.Any, kind Inputs) {
 	if l.allowed&kind != kind {
-		s.Failf("docs/matchers.md lists the inputs of each place", "input %s is not available here", compile.TypeName(packed))
+		s.Failf("docs/reference/matchers.md lists the inputs of each place", "input %s is not available here", compile.TypeName(packed))
 	}
 	l.used |= kind
 }
@@ -51,7 +51,7 @@ func (l *leaves) textInput(s compile.Scope, packed *anypb.Any) reader {
 	case *xdsmatcherv3.HttpAttributesCelMatchInput:
 		s.Fail("this input is not text", "match it in a list, with xds.type.matcher.v3.CelMatcher")
 	default:
-		s.Failf("docs/matchers.md lists the inputs", "type %q is not an input", compile.TypeName(packed))
+		s.Failf("docs/reference/matchers.md lists the inputs", "type %q is not an input", compile.TypeName(packed))
 	}
 	return func(Data) (string, Result) { return "", Pending }
 }

@@ -109,7 +109,7 @@ func (l *leaves) single(s compile.Scope, cfg *xdsmatcherv3.Matcher_MatcherList_P
 		}
 	default:
 		if cfg.GetCustomMatch() != nil {
-			at.Failf("docs/matchers.md lists the input matchers", "type %q cannot be a predicate's custom_match", compile.TypeName(packed))
+			at.Failf("docs/reference/matchers.md lists the input matchers", "type %q cannot be a predicate's custom_match", compile.TypeName(packed))
 		}
 		matches = matcher.CompileString(s.Field("value_match"), envoyForm(cfg.GetValueMatch()))
 	}

@@ -36,7 +36,7 @@ func (ts *Tracers) compileSampler(s compile.Scope, cfg *corev3.TypedExtensionCon
 	case packed.MessageIs(&samplersv3.DynatraceSamplerConfig{}):
 		s.Warn("this sampler is left out, so the connection manager's percentages decide")
 	default:
-		s.Failf("docs/tracing.md lists the samplers", "type %q is not a sampler", compile.TypeName(packed))
+		s.Failf("docs/reference/tracing.md lists the samplers", "type %q is not a sampler", compile.TypeName(packed))
 	}
 	return nil
 }
