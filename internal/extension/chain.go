@@ -50,19 +50,19 @@ func compileHTTPChain(ctx Context, p *place[message.Filter], filters []*hcmv3.Ht
 			ctx.Index(i).Field("disabled").Fail("the last filter cannot be disabled", "remove this field")
 		}
 		// A chain must have an end, so its last filter is never optional.
-		filter, ok := p.compileFilter(ctx.Index(i), cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter)
+		filter, ok := compileFilter(ctx.Index(i), p, cfg, cfg.GetIsOptional() && !last, last, Discovered.HTTPFilter)
 		if enroller, enrols := filter.(Enroller); enrols {
 			enrolments = append(enrolments, message.NamedFilter{Name: cfg.GetName(), Filter: enroller.Enrolment(), Disabled: cfg.GetDisabled()})
 		}
 		switch named := (message.NamedFilter{Name: cfg.GetName(), Filter: filter, Disabled: cfg.GetDisabled()}); {
 		case !ok:
-		case p.byType[compile.TypeName(cfg.GetTypedConfig())].outermost || p.onlyOutermost(cfg.GetConfigDiscovery()):
+		case p.roster.startsChain(cfg):
 			outermost = append(outermost, named)
 		default:
 			chain = append(chain, named)
 		}
 	}
-	p.requireAny(ctx, len(filters))
+	p.roster.requireAny(ctx, len(filters))
 	return message.Chain(slices.Concat(enrolments, outermost, chain))
 }
 
@@ -72,27 +72,19 @@ type Enroller interface {
 	Enrolment() message.Filter
 }
 
-// onlyOutermost reports whether every filter that a source may send starts the chain.
-func (p *place[Product]) onlyOutermost(source *corev3.ExtensionConfigSource) bool {
-	urls := source.GetTypeUrls()
-	return len(urls) > 0 && !slices.ContainsFunc(urls, func(url string) bool {
-		return !p.byType[compile.TypeName(&anypb.Any{TypeUrl: url})].outermost
-	})
-}
-
 // CompileNetworkChain compiles a filter chain's filters. ctx is the list's position.
 func (r *Registry) CompileNetworkChain(ctx Context, filters []*listenerv3.Filter) message.ConnHandler {
 	var chain []message.NetworkFilter
 	for i, cfg := range filters {
-		switch filter, ok := r.networkFilters.compileFilter(ctx.Index(i), cfg, false, i == len(filters)-1, Discovered.NetworkFilter); {
+		switch filter, ok := compileFilter(ctx.Index(i), &r.networkFilters, cfg, false, i == len(filters)-1, Discovered.NetworkFilter); {
 		case !ok:
-		case r.networkFilters.byType[compile.TypeName(cfg.GetTypedConfig())].outermost || r.networkFilters.onlyOutermost(cfg.GetConfigDiscovery()):
+		case r.networkFilters.roster.startsChain(cfg):
 			chain = slices.Insert(chain, 0, filter)
 		default:
 			chain = append(chain, filter)
 		}
 	}
-	r.networkFilters.requireAny(ctx, len(filters))
+	r.networkFilters.roster.requireAny(ctx, len(filters))
 	var next message.ConnHandler
 	for _, filter := range slices.Backward(chain) {
 		next = networkLink{filter, next}
@@ -116,18 +108,18 @@ type filterConfig interface {
 // discoverer is the method of [Discovered] for one kind of filter.
 type discoverer[Product any] func(Discovered, Context, Slot[Product]) Product
 
-func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, last bool, discover discoverer[Product]) (filter Product, ok bool) {
+func compileFilter[Product any](ctx Context, p *place[Product], cfg filterConfig, optional, last bool, discover discoverer[Product]) (filter Product, ok bool) {
 	ctx.FilterName = cfg.GetName()
 	if source := cfg.GetConfigDiscovery(); source != nil {
 		ctx = ctx.Field("config_discovery")
-		slot, ok := p.slot(ctx, source, optional, last)
+		slot, ok := slotFor(ctx, p, source, optional, last)
 		if ok {
 			filter = discover(ctx.Discovered, ctx, slot)
 		}
 		return filter, ok
 	}
 	typed := ctx.Field("typed_config")
-	found, ok := p.find(typed, cfg.GetTypedConfig(), optional)
+	found, ok := p.roster.find(typed, cfg.GetTypedConfig(), optional)
 	if !ok {
 		return filter, false
 	}
@@ -135,25 +127,25 @@ func (p *place[Product]) compileFilter(ctx Context, cfg filterConfig, optional, 
 	case found.terminal && !last:
 		ctx.Failf("move it to the end", "filter %q ends the chain, so those after it would never run", cfg.GetName())
 	case !found.terminal && last:
-		ctx.Failf(p.terminalFix(), "filter %q cannot end the chain", cfg.GetName())
+		ctx.Failf(p.roster.terminalFix(), "filter %q cannot end the chain", cfg.GetName())
 	}
-	return found.compile(typed, cfg.GetTypedConfig()), true
+	return compileAt(typed, p, cfg.GetTypedConfig(), optional), true
 }
 
 // slot returns false if no filter that the source may send could stand at this position.
-func (p *place[Product]) slot(ctx Context, source *corev3.ExtensionConfigSource, optional, last bool) (Slot[Product], bool) {
+func slotFor[Product any](ctx Context, p *place[Product], source *corev3.ExtensionConfigSource, optional, last bool) (Slot[Product], bool) {
 	slot := Slot[Product]{
 		Config:   source,
-		Kind:     p.kind,
+		Kind:     p.roster.kind,
 		Refusals: make(map[string]string),
-		Compile:  func(ctx Context, packed *anypb.Any) Product { return p.compile(ctx, packed, false) },
+		Compile:  func(ctx Context, packed *anypb.Any) Product { return compileAt(ctx, p, packed, false) },
 	}
 	var usable bool
 	var refusals []string
 	for _, url := range source.GetTypeUrls() {
 		name := compile.TypeName(&anypb.Any{TypeUrl: url})
-		refusal := p.refusal(name, last)
-		if refusal == "" && p.byType[name].outermost && !p.onlyOutermost(source) {
+		refusal := p.roster.refusal(name, last)
+		if refusal == "" && p.roster.standings[name].outermost && !p.roster.onlyOutermost(source) {
 			refusal = fmt.Sprintf("type %s starts the chain, so no other type can be listed with it", name)
 		}
 		if slot.Refusals[name] = refusal; refusal == "" {
@@ -172,26 +164,4 @@ func (p *place[Product]) slot(ctx Context, source *corev3.ExtensionConfigSource,
 		at.Fail(why, "list a type that can stand here; docs/compatibility.md lists what is supported")
 	}
 	return slot, usable
-}
-
-func (p *place[Product]) refusal(typeName string, last bool) string {
-	switch found, ok := p.byType[typeName]; {
-	case !ok:
-		return fmt.Sprintf("type %q is not supported as %s", typeName, p.noun)
-	case found.terminal && !last:
-		return fmt.Sprintf("type %s ends the chain, so the filters after it would never run", typeName)
-	case !found.terminal && last:
-		return fmt.Sprintf("type %s cannot end the chain", typeName)
-	}
-	return ""
-}
-
-func (p *place[Product]) requireAny(ctx Context, filters int) {
-	if filters == 0 {
-		ctx.Fail("there are no filters", p.terminalFix())
-	}
-}
-
-func (p *place[Product]) terminalFix() string {
-	return fmt.Sprintf("end the list with a terminal filter such as %s", p.terminalType)
 }

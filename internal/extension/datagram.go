@@ -27,5 +27,5 @@ type DatagramSocket interface {
 
 // CompileDatagramFilter compiles the typed_config of a UDP listener's filter, at ctx.
 func (r *Registry) CompileDatagramFilter(ctx Context, packed *anypb.Any) DatagramFilter {
-	return r.datagramFilters.compile(ctx, packed, false)
+	return compileAt(ctx, &r.datagramFilters, packed, false)
 }

@@ -12,7 +12,7 @@ type Facility interface {
 // Install compiles one of bootstrap_extensions, at ctx. It comes after the static clusters
 // and before the listeners, and the proxy is not ready before what it awaits.
 func (r *Registry) Install(ctx Context, cfg *corev3.TypedExtensionConfig) {
-	if facility := r.facilities.compile(ctx.Field("typed_config"), cfg.GetTypedConfig(), false); facility != nil {
+	if facility := compileAt(ctx.Field("typed_config"), &r.facilities, cfg.GetTypedConfig(), false); facility != nil {
 		ctx.facilities = append(ctx.facilities, facility)
 	}
 }

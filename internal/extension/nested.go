@@ -19,26 +19,26 @@ func (r *Registry) NestedUpstreamFilters() Nested { return Nested{&r.upstreamFil
 
 // Knows reports whether a filter of this type can stand in this kind of chain.
 func (n Nested) Knows(packed *anypb.Any) bool {
-	_, known := n.place.byType[compile.TypeName(packed)]
+	_, known := n.place.roster.standings[compile.TypeName(packed)]
 	return known
 }
 
 // Compile compiles a filter's typed_config, at ctx. It returns nil if the type is refused.
 func (n Nested) Compile(ctx Context, packed *anypb.Any) message.Filter {
-	found, ok := n.place.find(ctx, packed, false)
+	found, ok := n.place.roster.find(ctx, packed, false)
 	if !ok {
 		return nil
 	}
-	if found.standing != (standing{}) {
-		ctx.Failf("list it in http_filters, and turn it on or off by route", "type %s cannot stand within another filter", found.typeName)
+	if found != (standing{}) {
+		ctx.Failf("list it in http_filters, and turn it on or off by route", "type %s cannot stand within another filter", compile.TypeName(packed))
 	}
-	return found.compile(ctx, packed)
+	return compileAt(ctx, n.place, packed, false)
 }
 
 // Discover returns the filter that the source at ctx sends under ctx.FilterName, or nil if that is refused.
 func (n Nested) Discover(ctx Context, source *corev3.ExtensionConfigSource) message.Filter {
-	slot, ok := n.place.slot(ctx, source, false, false)
-	if n.place.onlyOutermost(source) {
+	slot, ok := slotFor(ctx, n.place, source, false, false)
+	if n.place.roster.onlyOutermost(source) {
 		ctx.Field("type_urls").Fail("this type cannot stand within another filter", "list it in http_filters, and turn it on or off by route")
 	}
 	if !ok {

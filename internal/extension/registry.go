@@ -3,8 +3,6 @@
 package extension
 
 import (
-	"fmt"
-
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
@@ -77,24 +75,24 @@ type Registry struct {
 // NewRegistry panics if two extensions claim one type in one place.
 func NewRegistry(extensions ...Extension) *Registry {
 	r := &Registry{}
-	r.listenerFilters.noun = "a listener filter"
-	r.datagramFilters.noun = "a UDP listener's filter"
-	r.networkFilters.noun, r.networkFilters.kind = "a network filter", "network_filter"
-	r.httpFilters.noun, r.httpFilters.kind = "an HTTP filter", "http_filter"
-	r.upstreamFilters.noun, r.upstreamFilters.kind = "an upstream HTTP filter", "upstream_http_filter"
-	r.upstreamNetworkFilters.noun = "a cluster's network filter"
-	r.routeConfigs.noun = "a route's filter configuration"
-	r.facilities.noun = "a bootstrap extension"
+	r.listenerFilters.roster = roster{noun: "a listener filter"}
+	r.datagramFilters.roster = roster{noun: "a UDP listener's filter"}
+	r.networkFilters.roster = roster{noun: "a network filter", kind: "network_filter"}
+	r.httpFilters.roster = roster{noun: "an HTTP filter", kind: "http_filter"}
+	r.upstreamFilters.roster = roster{noun: "an upstream HTTP filter", kind: "upstream_http_filter"}
+	r.upstreamNetworkFilters.roster = roster{noun: "a cluster's network filter"}
+	r.routeConfigs.roster = roster{noun: "a route's filter configuration"}
+	r.facilities.roster = roster{noun: "a bootstrap extension"}
 	for _, e := range extensions {
 		r.tables = append(r.tables, e.Tables...)
-		r.listenerFilters.add(e.ListenerFilter, standing{})
-		r.datagramFilters.add(e.DatagramFilter, standing{})
-		r.networkFilters.add(e.NetworkFilter, standing{e.Terminal, e.OutermostOnConnections})
-		r.httpFilters.add(e.HTTPFilter, standing{e.Terminal, e.Outermost})
-		r.upstreamFilters.add(e.UpstreamHTTPFilter, standing{terminal: e.Terminal})
-		r.upstreamNetworkFilters.add(e.UpstreamNetworkFilter, standing{})
-		r.routeConfigs.add(e.RouteConfig, standing{})
-		r.facilities.add(e.Bootstrap, standing{})
+		register(&r.listenerFilters, e.ListenerFilter, standing{})
+		register(&r.datagramFilters, e.DatagramFilter, standing{})
+		register(&r.networkFilters, e.NetworkFilter, standing{e.Terminal, e.OutermostOnConnections})
+		register(&r.httpFilters, e.HTTPFilter, standing{e.Terminal, e.Outermost})
+		register(&r.upstreamFilters, e.UpstreamHTTPFilter, standing{terminal: e.Terminal})
+		register(&r.upstreamNetworkFilters, e.UpstreamNetworkFilter, standing{})
+		register(&r.routeConfigs, e.RouteConfig, standing{})
+		register(&r.facilities, e.Bootstrap, standing{})
 	}
 	return r
 }
@@ -105,65 +103,10 @@ func (r *Registry) Tables() []support.Table { return append(chainTables(), r.tab
 // CompileRouteConfig compiles one value of typed_per_filter_config, at ctx. It returns
 // nil for a type that is unknown and optional.
 func (r *Registry) CompileRouteConfig(ctx Context, packed *anypb.Any, optional bool) message.FilterConfig {
-	return r.routeConfigs.compile(ctx, packed, optional)
+	return compileAt(ctx, &r.routeConfigs, packed, optional)
 }
 
 // CompileListenerFilter compiles a listener filter's typed_config, at ctx.
 func (r *Registry) CompileListenerFilter(ctx Context, packed *anypb.Any) message.ListenerFilter {
-	return r.listenerFilters.compile(ctx, packed, false)
-}
-
-// place holds the extensions that can stand in one kind of position.
-type place[Product any] struct {
-	// noun is for errors, and kind for statistics.
-	noun, kind string
-	byType     map[string]registered[Product]
-	// terminalType is suggested when a chain has no end.
-	terminalType string
-}
-
-type registered[Product any] struct {
-	*Factory[Product]
-	standing
-}
-
-// standing is where in a chain a filter must be.
-type standing struct{ terminal, outermost bool }
-
-func (p *place[Product]) add(factory *Factory[Product], at standing) {
-	if factory == nil {
-		return
-	}
-	if _, taken := p.byType[factory.typeName]; taken {
-		panic(fmt.Sprintf("extension: %s is registered twice as %s", factory.typeName, p.noun))
-	}
-	if p.byType == nil {
-		p.byType = make(map[string]registered[Product])
-	}
-	p.byType[factory.typeName] = registered[Product]{factory, at}
-	if at.terminal && p.terminalType == "" {
-		p.terminalType = factory.typeName
-	}
-}
-
-func (p *place[Product]) compile(ctx Context, packed *anypb.Any, optional bool) (product Product) {
-	if found, ok := p.find(ctx, packed, optional); ok {
-		product = found.compile(ctx, packed)
-	}
-	return product
-}
-
-func (p *place[Product]) find(ctx Context, packed *anypb.Any, optional bool) (registered[Product], bool) {
-	name := compile.TypeName(packed)
-	found, ok := p.byType[name]
-	switch {
-	case ok:
-	case optional:
-		ctx.Warn(fmt.Sprintf("type %s is not supported as %s, and is skipped because it is optional", name, p.noun))
-	case name == "":
-		ctx.Fail("no type is given", `add typed_config with an "@type": an extension is chosen by its type, not its name`)
-	default:
-		ctx.Failf("remove it; docs/compatibility.md lists what is supported", "type %s is not supported as %s", name, p.noun)
-	}
-	return found, ok
+	return compileAt(ctx, &r.listenerFilters, packed, false)
 }

@@ -8,15 +8,15 @@ import (
 
 // CompileHTTPFilter compiles a filter's typed_config, at ctx, for a caller that makes its own chain.
 func (r *Registry) CompileHTTPFilter(ctx Context, packed *anypb.Any) message.Filter {
-	return r.httpFilters.compile(ctx, packed, false)
+	return compileAt(ctx, &r.httpFilters, packed, false)
 }
 
 // CompileUpstreamFilter is [Registry.CompileHTTPFilter] for an upstream chain.
 func (r *Registry) CompileUpstreamFilter(ctx Context, packed *anypb.Any) message.Filter {
-	return r.upstreamFilters.compile(ctx, packed, false)
+	return compileAt(ctx, &r.upstreamFilters, packed, false)
 }
 
 // CompileNetworkFilter is [Registry.CompileHTTPFilter] for a listener's chain.
 func (r *Registry) CompileNetworkFilter(ctx Context, packed *anypb.Any) message.NetworkFilter {
-	return r.networkFilters.compile(ctx, packed, false)
+	return compileAt(ctx, &r.networkFilters, packed, false)
 }

@@ -31,7 +31,7 @@ func (r *Registry) CompileUpstreamNetworkChain(ctx Context, filters []*clusterv3
 	for i, cfg := range filters {
 		at := ctx.Index(i).Field("typed_config")
 		at.FilterName = cfg.GetName()
-		if filter := r.upstreamNetworkFilters.compile(at, cfg.GetTypedConfig(), false); filter != nil {
+		if filter := compileAt(at, &r.upstreamNetworkFilters, cfg.GetTypedConfig(), false); filter != nil {
 			chain = append(chain, filter)
 		}
 	}

@@ -22,7 +22,19 @@ const (
 // TokenSource fetches tokens, and renews them before they expire.
 type TokenSource interface {
 	// Run reports to sink until ctx ends.
-	Run(ctx context.Context, sink *TokenSink)
+	Run(ctx context.Context, sink TokenSink)
+}
+
+// TokenSink takes what a [TokenSource] fetches. It is safe for concurrent use.
+type TokenSink interface {
+	// Set replaces the token. One that is nil or empty withdraws it. One that has expired,
+	// or cannot be a header's value, counts as a failure.
+	Set(token *Token)
+	// Fail reports a failed fetch, and leaves the last token in place until it expires.
+	// err must quote no secret.
+	Fail(err error)
+	// Demand says when a peer has refused the token.
+	Demand() *renewal.Demand
 }
 
 // FetchedToken returns the token that source keeps fresh. Users that give the same key
@@ -31,12 +43,12 @@ type TokenSource interface {
 func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSource) *Handle[Token] {
 	id := identity{origin: fetched, kind: tokenKind{}.Field(), name: name, detail: key}
 	e := acquire[Token](st, s, tokenKind{}, id, func(e *entry[Token]) bool {
-		sink := &TokenSink{entry: e, Demand: renewal.NewDemand()}
+		sink := &tokenSink{entry: e, demand: renewal.NewDemand()}
 		e.handle.refresh = func(refused *Token) <-chan struct{} {
 			if e.handle.value.Load() != refused {
 				return nil
 			}
-			return sink.Demand.Ask()
+			return sink.demand.Ask()
 		}
 		st.tasks.Spawn(e.ctx, func(ctx context.Context) { sink.run(ctx, source) })
 		return true
@@ -45,10 +57,9 @@ func (st *Store) FetchedToken(s compile.Scope, name, key string, source TokenSou
 	return &e.handle
 }
 
-// TokenSink takes what a [TokenSource] fetches. It is safe for concurrent use.
-type TokenSink struct {
-	// Demand says when a peer has refused the token.
-	Demand *renewal.Demand
+// tokenSink feeds an entry.
+type tokenSink struct {
+	demand *renewal.Demand
 
 	// entry's mutex guards the other fields.
 	entry    *entry[Token]
@@ -56,9 +67,9 @@ type TokenSink struct {
 	warnings logging.Throttle
 }
 
-// Set replaces the token. One that is nil or empty withdraws it. One that has expired,
-// or cannot be a header's value, counts as a failure.
-func (k *TokenSink) Set(token *Token) {
+func (k *tokenSink) Demand() *renewal.Demand { return k.demand }
+
+func (k *tokenSink) Set(token *Token) {
 	switch {
 	case token == nil || token.Value() == "":
 		token = nil
@@ -83,9 +94,7 @@ func (k *TokenSink) Set(token *Token) {
 	e.set(token)
 }
 
-// Fail reports a failed fetch, and leaves the last token in place until it expires.
-// err must quote no secret.
-func (k *TokenSink) Fail(err error) {
+func (k *tokenSink) Fail(err error) {
 	e := k.entry
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -103,7 +112,7 @@ func (k *TokenSink) Fail(err error) {
 }
 
 // dropExpired tells those who wait for a change. Load does not depend on it.
-func (k *TokenSink) dropExpired() {
+func (k *tokenSink) dropExpired() {
 	e := k.entry
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -112,15 +121,15 @@ func (k *TokenSink) dropExpired() {
 	}
 }
 
-func (k *TokenSink) stopExpiry() {
+func (k *tokenSink) stopExpiry() {
 	if k.expiry != nil {
 		k.expiry.Stop()
 	}
 }
 
-func (k *TokenSink) run(ctx context.Context, source TokenSource) {
+func (k *tokenSink) run(ctx context.Context, source TokenSource) {
 	source.Run(ctx, k)
-	k.Demand.Close()
+	k.demand.Close()
 	// A source may return early, and its token must still expire.
 	<-ctx.Done()
 	k.entry.mu.Lock()

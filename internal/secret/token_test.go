@@ -129,15 +129,15 @@ func TestTokenFile(t *testing.T) {
 
 // manualSource hands its sink to the test.
 type manualSource struct {
-	sinks   chan *secret.TokenSink
+	sinks   chan secret.TokenSink
 	stopped chan struct{}
 }
 
 func newManualSource() *manualSource {
-	return &manualSource{sinks: make(chan *secret.TokenSink, 1), stopped: make(chan struct{})}
+	return &manualSource{sinks: make(chan secret.TokenSink, 1), stopped: make(chan struct{})}
 }
 
-func (m *manualSource) Run(ctx context.Context, sink *secret.TokenSink) {
+func (m *manualSource) Run(ctx context.Context, sink secret.TokenSink) {
 	m.sinks <- sink
 	<-ctx.Done()
 	close(m.stopped)

@@ -53,7 +53,7 @@ type onceOnly struct {
 	done  chan struct{}
 }
 
-func (o onceOnly) Run(_ context.Context, sink *secret.TokenSink) {
+func (o onceOnly) Run(_ context.Context, sink secret.TokenSink) {
 	sink.Set(o.token)
 	close(o.done)
 }

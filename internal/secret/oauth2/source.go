@@ -24,7 +24,7 @@ type source struct {
 }
 
 // Run keeps the sink filled until ctx ends.
-func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
+func (s *source) Run(ctx context.Context, sink secret.TokenSink) {
 	var expires time.Time
 	for failures := 0; ; {
 		var secretChanged <-chan struct{}
@@ -32,7 +32,7 @@ func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
 			secretChanged = s.clientSecret.Changed()
 		}
 		var due time.Time
-		sink.Demand.Serve(func() (notBefore time.Time) {
+		sink.Demand().Serve(func() (notBefore time.Time) {
 			switch token, err := s.request(ctx); {
 			case ctx.Err() != nil:
 			case err == nil:
@@ -48,7 +48,7 @@ func (s *source) Run(ctx context.Context, sink *secret.TokenSink) {
 		if backoff.Sleep(ctx, renewal.ShortestInterval) != nil {
 			return
 		}
-		if sink.Demand.Rest(ctx, due, secretChanged); ctx.Err() != nil {
+		if sink.Demand().Rest(ctx, due, secretChanged); ctx.Err() != nil {
 			return
 		}
 	}

@@ -40,7 +40,7 @@ func lookUp[T Kind](s Scope, t *table[T], id Identity) *T {
 		// A request that outlives its resource counts in private.
 		return new(T)
 	}
-	stat, isNew := t.get(id, &s.store.rules)
+	stat, isNew := getOrAdd(t, id, &s.store.rules)
 	if isNew && s.group != nil {
 		s.group.removals = append(s.group.removals, func() { t.remove(id.Name) })
 	}

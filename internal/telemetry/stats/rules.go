@@ -29,8 +29,8 @@ type views struct {
 	byName map[string]*Identity
 }
 
-func (t *table[T]) list(rules *Rules) []Entry[T] {
-	entries := t.sorted()
+func list[T Kind](t *table[T], rules *Rules) []Entry[T] {
+	entries := sorted(t)
 	if rules.Shows == nil && rules.Relabel == nil {
 		return entries
 	}

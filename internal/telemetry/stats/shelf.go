@@ -77,7 +77,7 @@ func (sh *shelf[T]) find(word uint16) *T {
 	return nil
 }
 
-func (sh *shelf[T]) add(word uint16) *T {
+func addToShelf[T Kind](sh *shelf[T], word uint16) *T {
 	i := len(sh.words)
 	if length := rowLength[T](); i%length == 0 {
 		sh.rows, sh.words = append(sh.rows, make([]T, length)), slices.Grow(sh.words, length)
@@ -87,7 +87,7 @@ func (sh *shelf[T]) add(word uint16) *T {
 }
 
 // appendEntries gives the statistics their whole names, which are all cut from one string.
-func (sh *shelf[T]) appendEntries(entries []Entry[T], words []string) []Entry[T] {
+func appendEntries[T Kind](entries []Entry[T], sh *shelf[T], words []string) []Entry[T] {
 	id, size := sh.scope.prefix, 0
 	for _, word := range sh.words {
 		size += len(id.Name) + len(id.Family) + 2*len(words[word])
@@ -118,7 +118,7 @@ func (t *table[T]) findShelved(name string) *T {
 }
 
 // shelve returns a statistic below s, or nil if its place is not on a shelf. It needs the store's lock.
-func (t *table[T]) shelve(s Scope, name string) *T {
+func shelve[T Kind](t *table[T], s Scope, name string) *T {
 	if s.group == nil || s.group.holders == 0 {
 		return nil
 	}
@@ -151,7 +151,7 @@ func (t *table[T]) shelve(s Scope, name string) *T {
 		return nil
 	}
 	t.latest = sh
-	stat := sh.add(word)
+	stat := addToShelf(sh, word)
 	if histogram, ok := any(stat).(*Histogram); ok {
 		histogram.follow(&s.store.rules, prefix+name)
 	}
@@ -168,7 +168,7 @@ func (t *table[T]) removeShelf(prefix string) {
 // named returns the statistic of a name below s.
 func named[T Kind](s Scope, t *table[T], name string) *T {
 	s.store.mu.Lock()
-	stat := t.shelve(s, name)
+	stat := shelve(t, s, name)
 	s.store.mu.Unlock()
 	if stat != nil {
 		return stat

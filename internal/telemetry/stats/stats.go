@@ -74,17 +74,19 @@ type Store struct {
 func (s *Store) Root() Scope { return Scope{store: s} }
 
 // Counters returns every shown counter, sorted by name.
-func (s *Store) Counters() []Entry[Counter] { return s.counters.list(&s.rules) }
+func (s *Store) Counters() []Entry[Counter] { return list(&s.counters, &s.rules) }
 
 // Gauges returns every shown gauge, sorted by name.
-func (s *Store) Gauges() []Entry[Gauge] { return s.gauges.list(&s.rules) }
+func (s *Store) Gauges() []Entry[Gauge] { return list(&s.gauges, &s.rules) }
 
 // Histograms returns every shown histogram, sorted by name.
-func (s *Store) Histograms() []Entry[Histogram] { return s.histograms.list(&s.rules) }
+func (s *Store) Histograms() []Entry[Histogram] { return list(&s.histograms, &s.rules) }
 
 // Texts returns every shown text readout, sorted by name.
-func (s *Store) Texts() []Entry[Text] { return s.texts.list(&s.rules) }
+func (s *Store) Texts() []Entry[Text] { return list(&s.texts, &s.rules) }
 
+// table holds the statistics of one kind. Its long operations are functions, since Go compiles
+// a generic type's methods again in every package that sees the type.
 type table[T Kind] struct {
 	mu      sync.Mutex
 	entries map[string]Entry[T]
@@ -96,7 +98,7 @@ type table[T Kind] struct {
 	views      views
 }
 
-func (t *table[T]) get(id Identity, rules *Rules) (stat *T, isNew bool) {
+func getOrAdd[T Kind](t *table[T], id Identity, rules *Rules) (stat *T, isNew bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if stat := t.findShelved(id.Name); stat != nil {
@@ -122,7 +124,7 @@ func (t *table[T]) remove(name string) {
 	delete(t.entries, name)
 }
 
-func (t *table[T]) sorted() []Entry[T] {
+func sorted[T Kind](t *table[T]) []Entry[T] {
 	t.mu.Lock()
 	entries := slices.Collect(maps.Values(t.entries))
 	// Shelves and the vocabulary only grow, so these copies can be read without the lock.
@@ -134,7 +136,7 @@ func (t *table[T]) sorted() []Entry[T] {
 	t.mu.Unlock()
 	entries = slices.Grow(entries, size)
 	for _, sh := range shelves {
-		entries = sh.appendEntries(entries, words)
+		entries = appendEntries(entries, &sh, words)
 	}
 	slices.SortFunc(entries, func(a, b Entry[T]) int { return cmp.Compare(a.Name, b.Name) })
 	return entries
