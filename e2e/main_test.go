@@ -3,14 +3,17 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"io/fs"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -23,7 +26,11 @@ const patience = time.Minute
 var binDir string
 
 func TestMain(m *testing.M) {
-	var err error
+	// The tests mostly wait, so more of them than there are cores can run at once. The flag overrides this.
+	err := flag.Set("test.parallel", strconv.Itoa(max(6, runtime.GOMAXPROCS(0))))
+	if err != nil {
+		panic(err)
+	}
 	if binDir, err = os.MkdirTemp("", "sendling-e2e-"); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -78,15 +85,15 @@ func must[T any](value T, err error) func(*testing.T) T {
 	}
 }
 
-// eventually polls until holds is true.
+// eventually polls until holds is true. It slows down, so that a long wait leaves the CPU to others.
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	poll := time.NewTicker(5 * time.Millisecond)
-	defer poll.Stop()
-	for deadline := time.Now().Add(patience); !holds(); <-poll.C {
-		if time.Now().After(deadline) {
+	for start := time.Now(); !holds(); {
+		waited := time.Since(start)
+		if waited > patience {
 			t.Fatalf("gave up waiting until %s", what)
 		}
+		time.Sleep(min(max(waited/16, 5*time.Millisecond), 50*time.Millisecond))
 	}
 }
 
