@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/document"
 	"github.com/sendling/sendling/internal/shortfile"
@@ -19,7 +20,7 @@ import (
 // inlineName stands for the file's name where a problem is in [Source.YAML].
 const inlineName = "--config-yaml"
 
-// Source says where a bootstrap comes from. At least one field must be set.
+// Source says where a bootstrap comes from. Path, YAML or both must be set.
 type Source struct {
 	// Path names a file of YAML or JSON, or of protobuf if it ends in .pb or .pb_text. A short
 	// file is known by its fields. It is read once, so it may be a named pipe.
@@ -36,7 +37,9 @@ type Source struct {
 }
 
 // Bootstrap is a parsed configuration, which remembers where each field was written.
+// Only [Read] makes one.
 type Bootstrap struct {
+	reporter
 	message *bootstrapv3.Bootstrap
 	layers  []layer
 	options []document.Option
@@ -44,13 +47,17 @@ type Bootstrap struct {
 	short *shortFile
 }
 
-// Read returns an error only if src cannot be read or parsed at all. Mistakes in single
-// fields wait for [Bootstrap.Report], so that one run shows them along with all others.
+// reporter keeps the embedded field's name unexported.
+type reporter = blame.Reporter
+
+// Read returns an error only if src cannot be read or parsed at all. Mistakes in single fields
+// wait for proxy.Validate or proxy.Start, so that one run shows them along with all others.
 func Read(src Source) (*Bootstrap, error) {
 	if src.Path == "" && src.YAML == "" {
 		return nil, errors.New("no configuration is given; name a file with -c, or pass one with --config-yaml")
 	}
 	b := &Bootstrap{message: &bootstrapv3.Bootstrap{}}
+	b.reporter = blame.NewReporter(b.report)
 	if src.AllowUnknownFields {
 		b.options = append(b.options, document.AllowUnknownFields)
 	}
@@ -68,7 +75,7 @@ func Read(src Source) (*Bootstrap, error) {
 }
 
 // Proto returns the message itself, not a copy. It lacks whatever could not be decoded,
-// so it is fit to serve with only if [Bootstrap.Report] returns nil.
+// so it is fit to serve with only if [Bootstrap.Err] returns nil.
 func (b *Bootstrap) Proto() *bootstrapv3.Bootstrap { return b.message }
 
 // Warnings returns what is accepted but probably a slip, such as a key that is written twice.

@@ -16,6 +16,7 @@ import (
 	_ "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
 
 	"github.com/sendling/sendling/config"
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/compile"
 )
 
@@ -48,7 +49,7 @@ func TestReport(t *testing.T) {
 	problem := func(path, cause string) error {
 		return &compile.Problem{Path: compile.Path("static_resources." + path), Cause: cause, Fix: "fix"}
 	}
-	err := bootstrap.Report(errors.Join(
+	err := blame.Report(bootstrap, errors.Join(
 		errors.New("not about a field"),
 		errors.Join(problem("clusters[1].name", "a value is required"), problem("clusters[0].alt_stat_name", "two\nlines")),
 		problem("clusters[0].connect_timeout", "this field is required"),
@@ -88,7 +89,7 @@ func TestInlineYAMLIsMergedOverTheFile(t *testing.T) {
 			t.Errorf("Locate(%s) = %s, want %s", path, got, want)
 		}
 	}
-	if err := bootstrap.Report(nil); err == nil || !strings.HasPrefix(err.Error(), `--config-yaml:4: secret "two": bogus: unknown field`) {
+	if err := bootstrap.Err(); err == nil || !strings.HasPrefix(err.Error(), `--config-yaml:4: secret "two": bogus: unknown field`) {
 		t.Errorf("report = %v", err)
 	}
 }
@@ -118,7 +119,7 @@ func TestPublicBootstrapsDecode(t *testing.T) {
 		}
 		bootstrap, err := config.Read(config.Source{Path: filepath.Join(corpus, name)})
 		if err == nil {
-			err = bootstrap.Report(nil)
+			err = bootstrap.Err()
 		}
 		if err != nil {
 			t.Error(err)

@@ -10,13 +10,15 @@ import (
 	"github.com/sendling/sendling/internal/document"
 )
 
-// Report returns every problem with the bootstrap, or nil if there is none. It takes the
-// joined errors that checking and compiling found, which may be nil, adds those of
-// decoding, and leaves out any that merely follow from another. Each gets one line, in
-// the order of the file:
+// Err returns the mistakes that reading found, or nil. proxy.Validate returns these and all
+// others. Each gets one line, in the order of the file:
 //
 //	envoy.yaml:42: listener "egress": filter_chains[0].filters[0].name: cause; fix
-func (b *Bootstrap) Report(found error) error {
+func (b *Bootstrap) Err() error { return b.report(nil) }
+
+// report takes the joined errors that checking and compiling found, adds those of decoding,
+// and leaves out any that merely follow from another.
+func (b *Bootstrap) report(found error) error {
 	r := report{
 		bootstrap: b,
 		reported:  make(map[compile.Path]bool),

@@ -21,7 +21,7 @@ func TestSlipsAreNamed(t *testing.T) {
 		t.Run(tc.name, func(t *testing.T) {
 			bootstrap, err := config.Read(config.Source{YAML: tc.text})
 			if err == nil {
-				err = bootstrap.Report(nil)
+				err = bootstrap.Err()
 			}
 			if err == nil || !strings.Contains(err.Error(), tc.want) {
 				t.Errorf("error = %v, want one with %q", err, tc.want)

@@ -12,10 +12,11 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/protobuf/proto"
 
-	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/filters"
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/controlplane"
@@ -68,7 +69,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	p.compileStatusPorts(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	s.Discovery.Update(func() { p.compileResources(ctx, cfg) })
 
-	if err = bootstrap.Report(p.problems()); err == nil || opts.validating {
+	if err = blame.Report(bootstrap, p.problems()); err == nil || opts.validating {
 		p.keepNotes(bootstrap)
 	}
 	if err != nil {
@@ -100,7 +101,7 @@ func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
 	}
 	for i, extension := range cfg.GetBootstrapExtensions() {
 		at := s.Field("bootstrap_extensions").Index(i).Field("typed_config")
-		credentials := &sendlingv1.Credentials{}
+		credentials := &bootstrapv1.Credentials{}
 		if !extension.GetTypedConfig().MessageIs(credentials) || !compile.Unpack(at, extension.GetTypedConfig(), credentials) {
 			continue
 		}
@@ -209,7 +210,7 @@ func (p *Proxy) install(ctx extension.Context, list []*corev3.TypedExtensionConf
 	p.resources = append(p.resources, p.facilities)
 	ctx.Scope, ctx.Stats = p.facilities.Scope(), ctx.RootStats
 	for i, cfg := range list {
-		own := []proto.Message{&sendlingv1.Credentials{}, &sendlingv1.StatusPorts{}, &secretsv1.Sources{}, &agentpb.Agent{}}
+		own := []proto.Message{&bootstrapv1.Credentials{}, &bootstrapv1.StatusPorts{}, &secretsv1.Sources{}, &agentpb.Agent{}}
 		if !slices.ContainsFunc(own, cfg.GetTypedConfig().MessageIs) {
 			ctx.Registry.Install(ctx.Index(i), cfg)
 		}

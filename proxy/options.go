@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"io"
 	"log/slog"
 	"net"
@@ -14,7 +15,7 @@ import (
 )
 
 // Option gives a proxy something of the world around it. Without options it logs
-// nothing, and sees no environment variables.
+// nothing, and sees no environment variables. A nil argument stands for the default.
 type Option func(*options)
 
 type options struct {
@@ -28,15 +29,19 @@ type options struct {
 }
 
 func newOptions(list []Option) options {
-	o := options{
-		listeners: listener.Options{DrainTime: 10 * time.Minute},
-		log:       slog.New(slog.DiscardHandler),
-		stdout:    io.Discard,
-		stderr:    io.Discard,
-		lookupEnv: func(string) (string, bool) { return "", false },
-	}
+	o := options{listeners: listener.Options{DrainTime: 10 * time.Minute}}
 	for _, option := range list {
 		option(&o)
+	}
+	o.log = cmp.Or(o.log, slog.New(slog.DiscardHandler))
+	if o.stdout == nil {
+		o.stdout = io.Discard
+	}
+	if o.stderr == nil {
+		o.stderr = io.Discard
+	}
+	if o.lookupEnv == nil {
+		o.lookupEnv = func(string) (string, bool) { return "", false }
 	}
 	return o
 }
@@ -86,8 +91,9 @@ func WithRejectUnknownDynamicFields() Option {
 	return func(o *options) { o.unknownFields = support.RejectUnknown }
 }
 
-// WithIgnoreUnknownDynamicFields accepts such a field without the warning, except inside a
-// TLS, RBAC or authentication message. Of the two options, the one given last applies.
+// WithIgnoreUnknownDynamicFields accepts a field newer than our protos without the warning, except
+// inside a TLS, RBAC or authentication message. Of this and [WithRejectUnknownDynamicFields],
+// the one given last applies.
 func WithIgnoreUnknownDynamicFields() Option {
 	return func(o *options) { o.unknownFields = support.IgnoreUnknown }
 }

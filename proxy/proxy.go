@@ -11,7 +11,7 @@ import (
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 
-	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/admin"
 	"github.com/sendling/sendling/internal/cluster"
@@ -35,7 +35,7 @@ type Proxy struct {
 	named         *source.Set
 	namedResource *compile.Resource
 
-	credentials *sendlingv1.Credentials
+	credentials *bootstrapv1.Credentials
 	log         *slog.Logger
 	stats       stats.Store
 	statSinks   *statsink.Set

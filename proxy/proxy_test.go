@@ -111,3 +111,13 @@ func TestValidateRefuses(t *testing.T) {
 		}
 	}
 }
+
+func TestNilOptionsStandForTheDefaults(t *testing.T) {
+	const rest = `          access_log: [{name: out, typed_config: {"@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog}}]
+  secrets: [{name: token, generic_secret: {secret: {environment_variable: TOKEN}}}]
+`
+	err := proxy.Validate(read(t, greeter+rest), proxy.WithLogger(nil), proxy.WithOutput(nil, nil), proxy.WithEnvironment(nil))
+	if err == nil || !strings.Contains(err.Error(), "TOKEN") {
+		t.Errorf("error = %v, want one about the variable", err)
+	}
+}

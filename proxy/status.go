@@ -8,7 +8,7 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
-	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/internal/admin"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/listener"
@@ -29,7 +29,7 @@ type statusPorts []*statusPort
 func (p *Proxy) compileStatusPorts(s compile.Scope, extensions []*corev3.TypedExtensionConfig) {
 	defined := false
 	for i, extension := range extensions {
-		at, cfg := s.Index(i).Field("typed_config"), new(sendlingv1.StatusPorts)
+		at, cfg := s.Index(i).Field("typed_config"), new(bootstrapv1.StatusPorts)
 		if !extension.GetTypedConfig().MessageIs(cfg) || !compile.Unpack(at, extension.GetTypedConfig(), cfg) {
 			continue
 		}

@@ -5,7 +5,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	typev3 "github.com/envoyproxy/go-control-plane/envoy/type/v3"
 
-	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/codec/protocol"
@@ -64,8 +64,8 @@ func bootstrapTables() []support.Table {
 			Harmless("admin requests are not logged", "access_log", "access_log_path").
 			Harmless("profiles are served at /debug/pprof, not written", "profile_path").
 			Harmless("the admin port is always exempt", "ignore_global_conn_limit"),
-		support.Honour(&sendlingv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
-		support.Honour(&sendlingv1.StatusPorts{}, "readiness", "metrics"),
+		support.Honour(&bootstrapv1.Credentials{}, "key_staleness_limit", "require_all_before_ready"),
+		support.Honour(&bootstrapv1.StatusPorts{}, "readiness", "metrics"),
 		support.Honour(&agentpb.Agent{}, "sds_cluster", "certificate", "ca_bundle", "crl_file", "prometheus", "shutdown_notice"),
 
 		// The node is sent to control planes as it stands.

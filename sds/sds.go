@@ -15,7 +15,8 @@ import (
 
 // Options are what a server may use of its program. The zero value gives it nothing.
 type Options struct {
-	Log *slog.Logger
+	// Logger receives the server's own log.
+	Logger *slog.Logger
 	// Audit gets one line of JSON for each grant or refusal. No caller waits for it: lines are
 	// queued, and lost once it is 16 MiB behind.
 	Audit io.Writer
@@ -30,11 +31,11 @@ func (o Options) complete() tokenserver.Options {
 	if o.Audit == nil {
 		o.Audit = io.Discard
 	}
-	return tokenserver.Options{Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler)), Audit: o.Audit, LookupEnv: o.LookupEnv}
+	return tokenserver.Options{Log: cmp.Or(o.Logger, slog.New(slog.DiscardHandler)), Audit: o.Audit, LookupEnv: o.LookupEnv}
 }
 
-// Check returns the mistakes in a configuration file, each with its line. It binds, fetches and runs nothing.
-func Check(path string, opts Options) error {
+// Validate returns the mistakes in a configuration file, each with its line. It binds, fetches and runs nothing.
+func Validate(path string, opts Options) error {
 	file, err := tokenserver.Read(path)
 	if err != nil {
 		return err

@@ -34,7 +34,7 @@ func printBootstrap(path string) error {
 	if err != nil {
 		return err
 	}
-	if err := bootstrap.Report(nil); err != nil {
+	if err := bootstrap.Err(); err != nil {
 		return err
 	}
 	if !bootstrap.IsShortFile() {

@@ -38,11 +38,11 @@ The audit log goes to standard output. docs/token-server.md describes the file.`
 			}
 			stderr := spool.New(os.Stderr, func(error) {})
 			defer stderr.Close()
-			opts := sds.Options{Log: slog.New(logging.NewHandler(stderr, level)), Audit: os.Stdout, LookupEnv: os.LookupEnv}
+			opts := sds.Options{Logger: slog.New(logging.NewHandler(stderr, level)), Audit: os.Stdout, LookupEnv: os.LookupEnv}
 			if !check {
 				return serveSDS(path, opts)
 			}
-			if err := sds.Check(path, opts); err != nil {
+			if err := sds.Validate(path, opts); err != nil {
 				return err
 			}
 			fmt.Printf("configuration '%s' OK\n", path)
@@ -74,7 +74,7 @@ func serveSDS(path string, opts sds.Options) error {
 		case <-reload:
 			reloads.Go(func() { _ = server.Reload() })
 		case received := <-stop:
-			opts.Log.Info("shutting down", "signal", received.String())
+			opts.Logger.Info("shutting down", "signal", received.String())
 			return nil
 		}
 	}

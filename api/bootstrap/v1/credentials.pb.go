@@ -4,7 +4,7 @@
 // 	protoc        v3.21.12
 // source: sendling/bootstrap/v1/credentials.proto
 
-package sendlingv1
+package bootstrapv1
 
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
@@ -85,7 +85,7 @@ const file_sendling_bootstrap_v1_credentials_proto_rawDesc = "" +
 	"'sendling/bootstrap/v1/credentials.proto\x12\x15sendling.bootstrap.v1\x1a\x1egoogle/protobuf/duration.proto\"\x91\x01\n" +
 	"\vCredentials\x12I\n" +
 	"\x13key_staleness_limit\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x11keyStalenessLimit\x127\n" +
-	"\x18require_all_before_ready\x18\x02 \x01(\bR\x15requireAllBeforeReadyB?Z=github.com/sendling/sendling/api/bootstrap/v1;sendlingv1b\x06proto3"
+	"\x18require_all_before_ready\x18\x02 \x01(\bR\x15requireAllBeforeReadyB@Z>github.com/sendling/sendling/api/bootstrap/v1;bootstrapv1b\x06proto3"
 
 var (
 	file_sendling_bootstrap_v1_credentials_proto_rawDescOnce sync.Once

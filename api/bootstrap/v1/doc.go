@@ -1,2 +1,2 @@
-// Package sendlingv1 holds Sendling's own bootstrap extensions. `make generate` rebuilds it.
-package sendlingv1
+// Package bootstrapv1 holds Sendling's own bootstrap extensions.
+package bootstrapv1

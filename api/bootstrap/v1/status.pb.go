@@ -4,7 +4,7 @@
 // 	protoc        v3.21.12
 // source: sendling/bootstrap/v1/status.proto
 
-package sendlingv1
+package bootstrapv1
 
 import (
 	v3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -85,7 +85,7 @@ const file_sendling_bootstrap_v1_status_proto_rawDesc = "" +
 	"\"sendling/bootstrap/v1/status.proto\x12\x15sendling.bootstrap.v1\x1a\"envoy/config/core/v3/address.proto\"\x83\x01\n" +
 	"\vStatusPorts\x12;\n" +
 	"\treadiness\x18\x01 \x01(\v2\x1d.envoy.config.core.v3.AddressR\treadiness\x127\n" +
-	"\ametrics\x18\x02 \x01(\v2\x1d.envoy.config.core.v3.AddressR\ametricsB?Z=github.com/sendling/sendling/api/bootstrap/v1;sendlingv1b\x06proto3"
+	"\ametrics\x18\x02 \x01(\v2\x1d.envoy.config.core.v3.AddressR\ametricsB@Z>github.com/sendling/sendling/api/bootstrap/v1;bootstrapv1b\x06proto3"
 
 var (
 	file_sendling_bootstrap_v1_status_proto_rawDescOnce sync.Once

@@ -20,7 +20,7 @@ func (s *stage) startTokenServer(log *slog.Logger) error {
 	if err := s.store("sds.yaml", []byte(config)); err != nil {
 		return err
 	}
-	server, err := sds.Start(filepath.Join(s.folder, "sds.yaml"), sds.Options{Log: log})
+	server, err := sds.Start(filepath.Join(s.folder, "sds.yaml"), sds.Options{Logger: log})
 	if err != nil {
 		return err
 	}
