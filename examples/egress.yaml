@@ -1,6 +1,8 @@
 # yaml-language-server: $schema=../docs/short-file.schema.json
 #
-#   GITHUB_TOKEN=... sendling run -c examples/egress.yaml -- curl https://api.github.com/user
+# Gives a command read access to GitHub, with the token in $GITHUB_TOKEN.
+#
+#   sendling run -c examples/egress.yaml -- curl https://api.github.com/user
 secrets:
   github: {env: GITHUB_TOKEN}
 upstreams:

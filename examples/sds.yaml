@@ -2,12 +2,12 @@
 #
 #   echo my-token > examples/token
 #   sendling sds -c examples/sds.yaml
-#   curl --unix-socket /tmp/sendling/http.sock -H 'Metadata-Flavor: Sendling' http://sds/v1/token/billing
+#   curl --unix-socket examples/http.sock -H 'Metadata-Flavor: Sendling' http://sds/v1/token/billing
 #
 # Put what `id -u` prints in the grant. Rewrite the token's file to rotate it.
-listen: unix:///tmp/sendling/sds.sock
+listen: unix://sds.sock
 http:
-- listen: unix:///tmp/sendling/http.sock
+- listen: unix://http.sock
 secrets:
   billing: {file: token}
 grants:

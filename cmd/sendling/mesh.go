@@ -30,8 +30,8 @@ func newMeshCommand() *cobra.Command {
 		Short: "Join an Istio mesh, in place of ztunnel, a gateway or a waypoint",
 		Long: `Join an Istio mesh, in place of ztunnel in dedicated mode, a gateway or a waypoint.
 
-It reads ztunnel's environment variables (docs/mesh.md), or pilot-agent's (docs/reference/istio.md).
-An address is IP:PORT, :PORT or off.`,
+It reads ztunnel's environment variables (docs/reference/mesh-settings.md), or pilot-agent's
+(docs/reference/istio.md). An address is IP:PORT, :PORT or off.`,
 		Example: `  PROXY_WORKLOAD_INFO=shop/vm-0/web XDS_ADDRESS=istiod.istio-system.svc:15012 CA_ADDRESS=istiod.istio-system.svc:15012 \
     XDS_ROOT_CA=root.pem CA_ROOT_CA=root.pem AUTH_TOKEN=./token SENDLING_STATE_DIR=state sendling mesh
   sendling mesh --role gateway    # in a gateway's Pod`,

@@ -32,7 +32,7 @@ func newServeCommand() *cobra.Command {
 		Short: "A proxy that holds credentials so that workloads need not",
 		Long: `A proxy that holds credentials so that workloads need not.
 
-It also takes Envoy's other flags, such as --disable-hot-restart: see docs/operation.md.`,
+It also takes Envoy's other flags, such as --disable-hot-restart: see docs/reference/flags.md.`,
 		Example: `  sendling run -c egress.yaml -- curl https://api.github.com/user
   sendling -c envoy.yaml
   sendling -c envoy.yaml --mode validate
