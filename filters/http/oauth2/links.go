@@ -9,6 +9,7 @@ import (
 	oauth2v3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/oauth2/v3"
 	xoauth2 "golang.org/x/oauth2"
 
+	"github.com/sendling/sendling/internal/callout"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/format"
@@ -116,10 +117,8 @@ func originOf(req *message.Request) string {
 }
 
 // render does not show the template what was injected, since the result goes to the client.
-func render(template *format.Template, req *message.Request) string {
-	shown := &message.Request{Method: req.Method, Scheme: req.Scheme, Authority: req.Authority, Path: req.Path, Header: req.Header.Clone(), Info: req.Info}
-	shown.Header.DropCredentials()
-	text, _ := template.Header(format.Input{Request: shown, Info: req.Info})
+func render(template *format.Template, req *message.Request) (text string) {
+	callout.Show(req, func(in format.Input) { text, _ = template.Header(in) })
 	return text
 }
 
