@@ -30,7 +30,8 @@ func Baggage(w *directory.Workload) string {
 	return strings.Join(members, ",")
 }
 
-// ParseBaggage returns what a peer says of itself, which proves nothing.
+// ParseBaggage returns what a peer says of itself, which proves nothing. It reads the header as
+// ztunnel does. Istio's filters read more keys and decode nothing: see internal/istio/peer.
 func ParseBaggage(header string) (p Peer) {
 	for member := range strings.SplitSeq(header, ",") {
 		member, _, _ = strings.Cut(member, ";")
