@@ -1,10 +1,6 @@
 package e2e
 
 import (
-	"fmt"
-	"net"
-	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -15,11 +11,7 @@ func TestJWTExample(t *testing.T) {
 	t.Parallel()
 	u, idp := startUpstream(t, nil), startIssuer(t, "https://idp.example.com")
 	key := idp.publishKey("a")
-	port := func(u *upstream) string { return fmt.Sprint("port_value: ", u.Listener.Addr().(*net.TCPAddr).Port) }
-	p := startProxy(t, strings.NewReplacer(
-		"port_value: 9901", "port_value: 0", "port_value: 10000", "port_value: 0",
-		"port_value: 8080", port(u), "port_value: 9000", port(idp.upstream),
-	).Replace(string(must(os.ReadFile("../examples/jwt.yaml"))(t))))
+	p := startProxy(t, localExample(t, "jwt.yaml", "8080", portOfUpstream(t, u), "9000", portOfUpstream(t, idp.upstream)))
 	c := newClient(t, p.address("gateway"), h1, nil)
 
 	c.get("/healthz").want(t, 200, "ok")

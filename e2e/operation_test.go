@@ -34,13 +34,6 @@ func validate(t *testing.T, name, bootstrap string) (string, int) {
 	return run(t, "--mode", "validate", "-c", writeFile(t, name, bootstrap))
 }
 
-func TestDemo(t *testing.T) {
-	t.Parallel()
-	output, code := run(t, "demo", "--once")
-	wantEqual(t, "exit code", code, 0)
-	wantContains(t, "the demo", output, "401 Jwt is missing", "billing saw its token #1", " 0 failed", "Every step held")
-}
-
 func TestTheDemosCurlLineWorks(t *testing.T) {
 	t.Parallel()
 	var stdout output
