@@ -176,7 +176,7 @@ func TestLoginRefusals(t *testing.T) {
 		"token_secret: no secret is given":                             {secrets: "hmac_secret: {name: hmac}"},
 		"token_secret.name: " + unfit:                                  {secrets: "hmac_secret: {name: hmac}, token_secret: {name: hmac}"},
 		"an HMAC key cannot have named parts":                          {secrets: "hmac_secret: {name: ec}, token_secret: {name: client}"},
-		"holds no RSA or EC private key":                               {fields: "auth_type: PRIVATE_KEY_JWT"},
+		"must be a private key: it holds no":                           {fields: "auth_type: PRIVATE_KEY_JWT"},
 		"the private key cannot sign with RS256":                       {secrets: "hmac_secret: {name: hmac}, token_secret: {name: ec}", fields: "auth_type: PRIVATE_KEY_JWT"},
 	} {
 		c.prefix = fmt.Sprint("/", len(routes))

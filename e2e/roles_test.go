@@ -185,6 +185,8 @@ func TestAGatewayAnswersTheAgentsSecretsItself(t *testing.T) {
 	r.send(append(resources, held.cluster(h1).resource(), listener{routes: routes}.resource())...)
 
 	r.stop()
+	// istiod publishes the file empty while it has no list.
+	roleMount(t, r.root+"/var/run/secrets/istio/crl/ca-crl.pem", "")
 	p := r.launch("gateway", "600s", "SECRET_TTL=4s", "ISTIO_META_CLUSTER_ID=east", `ISTIO_METAJSON_LABELS={"app": "below", "team": "pay"}`,
 		"SSL_CERT_FILE="+writeFile(t, "system.pem", string(public.PEM())), "SSL_CERT_DIR="+t.TempDir())
 	probe := meshStatusPort(p, "readiness")
@@ -249,8 +251,7 @@ func TestAWaypointTakesTunnelsToAnInternalListener(t *testing.T) {
 	r, up := startRoleRig(t), startUpstream(t, nil)
 	web, revoked := issue(t, r.ca, "web", meshIdentity("web")), issue(t, r.ca, "revoked", meshIdentity("revoked"))
 	crl := r.root + "/var/run/secrets/istio/crl/ca-crl.pem"
-	// istiod publishes the file empty while it has no list.
-	roleMount(t, crl, "")
+	// The file comes with the first list.
 	r.send(
 		up.cluster(h1).resource(),
 		xdsResource(cdsType, `{name: inner, load_assignment: {cluster_name: inner,

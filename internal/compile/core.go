@@ -2,45 +2,15 @@ package compile
 
 import (
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
-	"syscall"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"golang.org/x/net/http/httpguts"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 )
-
-// MaxFileSize bounds a file that configuration names: a key, a CA bundle, a reply's body.
-const MaxFileSize = 16 << 20
-
-// Absolute is [filepath.Abs] from the real working directory. $PWD may lead there through a
-// link, and two dots would then be taken for another folder than the system opens.
-func Absolute(path string) (string, error) {
-	if directory, err := syscall.Getwd(); err == nil && strings.HasPrefix(filepath.Clean(path), "..") {
-		path = filepath.Join(directory, path)
-	}
-	return filepath.Abs(path)
-}
-
-// ReadFile returns a file of at most [MaxFileSize] bytes.
-func ReadFile(name string) ([]byte, error) {
-	file, err := os.Open(name)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, MaxFileSize+1))
-	if len(data) > MaxFileSize {
-		return nil, fmt.Errorf("%s is larger than %d MiB", name, MaxFileSize>>20)
-	}
-	return data, err
-}
 
 // DataSource returns the bytes that source holds or names, read once.
 func DataSource(s Scope, source *corev3.DataSource) (data []byte, ok bool) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"net"
 	"strings"
@@ -11,8 +12,9 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	"google.golang.org/grpc/credentials"
 
+	"github.com/sendling/sendling/internal/certpool"
 	"github.com/sendling/sendling/internal/compile"
-	"github.com/sendling/sendling/internal/textfile"
+	"github.com/sendling/sendling/internal/pemtext"
 )
 
 // channelTLS is a compiled SslCredentials. The zero value verifies by the system's roots, and presents nothing.
@@ -25,7 +27,7 @@ func compileTLS(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc_SslCredentia
 		key:   compileSource(s, "private_key", cfg.GetPrivateKey()),
 	}
 	if _, err := c.loadRoots(); err != nil {
-		s.Field("root_certs").Fail(err.Error(), "give the CA's certificates in PEM, or leave it out for the system's")
+		failOn(s.Field("root_certs"), err, "give the CA's certificates in PEM, or leave it out for the system's")
 	} else if cfg.GetRootCerts().GetSpecifier() != nil && !c.roots.isSet() {
 		// A variable that was left empty must not widen the trust to every public CA.
 		s.Field("root_certs").Fail("it is empty", "give the CA's certificates in PEM, or leave it out for the system's")
@@ -33,9 +35,17 @@ func compileTLS(s compile.Scope, cfg *corev3.GrpcService_GoogleGrpc_SslCredentia
 	if c.chain.isSet() != c.key.isSet() {
 		s.Fail("only one of cert_chain and private_key is given", "give both, or neither")
 	} else if _, err := c.loadCertificate(); err != nil {
-		s.Field("cert_chain").Fail(err.Error(), "give a chain in PEM with the leaf first, and that leaf's unencrypted key")
+		failOn(s.Field("cert_chain"), err, "give a chain in PEM with the leaf first, and that leaf's unencrypted key")
 	}
 	return c
+}
+
+// failOn prefers the fix that ends err, if it has one.
+func failOn(s compile.Scope, err error, fix string) {
+	if fault, ok := errors.AsType[*pemtext.Fault](err); ok {
+		fix = fault.Fix
+	}
+	s.Fail(strings.TrimSuffix(err.Error(), "; "+fix), fix)
 }
 
 // isPasted reports whether a file name is really a key or the like, which must not be quoted.
@@ -50,11 +60,11 @@ func (c *channelTLS) loadRoots() (*x509.CertPool, error) {
 	if err != nil {
 		return nil, err
 	}
-	pool := x509.NewCertPool()
-	if !pool.AppendCertsFromPEM(textfile.Decode(data)) {
-		return nil, fmt.Errorf("%s holds no certificate", c.roots.name)
+	bundle, err := pemtext.ParseRoots(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s holds no certificate that can be used: %w", c.roots.name, err)
 	}
-	return pool, nil
+	return certpool.Of(bundle.Certificates), nil
 }
 
 // loadCertificate returns an empty one if none is configured.
@@ -70,11 +80,12 @@ func (c *channelTLS) loadCertificate() (*tls.Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
-	pair, err := tls.X509KeyPair(textfile.Decode(chain), textfile.Decode(key))
-	if err != nil {
-		return nil, fmt.Errorf("%s and %s: %w", c.chain.name, c.key.name, err)
+	pair, faults := pemtext.KeyPair(chain, key)
+	if len(faults) > 0 {
+		where := [...]string{pemtext.Whole: c.chain.name + " and " + c.key.name, pemtext.Chain: c.chain.name, pemtext.Key: c.key.name}
+		return nil, fmt.Errorf("%s: %w", where[faults[0].Part], faults[0])
 	}
-	return &pair, nil
+	return pair, nil
 }
 
 // load returns what one connection uses, from the files as they are now.

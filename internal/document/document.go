@@ -61,7 +61,7 @@ func Decode(name string, data []byte, into proto.Message, opts ...Option) (*Docu
 	proto.Reset(into)
 	doc := newDocument(name, opts)
 	if failure := doc.decode(data, into); failure != nil {
-		return nil, fmt.Errorf("%s: %s; %s", doc.place(failure.line), failure.cause, failure.fix)
+		return nil, doc.refuse(failure)
 	}
 	return doc, nil
 }
@@ -77,6 +77,10 @@ func newDocument(name string, opts []Option) *Document {
 type unreadable struct {
 	line       int // 0 if no one line is at fault
 	cause, fix string
+}
+
+func (d *Document) refuse(failure *unreadable) error {
+	return fmt.Errorf("%s: %s; %s", d.place(failure.line), failure.cause, failure.fix)
 }
 
 func emptyFile() *unreadable {
@@ -95,7 +99,7 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	case len(data) > maxSize:
 		return &unreadable{cause: fmt.Sprintf("it is larger than %d MiB", maxSize>>20), fix: "check that it is the right file"}
 	case extension == ".pb":
-		return d.settleIfRead(into, decodeBinary(data, into))
+		return d.settleIfRead(into, decodeBinary(data, into, d.allowance(data)))
 	}
 	namedYAML := isNamedYAML(extension)
 	d.sparse = d.fromServer && len(data) > largeResponse
@@ -107,7 +111,7 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 		return failure
 	}
 	if extension == ".pb_text" {
-		return d.settleIfRead(into, decodeProtoText(text, into))
+		return d.settleIfRead(into, decodeProtoText(text, into, d.allowance(text)))
 	}
 	return d.decodeText(text, namedYAML, into)
 }
@@ -121,13 +125,16 @@ func (d *Document) settleIfRead(msg proto.Message, failure *unreadable) *unreada
 	return failure
 }
 
-func (d *Document) decodeText(text []byte, namedYAML bool, into proto.Message) *unreadable {
-	allowance := maxWeight
+// allowance returns the weight that a document may have.
+func (d *Document) allowance(data []byte) int {
 	if d.fromServer {
-		// Only aliases can make a text weigh more than this.
-		allowance += nodeWeight * len(text)
+		return maxWeight + responseWeight*len(data)
 	}
-	root, failure := parse(text, namedYAML, allowance)
+	return maxWeight
+}
+
+func (d *Document) decodeText(text []byte, namedYAML bool, into proto.Message) *unreadable {
+	root, failure := parse(text, namedYAML, d.allowance(text))
 	if failure != nil {
 		return failure
 	}

@@ -6,27 +6,29 @@ import (
 
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/sendling/sendling/internal/compile"
 )
 
 // Input is a file whose kind is yet to be told.
 type Input struct {
 	name string
 	data []byte
-	// root is nil unless data has been parsed without a fault.
-	root *yaml.Node
+	// root and failure are both nil for a protobuf format.
+	root    *yaml.Node
+	failure *unreadable
 }
 
-// Peek parses a YAML or JSON document, unless it is large. Any fault waits for [Input.Decode].
+// Peek parses a YAML or JSON document. Any fault waits for [Input.Decode].
 func Peek(name string, data []byte) Input {
-	// Finding the line of a syntax error takes many parses, and Decode will do it again.
-	const largest = 1 << 20
 	in := Input{name: name, data: data}
 	extension := strings.ToLower(filepath.Ext(name))
-	if len(data) > largest || extension == ".pb" || extension == ".pb_text" {
+	if len(data) > compile.MaxFileSize || extension == ".pb" || extension == ".pb_text" {
 		return in
 	}
-	if text, failure := toUTF8(data); failure == nil {
-		in.root, _ = parse(text, isNamedYAML(extension), maxWeight)
+	var text []byte
+	if text, in.failure = toUTF8(data); in.failure == nil {
+		in.root, in.failure = parse(text, isNamedYAML(extension), maxWeight)
 	}
 	return in
 }
@@ -44,11 +46,14 @@ func (in Input) TopLevelKeys() (keys []string) {
 
 // Decode is [Decode], without parsing again what [Peek] has.
 func (in Input) Decode(into proto.Message, opts ...Option) (*Document, error) {
-	if in.root == nil {
+	if in.root == nil && in.failure == nil {
 		return Decode(in.name, in.data, into, opts...)
 	}
 	proto.Reset(into)
 	doc := newDocument(in.name, opts)
+	if in.failure != nil {
+		return nil, doc.refuse(in.failure)
+	}
 	doc.decodeRoot(in.root, into)
 	return doc, nil
 }

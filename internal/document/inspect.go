@@ -7,15 +7,6 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-const (
-	maxDepth     = 200
-	maxKeyLength = 1024
-	// maxWeight bounds the bytes of a document with its aliases written out, counting
-	// nodeWeight more for each node.
-	maxWeight  = 64 << 20
-	nodeWeight = 64
-)
-
 // inspection refuses what would make decoding pointless or endless, so that decoding can
 // follow aliases freely.
 type inspection struct {
@@ -25,7 +16,7 @@ type inspection struct {
 
 func (in *inspection) inspect(node *yaml.Node, depth int) *unreadable {
 	if depth > maxDepth {
-		return &unreadable{node.Line, fmt.Sprintf("values are nested more than %d deep", maxDepth), "flatten them, and see that no anchor contains its own alias"}
+		return tooDeep(node.Line)
 	}
 	node = resolve(node)
 	if in.allowance -= nodeWeight + len(node.Value); in.allowance < 0 {

@@ -17,12 +17,18 @@ import (
 // Valid JSON has its own parser, as YAML's lacks some escapes. Whatever else Envoy takes in
 // a JSON file (trailing commas, single quotes, bare keys) is also YAML.
 func parse(text []byte, namedYAML bool, allowance int) (root *yaml.Node, failure *unreadable) {
+	if failure := checkTextValues(text, allowance); failure != nil {
+		return nil, failure
+	}
 	looksLikeJSON := bytes.HasPrefix(bytes.TrimSpace(text), []byte("{"))
 	if looksLikeJSON && json.Valid(text) {
 		root, failure = parseJSON(text, namedYAML)
 	} else if documents, err := parseYAML(text); err == nil {
 		root, failure = onlyDocument(documents)
 	} else {
+		if strings.Contains(err.Error(), "exceeded max depth") {
+			return nil, tooDeep(0)
+		}
 		if looksLikeJSON && !namedYAML {
 			return nil, blameForeignText(text, explainJSONError(text))
 		}

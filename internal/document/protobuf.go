@@ -10,14 +10,24 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-func decodeBinary(data []byte, into proto.Message) *unreadable {
-	if proto.Unmarshal(data, into) != nil {
+func decodeBinary(data []byte, into proto.Message, allowance int) *unreadable {
+	if most := allowance / nodeWeight; countWireValues(data, 0) > most {
+		return &unreadable{cause: fmt.Sprintf("it has more than %d values", most), fix: "move resources to xDS"}
+	}
+	if err := (proto.UnmarshalOptions{RecursionLimit: maxDepth}).Unmarshal(data, into); isTooDeep(err) {
+		return tooDeep(0)
+	} else if err != nil {
 		return &unreadable{
 			cause: fmt.Sprintf("it is not a binary %s", proto.MessageName(into)),
 			fix:   "if it is text, end its name in .yaml, .json or .pb_text",
 		}
 	}
 	return nil
+}
+
+// isTooDeep goes by the text, since the library exports no such error.
+func isTooDeep(err error) bool {
+	return err != nil && strings.HasSuffix(err.Error(), "recursion depth")
 }
 
 // decodeCanonicalJSON reads JSON that needs no leniency, in a fraction of the memory that
@@ -30,13 +40,18 @@ func decodeCanonicalJSON(data []byte, into proto.Message) bool {
 	return true
 }
 
-func decodeProtoText(text []byte, into proto.Message) *unreadable {
+func decodeProtoText(text []byte, into proto.Message, allowance int) *unreadable {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return emptyFile()
 	}
-	err := prototext.Unmarshal(text, into)
+	if failure := checkTextValues(text, allowance); failure != nil {
+		return failure
+	}
+	err := prototext.UnmarshalOptions{RecursionLimit: maxDepth}.Unmarshal(text, into)
 	if err == nil {
 		return nil
+	} else if isTooDeep(err) {
+		return tooDeep(0)
 	}
 	// The library's message quotes the input, so only its position and kind are kept.
 	failure := &unreadable{cause: "this is not valid in the protobuf text format", fix: "check the syntax and the kind of each value"}
@@ -51,5 +66,5 @@ func decodeProtoText(text []byte, into proto.Message) *unreadable {
 	case strings.Contains(position, "): unable to resolve"):
 		failure.cause, failure.fix = fmt.Sprintf("the type at column %d is not supported", column), "correct its name or remove it"
 	}
-	return failure
+	return blameForeignText(text, failure)
 }

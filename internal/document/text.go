@@ -11,10 +11,7 @@ import (
 // toUTF8 undoes what editors do to a file: byte order marks, UTF-16 and other line endings.
 func toUTF8(data []byte) ([]byte, *unreadable) {
 	const fix = "save the file as UTF-8"
-	data = textfile.Decode(data)
-	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
-	data = bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
-
+	data = textfile.Text(data)
 	number := 0
 	for line := range bytes.Lines(data) {
 		if number++; !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {

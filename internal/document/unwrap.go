@@ -110,10 +110,11 @@ func (d *Document) settleAny(path compile.Path, packed *anypb.Any, packing int) 
 		d.fail(path, fmt.Sprintf("messages are packed in each other more than %d deep", maxPacking), "flatten the configuration")
 		return
 	}
-	msg, err := packed.UnmarshalNew()
+	msg, err := anypb.UnmarshalNew(packed, proto.UnmarshalOptions{RecursionLimit: maxDepth})
 	if err != nil {
 		return // Whether an unknown or corrupt value matters depends on where it stands, which the walk knows.
 	}
+	packed.Value = nil // Or each level would hold a copy of all below it.
 	d.settle(path, msg.ProtoReflect(), packing+1)
 	d.encode(path, msg, packed)
 }

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"slices"
 
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
@@ -8,6 +9,7 @@ import (
 	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	injectorv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/credential_injector/v3"
+	loginv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/oauth2/v3"
 	httprbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/rbac/v3"
 	networkrbacv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
 	genericv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/http/injected_credentials/generic/v3"
@@ -45,11 +47,21 @@ func ReplaceSecrets(bootstrap *bootstrapv3.Bootstrap) error {
 		return err
 	}
 	isOutside := func(data *corev3.DataSource) bool { return data.GetFilename()+data.GetEnvironmentVariable() != "" }
+	keys, err := signingKeys(bootstrap)
+	if err != nil {
+		return err
+	}
 	visit(bootstrap, func(msg proto.Message) {
 		switch m := msg.(type) {
-		case *tlsv3.GenericSecret:
-			if isOutside(m.GetSecret()) {
-				m.Secret = secret.InlineBytes([]byte(StandIn))
+		case *tlsv3.Secret:
+			value, generic := []byte(cmp.Or(keys[m.GetName()], StandIn)), m.GetGenericSecret()
+			if isOutside(generic.GetSecret()) {
+				generic.Secret = secret.InlineBytes(value)
+			}
+			for name, part := range generic.GetSecrets() {
+				if isOutside(part) {
+					generic.Secrets[name] = secret.InlineBytes(value)
+				}
 			}
 		case *tlsv3.TlsCertificate:
 			if slices.ContainsFunc([]*corev3.DataSource{m.GetCertificateChain(), m.GetPrivateKey(), m.GetPkcs12(), m.GetPassword()}, isOutside) {
@@ -92,6 +104,8 @@ func dry[Config proto.Message](r *rehearsal, cfg Config) Config {
 			if m.GetCredential().GetTypedConfig().MessageIs(&oauth2v3.OAuth2{}) {
 				m.Credential.TypedConfig = compile.Pack(&genericv3.Generic{Credential: standIn})
 			}
+		case *loginv3.OAuth2Config:
+			m.AuthType, m.PrivateKeyJwtConfig = loginv3.OAuth2Config_URL_ENCODED_BODY, nil // The stand-in is no private key.
 		case *routev3.RouteConfiguration: // A mirror changes nothing for the request itself.
 			m.RequestMirrorPolicies = nil
 		case *routev3.VirtualHost:

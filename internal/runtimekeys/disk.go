@@ -13,6 +13,7 @@ import (
 	runtimev3 "github.com/envoyproxy/go-control-plane/envoy/service/runtime/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 const (
@@ -20,6 +21,7 @@ const (
 	// maxDiskDepth also ends a ring of links.
 	maxDiskDepth = 16
 	maxDiskFiles = 100_000
+	maxDiskBytes = compile.MaxFileSize
 )
 
 // diskLayer is a tree with a file for each key. It is read again when its root is replaced.
@@ -87,8 +89,7 @@ func (d *diskLayer) load(underLock func(func())) error {
 		err = nil
 	case err == nil:
 		d.store.stats().Counter("override_dir_exists").Inc()
-		budget := maxDiskFiles
-		err = readTree(folder, "", maxDiskDepth, &budget, texts)
+		err = readTree(folder, "", maxDiskDepth, &budget{maxDiskFiles, maxDiskBytes}, texts)
 	}
 	if err != nil {
 		d.store.stats().Counter("load_error").Inc()
@@ -100,12 +101,15 @@ func (d *diskLayer) load(underLock func(func())) error {
 	return err
 }
 
-func readTree(folder, prefix string, depth int, budget *int, texts map[string]string) error {
+// budget is what is left for the rest of a tree.
+type budget struct{ files, bytes int }
+
+func readTree(folder, prefix string, depth int, left *budget, texts map[string]string) error {
 	list, err := os.ReadDir(folder)
 	if err != nil {
 		return err
 	}
-	if *budget -= len(list); depth == 0 || *budget < 0 {
+	if left.files -= len(list); depth == 0 || left.files < 0 {
 		return fmt.Errorf("at %s the tree is more than %d folders deep or has more than %d files", folder, maxDiskDepth, maxDiskFiles)
 	}
 	for _, item := range list {
@@ -114,11 +118,14 @@ func readTree(folder, prefix string, depth int, budget *int, texts map[string]st
 		switch {
 		case statErr != nil, strings.HasPrefix(item.Name(), ".."): // A dangling link, or the innards of a Kubernetes volume.
 		case info.IsDir():
-			err = readTree(path, prefix+item.Name()+".", depth-1, budget, texts)
+			err = readTree(path, prefix+item.Name()+".", depth-1, left, texts)
 		case info.Mode().IsRegular():
 			var data []byte
 			data, err = compile.ReadFile(path)
-			texts[prefix+item.Name()] = withoutComments(string(data))
+			if left.bytes -= len(data); left.bytes < 0 {
+				return fmt.Errorf("at %s the tree's files hold more than %d MiB together", path, maxDiskBytes>>20)
+			}
+			texts[prefix+item.Name()] = withoutComments(string(textfile.Text(data)))
 		}
 		if err != nil {
 			break
@@ -134,7 +141,7 @@ func withoutComments(text string) string {
 			kept.WriteString(line)
 		}
 	}
-	return strings.TrimSpace(kept.String())
+	return textfile.Trim(kept.String())
 }
 
 // Close stops following disk layers. It must not be called under the discovery client's lock.

@@ -1,8 +1,11 @@
 package secret
 
 import (
+	"errors"
+	"io/fs"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
@@ -21,12 +24,17 @@ const (
 	agentSystemRoots, agentFileJoin = agentFileRoots + "system", "~"
 )
 
+// IstioCRLFile is where a Pod gets its CA's revocation lists. It is missing until there are some.
+const IstioCRLFile = "./var/run/secrets/istio/crl/ca-crl.pem"
+
 // agent answers for an SDS cluster. A control plane chooses the names, and with them files, so
 // each name gives a certificate or a CA bundle and nothing else: neither can be put in a message.
 type agent struct {
 	cluster, crlFile string
 	// certificate and roots are nil if the cluster exists, and has the workload's identity.
 	certificate, roots Supply
+	// sawCRL makes the loss of [IstioCRLFile] a failure, so that its last lists stay in force.
+	sawCRL atomic.Bool
 }
 
 // ActAsAgent answers the names of cfg's cluster from now on. It must follow the offers of its sources.
@@ -196,14 +204,22 @@ func (e *entry[T]) answer(secret *tlsv3.Secret) {
 	e.follow(d, a)
 }
 
-// isIstiosEmptyCRL reports whether secret is a CA bundle of pilot-agent's with an empty file of revocation
-// lists, which istiod publishes while its CA has none. The file is followed all the same.
-func (in *inputs) isIstiosEmptyCRL(secret *tlsv3.Secret) bool {
+// istioHasNoCRL reports whether secret is a CA bundle of pilot-agent's whose file of revocation lists is
+// empty or yet to come, as it is while istiod's CA has none. The file is followed all the same.
+func (in *inputs) istioHasNoCRL(secret *tlsv3.Secret) bool {
 	path := secret.GetValidationContext().GetCrl().GetFilename()
 	isAgents := secret.GetName() == agentRoots || strings.HasPrefix(secret.GetName(), agentFileRoots)
 	if !isAgents || path == "" || isPasted(path) {
 		return false
 	}
 	data, err := in.files.Read(path)
+	if in.agent != nil && path == IstioCRLFile {
+		if errors.Is(err, fs.ErrNotExist) {
+			return !in.agent.sawCRL.Load()
+		}
+		if len(data) > 0 {
+			in.agent.sawCRL.Store(true)
+		}
+	}
 	return err == nil && len(data) == 0
 }

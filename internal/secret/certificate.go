@@ -3,15 +3,12 @@ package secret
 import (
 	"bytes"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"slices"
-	"strings"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/pemtext"
 )
 
 // Certificate is a certificate chain with its private key. It prints as [redacted].
@@ -39,8 +36,7 @@ func (certificateKind) Equal(a, b *Certificate) bool {
 func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Certificate {
 	cfg := secret.GetTlsCertificate()
 	in.watch(cfg.GetWatchedDirectory())
-	chainAt, keyAt := s.Field("certificate_chain"), s.Field("private_key")
-	pair := buildKeyPair(s, chainAt, keyAt, in.readPEM(chainAt, cfg.GetCertificateChain()), in.readPEM(keyAt, cfg.GetPrivateKey()))
+	pair := in.readKeyPair(s, cfg)
 	if pair == nil {
 		return nil
 	}
@@ -53,69 +49,16 @@ func (certificateKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) 
 	return cert
 }
 
-func buildKeyPair(s, chainAt, keyAt compile.Scope, chainBlocks, keyBlocks []*pem.Block) *tls.Certificate {
-	if chainBlocks == nil || keyBlocks == nil {
-		return nil
-	}
-	if !slices.ContainsFunc(chainBlocks, isCertificate) && slices.ContainsFunc(chainBlocks, isKey) &&
-		!slices.ContainsFunc(keyBlocks, isKey) && slices.ContainsFunc(keyBlocks, isCertificate) {
-		s.Fail("the certificate's place holds a private key, and the key's a certificate", "swap the two")
-		return nil
-	}
-	chain, key := chainPEM(chainAt, chainBlocks), keyPEM(keyAt, keyBlocks)
-	if chain == nil || key == nil {
-		return nil
-	}
-	pair, err := tls.X509KeyPair(chain, key)
-	if err != nil {
-		keyAt.Fail(strings.TrimPrefix(err.Error(), "tls: "),
-			"give the RSA, ECDSA or Ed25519 key of the chain's first certificate, which must be the leaf")
-		return nil
-	}
-	return &pair
-}
-
-func (in *inputs) readPEM(s compile.Scope, source *corev3.DataSource) []*pem.Block {
-	data, ok := in.read(s, source)
-	if !ok {
-		return nil
-	}
-	return decodePEM(s, data)
-}
-
-func isCertificate(block *pem.Block) bool { return block.Type == pemCertificate }
-func isKey(block *pem.Block) bool         { return strings.HasSuffix(block.Type, "PRIVATE KEY") }
-
-// chainPEM returns the certificates among blocks, since one file may hold the key as well.
-func chainPEM(s compile.Scope, blocks []*pem.Block) []byte {
-	var chain []byte
-	for i, block := range blocks {
-		if !isCertificate(block) {
-			continue
+func (in *inputs) readKeyPair(s compile.Scope, cfg *tlsv3.TlsCertificate) *tls.Certificate {
+	at := [...]compile.Scope{pemtext.Whole: s, pemtext.Chain: s.Field("certificate_chain"), pemtext.Key: s.Field("private_key")}
+	chain, hasChain := in.read(at[pemtext.Chain], cfg.GetCertificateChain())
+	key, hasKey := in.read(at[pemtext.Key], cfg.GetPrivateKey())
+	pair, faults := pemtext.KeyPair(chain, key)
+	for _, fault := range faults {
+		// What could not be read has been reported.
+		if (hasChain || fault.Part != pemtext.Chain) && (hasKey || fault.Part != pemtext.Key) {
+			at[fault.Part].Fail(fault.Cause, fault.Fix)
 		}
-		if _, err := x509.ParseCertificate(block.Bytes); err != nil {
-			s.Failf("replace it", "PEM block %d is not a valid certificate: %v", i+1, err)
-			return nil
-		}
-		chain = append(chain, pem.EncodeToMemory(block)...)
 	}
-	if chain == nil {
-		s.Fail("it holds no certificate", "give CERTIFICATE blocks, the leaf first")
-	}
-	return chain
+	return pair
 }
-
-func keyPEM(s compile.Scope, blocks []*pem.Block) []byte {
-	i := slices.IndexFunc(blocks, isKey)
-	switch {
-	case i < 0:
-		s.Fail("it holds no private key", "give a PRIVATE KEY, RSA PRIVATE KEY or EC PRIVATE KEY block")
-	case blocks[i].Type == "ENCRYPTED PRIVATE KEY" || strings.Contains(blocks[i].Headers["Proc-Type"], "ENCRYPTED"):
-		s.Fail("the key is encrypted", decryptKey)
-	default:
-		return pem.EncodeToMemory(blocks[i])
-	}
-	return nil
-}
-
-const decryptKey = "decrypt the key, as with openssl pkey -in KEY -out PLAIN"

@@ -42,6 +42,8 @@ func (d *definition) retire() {
 type inputs struct {
 	files       *filewatch.Snapshot
 	directories []string
+	// agent is nil unless the proxy stands in for pilot-agent.
+	agent *agent
 }
 
 func (in *inputs) watch(directory *corev3.WatchedDirectory) {
@@ -68,7 +70,7 @@ func (in *inputs) read(s compile.Scope, source *corev3.DataSource) (data []byte,
 }
 
 // isPasted reports whether a file name is really a key or the like, which must not be quoted.
-func isPasted(filename string) bool { return strings.Contains(filename, pemBegin) }
+func isPasted(filename string) bool { return strings.Contains(filename, "-----BEGIN ") }
 
 // attempt is the outcome of building a definition once.
 type attempt[T Value] struct {
@@ -79,7 +81,7 @@ type attempt[T Value] struct {
 }
 
 func (e *entry[T]) try(secret *tlsv3.Secret, files *filewatch.Snapshot) *attempt[T] {
-	a := &attempt[T]{inputs: inputs{files: files}, report: compile.NewResource(e.env, "")}
+	a := &attempt[T]{inputs: inputs{files: files, agent: e.store.agent}, report: compile.NewResource(e.env, "")}
 	if a.value = e.kind.Build(a.report.Scope(), &a.inputs, secret); a.value != nil {
 		e.handle.vet(a.report, a.value)
 	}

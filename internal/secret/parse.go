@@ -3,52 +3,30 @@ package secret
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
-	"errors"
+	"fmt"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
-	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/pemtext"
 )
 
-// ParseKeyPair reads a chain and its key from PEM, by the rules that hold for configuration.
+// ParseKeyPair reads a chain and its key from PEM. Its error is the first fault, and names the half.
 func ParseKeyPair(chain, key []byte) (*tls.Certificate, error) {
-	report := compile.NewResource(compile.Env{}, "")
-	s := report.Scope()
-	pair := buildKeyPair(s, s.Field("cert"), s.Field("key"), decodePEM(s.Field("cert"), chain), decodePEM(s.Field("key"), key))
-	return pair, firstProblem(report)
+	pair, faults := pemtext.KeyPair(chain, key)
+	if len(faults) == 0 {
+		return pair, nil
+	}
+	half := [...]string{pemtext.Chain: "cert: ", pemtext.Key: "key: "}
+	return nil, fmt.Errorf("%s%w", half[faults[0].Part], faults[0])
 }
 
 // ParseBundle reads the certificates and revocation lists in PEM, and passes over any key.
 func ParseBundle(data []byte) ([]*x509.Certificate, []*x509.RevocationList, error) {
-	report := compile.NewResource(compile.Env{}, "")
-	b := trustBuilder{in: new(inputs)}
-	certs, crls, ok := b.readBundle(report.Scope(), InlineBytes(data))
-	if ok && len(certs) == 0 {
-		report.Scope().Fail("it holds no certificate", "give the CA's CERTIFICATE blocks")
-	}
-	return certs, crls, firstProblem(report)
-}
-
-// DecodePEM returns every block of data, or why one could be lost.
-func DecodePEM(data []byte) ([]*pem.Block, error) {
-	report := compile.NewResource(compile.Env{}, "")
-	blocks := decodePEM(report.Scope(), data)
-	return blocks, firstProblem(report)
+	bundle, err := pemtext.ParseRoots(data)
+	return bundle.Certificates, bundle.CRLs, err
 }
 
 // InlineBytes returns a data source that holds data.
 func InlineBytes(data []byte) *corev3.DataSource {
 	return &corev3.DataSource{Specifier: &corev3.DataSource_InlineBytes{InlineBytes: data}}
-}
-
-func firstProblem(report *compile.Resource) error {
-	problems := report.Problems()
-	switch {
-	case len(problems) == 0:
-		return nil
-	case problems[0].Path == "":
-		return errors.New(problems[0].Cause + "; " + problems[0].Fix)
-	}
-	return problems[0]
 }

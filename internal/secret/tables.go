@@ -3,6 +3,7 @@ package secret
 import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/xds"
 )
@@ -15,7 +16,7 @@ func Tables() []support.Table {
 		support.Honour(&tlsv3.TlsSessionTicketKeys{}, "keys"),
 		support.Honour(&tlsv3.GenericSecret{}, "secret", "secrets"),
 		support.Honour(&tlsv3.TlsCertificate{}, "certificate_chain", "private_key", "watched_directory", "ocsp_staple").
-			Refused(decryptKey+", and remove this", "password").
+			Refused(pemtext.DecryptKey+", and remove this", "password").
 			Refused("convert it with openssl pkcs12 -nodes, and set certificate_chain and private_key", "pkcs12").
 			Refused("set private_key", "private_key_provider"),
 		support.Honour(&tlsv3.CertificateValidationContext{},

@@ -1,6 +1,7 @@
 package secret
 
 import (
+	"strings"
 	"time"
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -67,6 +68,14 @@ func (tokenKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Token
 	case !httpguts.ValidHeaderFieldValue(value):
 		s.Field("secret").Fail(unfitToken, "give the token alone, as text on one line (base64 -w0 does not wrap)")
 		return nil
+	case isQuoted(value):
+		s.Field("secret").Warn("the token has quotes around it, which are sent as a part of it; remove them unless they belong to it")
 	}
 	return NewToken(value, time.Time{})
+}
+
+// isQuoted spots what jq without -r, echo in cmd.exe, and word processors leave.
+func isQuoted(value string) bool {
+	const quotes = `"'“”„‘’`
+	return strings.TrimLeft(value, quotes) != value && strings.TrimRight(value, quotes) != value
 }

@@ -27,6 +27,7 @@ func TestTokenText(t *testing.T) {
 		{"Notepad", "\ufeff abc \r\n", "abc"},
 		{"PowerShell", "\xff\xfea\x00b\x00\r\x00\n\x00", "ab"},
 		{"big-endian UTF-16", "\xfe\xff\x00a\x00b", "ab"},
+		{"copied from a page", "\u00a0\u200babc\u200b\u200e\n", "abc"},
 		{"a newline alone", "\n", missing},
 		{"nothing", "", missing},
 	}

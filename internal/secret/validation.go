@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/hex"
+	"errors"
 	"hash"
 	"strings"
 
@@ -12,6 +13,7 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/pemtext"
 )
 
 type trustKind struct{}
@@ -35,7 +37,7 @@ func (trustKind) Build(s compile.Scope, in *inputs, secret *tlsv3.Secret) *Trust
 		b.MaxDepth = new(depth.GetValue())
 	}
 	b.addRoots(s, cfg)
-	if source := cfg.GetCrl(); source != nil && !in.isIstiosEmptyCRL(secret) {
+	if source := cfg.GetCrl(); source != nil && !in.istioHasNoCRL(secret) {
 		b.addCRLs(s.Field("crl"), source)
 	}
 	if validator := cfg.GetCustomValidatorConfig(); validator != nil {
@@ -104,31 +106,18 @@ func (b *trustBuilder) pool(name string, certs []*x509.Certificate) *x509.CertPo
 }
 
 func (b *trustBuilder) readBundle(s compile.Scope, source *corev3.DataSource) (certs []*x509.Certificate, crls []*x509.RevocationList, ok bool) {
-	blocks := b.in.readPEM(s, source)
-	for i, block := range blocks {
-		switch block.Type {
-		case pemCertificate:
-			cert, err := x509.ParseCertificate(block.Bytes)
-			switch {
-			case err == nil:
-				certs = append(certs, cert)
-			case strings.Contains(err.Error(), "negative serial number"):
-				// Some systems' bundles have such a root. Leaving it out only trusts less.
-				s.Warn("a certificate with a negative serial number is left out")
-			default:
-				s.Failf("replace or remove it", "PEM block %d is not a valid certificate: %v", i+1, err)
-				return nil, nil, false
-			}
-		case pemCRL:
-			crl, err := x509.ParseRevocationList(block.Bytes)
-			if err != nil {
-				s.Failf("replace it with a version 2 list", "PEM block %d is not a valid revocation list: %v", i+1, err)
-				return nil, nil, false
-			}
-			crls = append(crls, crl)
-		}
+	data, ok := b.in.read(s, source)
+	if !ok {
+		return nil, nil, false
 	}
-	return certs, crls, blocks != nil
+	bundle, err := pemtext.ParseBundle(data)
+	if fault, failed := errors.AsType[*pemtext.Fault](err); failed {
+		s.Fail(fault.Cause, fault.Fix)
+	}
+	if bundle.LeftOut > 0 {
+		s.Warn("a certificate with a negative serial number is left out")
+	}
+	return bundle.Certificates, bundle.CRLs, err == nil
 }
 
 func pins(s compile.Scope, texts []string, encoding string, decode func(string) ([]byte, error)) [][sha256.Size]byte {

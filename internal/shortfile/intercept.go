@@ -1,8 +1,6 @@
 package shortfile
 
 import (
-	"crypto/x509"
-	"encoding/pem"
 	"slices"
 	"strings"
 
@@ -20,6 +18,7 @@ import (
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/userpath"
 )
 
@@ -102,17 +101,11 @@ func (c *compiler) interceptionCA(s compile.Scope, intercepted []*upstream) *tls
 // warnOfHostsOutside holds the hosts against the name constraints of the CA in a file. Others report a bad file.
 func (c *compiler) warnOfHostsOutside(path string, intercepted []*upstream) {
 	data, _ := compile.ReadFile(c.resolve(path))
-	block, rest := pem.Decode(data)
-	for block != nil && block.Type != "CERTIFICATE" {
-		block, rest = pem.Decode(rest)
-	}
-	if block == nil {
+	bundle, err := pemtext.ParseRoots(data)
+	if err != nil || len(bundle.Certificates[0].PermittedDNSDomains) == 0 {
 		return
 	}
-	ca, err := x509.ParseCertificate(block.Bytes)
-	if err != nil || len(ca.PermittedDNSDomains) == 0 {
-		return
-	}
+	ca := bundle.Certificates[0]
 	for _, u := range intercepted {
 		permits := func(domain string) bool {
 			return strings.HasSuffix("."+u.pattern.host, "."+strings.TrimPrefix(strings.ToLower(domain), "."))

@@ -23,8 +23,8 @@ func compileUsers(s compile.Scope, source *corev3.DataSource) users {
 		return known
 	}
 	data, _ := compile.DataSource(s, source)
-	for i, line := range strings.Split(string(textfile.Decode(data)), "\n") {
-		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
+	for i, line := range strings.Split(string(textfile.Text(data)), "\n") {
+		if line = textfile.Trim(line); line == "" || line[0] == '#' {
 			continue
 		}
 		name, stored, _ := strings.Cut(line, ":")

@@ -2,9 +2,7 @@ package oauth2
 
 import (
 	"cmp"
-	"crypto"
 	"crypto/rand"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"net/url"
@@ -15,6 +13,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 )
@@ -40,8 +39,11 @@ func compileAssertion(ctx extension.Context, s compile.Scope, cfg *oauth2v3.OAut
 		return nil // The checker refuses an unknown algorithm.
 	}
 	a.key = useKey(ctx, s, cfg.GetCredentials().GetTokenSecret(), func(s compile.Scope, key *secret.Key) {
-		if _, err := a.sign(key); err != nil {
-			s.Fail(err.Error(), "give an unencrypted PEM key that suits signing_algorithm, as the secret or as its entry private_key")
+		_, err := a.sign(key)
+		if fault, ok := errors.AsType[*pemtext.Fault](err); ok {
+			s.Fail("the secret, or else its entry private_key, must be a private key: "+fault.Cause, fault.Fix)
+		} else if err != nil {
+			s.Fail(err.Error(), "give a key that suits signing_algorithm")
 		}
 	})
 	return a
@@ -63,7 +65,7 @@ func (a *assertion) sign(key *secret.Key) (string, error) {
 	if len(text) == 0 {
 		text = key.Part("private_key")
 	}
-	private, err := parsePrivateKey(text)
+	private, err := pemtext.PrivateKey(text)
 	if err != nil {
 		return "", err
 	}
@@ -79,19 +81,4 @@ func (a *assertion) sign(key *secret.Key) (string, error) {
 		return "", fmt.Errorf("the private key cannot sign with %s", a.method.Alg())
 	}
 	return signed, nil
-}
-
-// parsePrivateKey passes over other blocks, such as the parameters that openssl ecparam writes first.
-func parsePrivateKey(text []byte) (crypto.Signer, error) {
-	blocks, _ := secret.DecodePEM(text)
-	for _, block := range blocks {
-		alone := pem.EncodeToMemory(block)
-		if key, err := jwt.ParseRSAPrivateKeyFromPEM(alone); err == nil {
-			return key, nil
-		}
-		if key, err := jwt.ParseECPrivateKeyFromPEM(alone); err == nil {
-			return key, nil
-		}
-	}
-	return nil, errors.New("the secret holds no RSA or EC private key")
 }

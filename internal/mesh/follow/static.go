@@ -1,14 +1,11 @@
 package follow
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
-
-	"go.yaml.in/yaml/v3"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/document"
 	"github.com/sendling/sendling/internal/mesh/workloadpb"
 	"github.com/sendling/sendling/internal/xds"
 )
@@ -16,19 +13,19 @@ import (
 // load applies a document in the format of ztunnel's LOCAL_XDS, as a control plane's one update.
 func (m *Mesh) load(s compile.Scope, text []byte) {
 	const fix = "write workloads, services and policies as ztunnel's LOCAL_XDS has them"
-	var document struct {
+	var file struct {
 		Workloads []localWorkload
 		Services  []localService
 		Policies  []localPolicy
 	}
-	decoder := yaml.NewDecoder(bytes.NewReader(text))
-	decoder.KnownFields(true)
-	if err := decoder.Decode(&document); err != nil && !errors.Is(err, io.EOF) {
+	if err := document.UnmarshalStrict(text, &file); err != nil {
 		s.Fail(err.Error(), fix)
 		return
 	}
-	if err := decoder.Decode(new(yaml.Node)); !errors.Is(err, io.EOF) {
-		s.Fail("there is more than one YAML document", "join them into one")
+	if file.Workloads == nil && document.IsBlank(text) {
+		// With no workloads, what a cut-off file once sent through tunnels would go in plaintext.
+		s.Fail("it is empty", fix+", or {} for none")
+		return
 	}
 	var addresses, policies xds.Update
 	add := func(update *xds.Update, seen map[string]bool, r xds.Resource) {
@@ -38,17 +35,17 @@ func (m *Mesh) load(s compile.Scope, text []byte) {
 		seen[r.Name], update.Changed = true, append(update.Changed, r)
 	}
 	addressNames, policyNames := make(map[string]bool), make(map[string]bool)
-	for _, w := range document.Workloads {
+	for _, w := range file.Workloads {
 		var c converter
 		msg := &workloadpb.Address{Type: &workloadpb.Address_Workload{Workload: c.workload(w)}}
 		add(&addresses, addressNames, xds.Resource{Name: msg.ResourceName(), Message: msg, Err: c.err})
 	}
-	for _, service := range document.Services {
+	for _, service := range file.Services {
 		var c converter
 		msg := &workloadpb.Address{Type: &workloadpb.Address_Service{Service: c.service(service)}}
 		add(&addresses, addressNames, xds.Resource{Name: msg.ResourceName(), Message: msg, Err: c.err})
 	}
-	for _, p := range document.Policies {
+	for _, p := range file.Policies {
 		var c converter
 		msg := c.policy(p)
 		add(&policies, policyNames, xds.Resource{Name: msg.ResourceName(), Message: msg, Err: c.err})

@@ -48,7 +48,8 @@ func TestStaticMesh(t *testing.T) {
 	}
 	for _, c := range [][3]string{
 		{"HBONE", "hbone", `protocol is "hbone"`}, {"sourceIps", "sourceIPs", "sourceIPs not found"}, {"10.2.0.6", "10.2.6", "not an IP address"},
-		{"uid: peer", "uid: vm", "given twice"}, {"policies:", "---\npolicies:", "more than one"}, {"action: Deny, ", "", "lacks a scope or an action"},
+		{staticMesh, "# cut off\n", "it is empty"}, {"uid: peer", "uid: “peer”", "curly quotes"},
+		{"uid: peer", "uid: vm", "given twice"}, {"policies:", "---\npolicies:", "a second YAML document"}, {"action: Deny, ", "", "lacks a scope or an action"},
 	} {
 		if got := fmt.Sprint(newStaticRig(t, strings.Replace(staticMesh, c[0], c[1], 1)).problems); !strings.Contains(got, c[2]) {
 			t.Errorf("with %q: problems = %s", c[1], got)

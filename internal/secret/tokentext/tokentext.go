@@ -11,7 +11,7 @@ import (
 )
 
 // Trim returns the token in a file, without what editors and shells put around it.
-func Trim(data []byte) string { return strings.TrimSpace(string(textfile.Decode(data))) }
+func Trim(data []byte) string { return textfile.Trim(string(textfile.Decode(data))) }
 
 // Expiry returns a JWT's exp claim, or the zero time if there is none. A scheme such as
 // "Bearer " may come first. Nothing is verified, so the result must not let anyone in.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
-	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/secret/tokentext"
 	"github.com/sendling/sendling/internal/source"
 )
@@ -92,7 +92,7 @@ func bundleIn(o *object) (*source.Value, error) {
 func revocationsIn(o *object, key string) (lists []byte, err error) {
 	text, _ := o.value(key)
 	// Damage leaves no block.
-	blocks, _ := secret.DecodePEM(text)
+	blocks, _ := pemtext.Decode(text)
 	for _, block := range blocks {
 		if block.Type == "X509 CRL" {
 			lists = append(lists, pem.EncodeToMemory(block)...)

@@ -9,13 +9,13 @@ import (
 	"io/fs"
 	"maps"
 	"path/filepath"
-	"regexp"
 	"slices"
 
 	"go.yaml.in/yaml/v3"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/document"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/connection"
 	"github.com/sendling/sendling/internal/userpath"
@@ -102,10 +102,8 @@ func findEntry(entries []kubeconfigEntry, kind, name string) (kubeconfigEntry, e
 
 func (k *kubeconfig) parse(text []byte) (*server, error) {
 	var file kubeconfigFile
-	if err := yaml.Unmarshal(text, &file); err != nil {
-		// The parser's own words may quote a token.
-		line := cmp.Or(regexp.MustCompile(`line \d+`).FindString(err.Error()), "its start")
-		return nil, errors.New("it is not a valid kubeconfig file at " + line)
+	if err := document.Unmarshal(text, &file); err != nil {
+		return nil, fmt.Errorf("it is not a valid kubeconfig file at %w", err)
 	}
 	name := cmp.Or(k.context, file.CurrentContext)
 	if name == "" {

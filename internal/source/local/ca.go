@@ -1,6 +1,7 @@
 package local
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"encoding/pem"
@@ -14,6 +15,7 @@ import (
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/backoff"
 	"github.com/sendling/sendling/internal/mint"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/textfile"
 )
@@ -67,8 +69,8 @@ func replaceCertificate(path string, ca *x509.Certificate) error {
 }
 
 func isGenerated(text []byte) bool {
-	block, rest := pem.Decode(text)
-	if block == nil || len(rest) > 0 {
+	block, rest := pem.Decode(pemtext.Tidy(text))
+	if block == nil || len(bytes.TrimSpace(rest)) > 0 {
 		return false
 	}
 	cert, err := x509.ParseCertificate(block.Bytes)

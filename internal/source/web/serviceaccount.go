@@ -13,6 +13,7 @@ import (
 	"time"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/connection"
 )
@@ -58,7 +59,7 @@ func parseKeyFile(text string) (file keyFile, key crypto.Signer, err error) {
 	if err != nil || file.Email == "" {
 		return file, nil, errors.New("it must be a JSON object with client_email and private_key")
 	}
-	if key, err = parseKey(file.Key); err != nil {
+	if key, err = pemtext.PrivateKey([]byte(file.Key)); err != nil {
 		err = fmt.Errorf("private_key: %w", err)
 	}
 	return file, key, err

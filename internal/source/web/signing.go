@@ -20,7 +20,7 @@ import (
 	"github.com/golang-jwt/jwt/v5"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
-	"github.com/sendling/sendling/internal/secret"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/source"
 )
 
@@ -116,29 +116,11 @@ func keyFrom(feed *source.Feed) (crypto.Signer, error) {
 	if err != nil {
 		return nil, err
 	}
-	key, err := parseKey(text)
+	key, err := pemtext.PrivateKey([]byte(text))
 	if err != nil {
-		return nil, fmt.Errorf("source %q holds no private key: %w", feed.Name(), err)
+		return nil, fmt.Errorf("source %q holds no private key that can be used: %w", feed.Name(), err)
 	}
 	return key, nil
-}
-
-// parseKey returns the first private key in PEM.
-func parseKey(text string) (crypto.Signer, error) {
-	blocks, err := secret.DecodePEM([]byte(text))
-	for _, block := range blocks {
-		key, _ := x509.ParsePKCS8PrivateKey(block.Bytes)
-		if signer, ok := key.(crypto.Signer); ok {
-			return signer, nil
-		}
-		if key, err := x509.ParsePKCS1PrivateKey(block.Bytes); err == nil {
-			return key, nil
-		}
-		if key, err := x509.ParseECPrivateKey(block.Bytes); err == nil {
-			return key, nil
-		}
-	}
-	return nil, cmp.Or(err, errors.New("no PEM block is a key without a password"))
 }
 
 func certificateFor(key crypto.Signer, feed *source.Feed) (*x509.Certificate, error) {
@@ -146,13 +128,12 @@ func certificateFor(key crypto.Signer, feed *source.Feed) (*x509.Certificate, er
 	if err != nil {
 		return nil, err
 	}
-	public, ok := key.Public().(interface{ Equal(crypto.PublicKey) bool })
-	blocks, err := secret.DecodePEM([]byte(text))
+	bundle, err := pemtext.ParseBundle([]byte(text))
 	if err != nil {
 		return nil, fmt.Errorf("source %q holds no certificate for the key: %w", feed.Name(), err)
 	}
-	for _, block := range blocks {
-		if cert, err := x509.ParseCertificate(block.Bytes); err == nil && ok && public.Equal(cert.PublicKey) {
+	for _, cert := range bundle.Certificates {
+		if pemtext.Matches(key, cert) {
 			return cert, nil
 		}
 	}

@@ -9,13 +9,13 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/mesh/follow"
+	"github.com/sendling/sendling/internal/secret"
 )
 
 // Where pilot-agent looks for what a Pod may have mounted.
 const (
 	workloadSocketDirectory = "./var/run/secrets/workload-spiffe-uds/"
 	credentialSocket        = "./var/run/secrets/credential-uds/socket"
-	revocationsFile         = "./var/run/secrets/istio/crl/ca-crl.pem"
 )
 
 // lastRequestsTime is what requests under way get once the listeners have stopped.
@@ -67,9 +67,7 @@ func (e *environment) agentSettings(host Host) (settings, Plan) {
 	}, s.IPv6)
 	e.connectAgent(&s, proxy)
 	if s.Identity.SDSSocket == "" {
-		if s.Agent.RevocationsFile = e.text("CRL_PATH"); s.Agent.RevocationsFile == "" && exists(revocationsFile) {
-			s.Agent.RevocationsFile = revocationsFile
-		}
+		s.Agent.RevocationsFile = cmp.Or(e.text("CRL_PATH"), secret.IstioCRLFile)
 	} else if e.text("CRL_PATH") != "" {
 		e.fail("CRL_PATH", "the roots come from an SDS server", "let that send the revocation lists with them")
 	}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/sendling/sendling/internal/support/spelling"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // environment reads variables, and carries on after a mistake. It quotes no value, since any may be a secret.
@@ -33,6 +34,10 @@ func newEnvironment(environ []string) *environment {
 	// Of two with one name, os.LookupEnv gives the first.
 	for _, entry := range slices.Backward(environ) {
 		name, value, _ := strings.Cut(entry, "=")
+		// A file of variables leaves its carriage returns and spaces in them. Several lines keep their indentation.
+		if trimmed := textfile.Trim(value); !strings.Contains(trimmed, "\n") {
+			value = trimmed
+		}
 		e.values[name] = value
 	}
 	return e

@@ -4,20 +4,14 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-
-	"github.com/sendling/sendling/internal/compile"
 )
-
-const meshConfigFile = "./etc/istio/config/mesh"
 
 type workload struct{ Namespace, Name, ServiceAccount, Node, IP string }
 
@@ -58,20 +52,14 @@ type proxyConfig struct {
 
 // proxyConfig lays ISTIO_META_* over PROXY_CONFIG, and that over the mesh's file.
 func (e *environment) proxyConfig() proxyConfig {
-	const cause, fix = "it is not YAML of the expected form", "check discoveryAddress, proxyAdminPort, statsPort, concurrency and proxyMetadata"
+	const fix = "check discoveryAddress, proxyAdminPort, statsPort, concurrency and proxyMetadata"
 	var file struct {
 		Default proxyConfig `yaml:"defaultConfig"`
 	}
-	if data, err := compile.ReadFile(meshConfigFile); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		e.fail(meshConfigFile, err.Error(), "make it readable, or remove it")
-	} else if err := yaml.Unmarshal(data, &file); err != nil {
-		e.fail(meshConfigFile, cause+lineOf(err), fix)
-	}
+	readYAML(e, e.optionalFile(meshConfigFile), &file, fix)
 	below, proxy := file.Default.Metadata, file.Default
 	proxy.Metadata, proxy.Others = nil, nil
-	if yaml.Unmarshal([]byte(e.text("PROXY_CONFIG")), &proxy) != nil {
-		e.fail("PROXY_CONFIG", cause, fix)
-	}
+	readYAML(e, e.first("PROXY_CONFIG"), &proxy, fix)
 	if len(proxy.Others) > 0 {
 		e.note("PROXY_CONFIG", "as in ztunnel, these have no effect: "+printable(strings.Join(slices.Sorted(maps.Keys(proxy.Others)), ", ")))
 	}

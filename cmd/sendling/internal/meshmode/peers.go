@@ -3,11 +3,8 @@ package meshmode
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"net/netip"
-	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -54,12 +51,8 @@ func (e *environment) outsidePeers(t token, mark uint32) (all []peer) {
 	var file struct {
 		Peers []peerEntry `yaml:"peers"`
 	}
-	decoder := yaml.NewDecoder(bytes.NewReader(data))
-	decoder.KnownFields(true)
-	if err := decoder.Decode(&file); err != nil && !errors.Is(err, io.EOF) {
-		// The library quotes values in backticks, and names our types.
-		cause := regexp.MustCompile(" `[^`]*`| in type .*| into .*|yaml: (unmarshal errors:)?").ReplaceAllString(err.Error(), "")
-		e.fail(peersVariable, strings.Join(strings.Fields(cause), " "),
+	if err := document.UnmarshalStrict(data, &file); err != nil {
+		e.fail(peersVariable, err.Error(),
 			"under peers, list entries with destinations, peer and identities, and optionally ports, sni, ca, and audience or token")
 		return nil
 	}

@@ -3,16 +3,12 @@ package meshmode
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/sendling/sendling/internal/compile"
 )
 
 const (
@@ -61,16 +57,13 @@ func (e *environment) pod() pod {
 
 // downwardFile reads the lines key="value" of the downward API. A missing file has none.
 func (e *environment) downwardFile(path string) map[string]string {
-	data, err := compile.ReadFile(path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		e.fail(path, err.Error(), "make it readable")
-	}
 	pairs := make(map[string]string)
-	for i, line := range strings.Split(string(data), "\n") {
+	for i, line := range strings.Split(e.optionalFile(path).Value, "\n") {
 		if line = strings.TrimSpace(line); line == "" {
 			continue
 		}
 		key, quoted, _ := strings.Cut(line, "=")
+		var err error
 		if pairs[key], err = strconv.Unquote(quoted); err != nil {
 			e.fail(path, fmt.Sprintf(`line %d is not of the form key="value"`, i+1), "mount it from a downwardAPI volume")
 		}

@@ -3,19 +3,12 @@ package meshmode
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
-	"io/fs"
 	"maps"
 	"net"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
-
-	"go.yaml.in/yaml/v3"
-
-	"github.com/sendling/sendling/internal/compile"
 )
 
 const proxyConfigAnnotation = "proxy.istio.io/config"
@@ -51,13 +44,9 @@ type collector struct {
 
 // podProxyConfig lays the Pod's annotation over PROXY_CONFIG, and that over the mesh's file.
 func (e *environment) podProxyConfig(annotations map[string]string) podProxyConfig {
-	data, err := compile.ReadFile(meshConfigFile)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		e.fail(meshConfigFile, err.Error(), "make it readable, or remove it")
-	}
 	c := podProxyConfig{whole: make(members), Drain: 45 * time.Second, TerminationDrain: 5 * time.Second}
 	for _, layer := range []setting{
-		{meshConfigFile, string(e.object(setting{meshConfigFile, string(data)})["defaultConfig"])},
+		{meshConfigFile, string(e.object(e.optionalFile(meshConfigFile))["defaultConfig"])},
 		e.first("PROXY_CONFIG"),
 		{"the annotation " + proxyConfigAnnotation, annotations[proxyConfigAnnotation]},
 	} {
@@ -116,27 +105,18 @@ func (d *jsonDuration) UnmarshalText(text []byte) error {
 
 // rawObject reads a mapping in YAML or JSON.
 func (e *environment) rawObject(given setting) members {
+	const fix = "see Istio's reference for ProxyConfig"
 	var tree map[string]any
+	readYAML(e, given, &tree, fix)
 	object := make(members)
-	err := yaml.Unmarshal([]byte(given.Value), &tree)
 	for key, value := range tree {
-		if err == nil {
-			object[key], err = json.Marshal(value)
+		var err error
+		if object[key], err = json.Marshal(value); err != nil {
+			e.fail(given.Name, "it has a key or a number that JSON cannot hold", fix)
+			return make(members)
 		}
 	}
-	if err != nil {
-		e.fail(given.Name, "it is not a mapping in YAML or JSON"+lineOf(err), "see Istio's reference for ProxyConfig")
-		return make(members)
-	}
 	return object
-}
-
-// lineOf gives only the place of a YAML error, whose text may quote a secret.
-func lineOf(err error) string {
-	if line := regexp.MustCompile(`line \d+`).FindString(err.Error()); line != "" {
-		return ", at or after " + line
-	}
-	return ""
 }
 
 // object is rawObject for a proto message, whose keys have two spellings. It gives them in camel case.

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
+	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/pemtext"
 	"github.com/sendling/sendling/internal/userpath"
 )
 
@@ -22,7 +24,7 @@ type bundle struct {
 
 // add takes certificates alone, since a CA's file may hold its key. It reports whether there were any.
 func (b *bundle) add(text []byte) (found bool) {
-	for {
+	for text = pemtext.Tidy(text); ; {
 		var block *pem.Block
 		if block, text = pem.Decode(text); block == nil {
 			return found
@@ -38,7 +40,7 @@ func (b *bundle) add(text []byte) (found bool) {
 }
 
 func (b *bundle) addFile(path string) bool {
-	text, _ := os.ReadFile(path)
+	text, _ := compile.ReadFile(path)
 	return b.add(text)
 }
 
@@ -95,7 +97,7 @@ func (s *session) interceptionCA(cfg *configuration) (text []byte, err error) {
 			return nil, nil
 		}
 	}
-	if text, err = os.ReadFile(userpath.Resolve(cfg.directory, path)); err != nil {
+	if text, err = compile.ReadFile(userpath.Resolve(cfg.directory, path)); err != nil {
 		return nil, fmt.Errorf("cannot read the certificate of the CA for interception: %w", err)
 	}
 	return text, nil

@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 
-	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/proto"
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/document"
 	"github.com/sendling/sendling/internal/userpath"
 )
 
@@ -196,7 +196,7 @@ func (f finder) inKubernetes(api *secretsv1.KubernetesApi) {
 	}
 	// The source itself says what is wrong with the file.
 	text, _ := compile.ReadFile(path)
-	_ = yaml.Unmarshal(text, &kubeconfig)
+	_ = document.Unmarshal(text, &kubeconfig)
 	f.directory = filepath.Dir(path)
 	for _, entry := range kubeconfig.Clusters {
 		f.add(publicFile, entry.Cluster.CA)
