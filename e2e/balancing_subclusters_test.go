@@ -65,7 +65,7 @@ func TestSubClustersBalanceAmongTheAddressesOfAHost(t *testing.T) {
 	}
 
 	newClient(t, p.address("guarded"), h1, nil).get("/turns", "x-to", pair).want(t, 503, "the destination's address is not allowed")
-	p.waitLog("cannot judge what sub-clusters dial")
+	p.waitLog("cannot judge what is dialled")
 
 	one := "one.test:" + port
 	cacheStat := func(cluster, name string) int { return p.stat("dns_cache.sub_clusters." + cluster + "." + name) }

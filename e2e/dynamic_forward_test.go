@@ -169,3 +169,36 @@ func TestSNIDynamicForwardProxy(t *testing.T) {
 	p.waitStat("dns_cache.names.dns_address_filter_out", 1)
 	p.waitStat("cluster.up.upstream_cx_total", 1)
 }
+
+func TestDynamicClusterMustHaveTheAddressFilterOfItsFilters(t *testing.T) {
+	t.Parallel()
+	r := startDynamicRig(t)
+	origin, port, ca := startDynamicOrigin(t)
+	// The cluster's cache allows the origin's address, 127.0.0.1.
+	strict := strings.NewReplacer("name: names", "name: strict", "127.0.0.2", "127.0.0.1").Replace(r.cache)
+	twin := strings.Replace(r.cache, "name: names", "name: twin", 1)
+
+	rewriting := func(cache string) *client {
+		return startProxy(t, r.bootstrap(listener{
+			filters: []string{extension("dfp", "filters.http.dynamic_forward_proxy.v3.FilterConfig", cache)},
+			routes:  []string{`{match: {prefix: /}, route: {cluster: up, host_rewrite_literal: "api.test` + port + `"}}`},
+		}, dynamicTLS(ca))).client(h1)
+	}
+	// The filter sees only the host from before the rewrite.
+	rewriting(strict).get("/", "Host", "127.0.0.3").want(t, 503, "the destination's address is not allowed")
+
+	config := r.bootstrap(listener{network: joinNonEmpty([]string{
+		extension("sni", "filters.network.sni_dynamic_forward_proxy.v3.FilterConfig", strict, "port_value: "+port[1:]),
+		extension("tcp", "filters.network.tcp_proxy.v3.TcpProxy", "stat_prefix: in, cluster: up"),
+	})}, "")
+	inspector := "listener_filters: " + list(extension("inspect", "filters.listener.tls_inspector.v3.TlsInspector"))
+	p := startProxy(t, strings.Replace(config, "filter_chains:", inspector+", filter_chains:", 1))
+	c := newClient(t, p.address("in"), h1, &tls.Config{ServerName: "api.test", RootCAs: ca.Pool()})
+	if _, err := c.try(c.request("GET", "/", nil)); err == nil {
+		t.Fatal("an address that the SNI filter refuses was served")
+	}
+	p.waitLog("cannot judge what is dialled")
+	wantEqual(t, "requests at the origin", len(origin.seen()), 0)
+
+	rewriting(twin).get("/", "Host", "127.0.0.3").want(t, 200, "api.test api.test")
+}

@@ -28,10 +28,8 @@ type dynamic struct {
 	cache       *dns.Cache
 	defaultPort uint16
 	// byName is true if the next hop is told the name, and resolves it.
-	byName bool
-	// ofSubClusters is true under sub_clusters_config, which has no address filter.
-	ofSubClusters bool
-	warnings      logging.Throttle
+	byName   bool
+	warnings logging.Throttle
 	// subOptions is nil unless each address of a host is an endpoint.
 	subOptions *balancer.Options
 }
@@ -57,7 +55,7 @@ func (c *Cluster) compileDynamic(s compile.Scope, cfg *clusterv3.Cluster) {
 	user := dns.User{Cluster: c.name, Mark: socket.MarkAmong(c.connector.binding.options)}
 	if sub := typed.GetSubClustersConfig(); sub != nil {
 		cacheAt = at.Field("sub_clusters_config")
-		d.ofSubClusters, d.subOptions = true, c.compileSubClusters(s, cfg, sub)
+		d.subOptions = c.compileSubClusters(s, cfg, sub)
 		cache, user.Renewal = c.subClusterCache(s, cfg, sub)
 	} else if cfg.GetTypedDnsResolverConfig() != nil || cfg.GetDnsResolutionConfig() != nil || len(cfg.GetDnsResolvers()) > 0 {
 		s.Field("cluster_type").Fail("the cluster's own resolver settings do not apply beside it", "move them to its dns_cache_config")
@@ -106,6 +104,9 @@ func (d *dynamic) pick(life lifetime, info *message.Info, req *message.Request, 
 func (d *dynamic) choose(life lifetime, ch *choice) (*endpoint, error) {
 	info, req := ch.info, ch.req
 	to, err := destinationOf(stateOf(info), info.Conn, req, d.defaultPort)
+	if err == nil {
+		err = d.checkDemands(stateOf(info), to.host)
+	}
 	var ips []netip.Addr
 	if err == nil {
 		ips, err = d.resolve(life.Context(), d.cache, to.host)
@@ -130,6 +131,20 @@ func (d *dynamic) choose(life lifetime, ch *choice) (*endpoint, error) {
 		e.location.Store(&location{addresses: addresses, text: addresses[0].String(), ips: ips})
 	}
 	return e, err
+}
+
+var errOtherAddressFilter = errors.New("a filter has a resolved_address_filter that the cluster lacks, and so cannot judge what is dialled; " +
+	"give the cluster the filter's dns_cache_config")
+
+// checkDemands refuses traffic that has passed a filter with another address filter than the cluster's.
+func (d *dynamic) checkDemands(state message.State, host dns.Host) error {
+	if d.cache.Meets(state) {
+		return nil
+	}
+	if d.warnings.Allow(10 * time.Second) {
+		d.cluster.connector.log.Warn("refusing traffic", "error", errOtherAddressFilter)
+	}
+	return &message.DestinationError{Fault: message.AddressRefused, Host: host.String(), Err: errOtherAddressFilter}
 }
 
 // resolve returns no address if that is left to the next hop.
@@ -165,9 +180,6 @@ func (f filterCache) For(cluster string) (extension.DestinationCheck, bool) {
 	return nil, false
 }
 
-var errUnguardedSubClusters = errors.New("a filter's resolved_address_filter cannot judge what sub-clusters dial; " +
-	"give the cluster the filter's dns_cache_config in place of sub_clusters_config")
-
 type destinationCheck struct {
 	cluster *dynamic
 	cache   *dns.Cache
@@ -178,13 +190,6 @@ func (c destinationCheck) Check(req *message.Request, state message.State) error
 	to, err := destinationOf(state, nil, req, c.cluster.defaultPort)
 	if err != nil {
 		return err
-	}
-	if d := c.cluster; d.ofSubClusters && c.cache.Guards() {
-		// The cluster resolves the name for itself, and would dial whatever it found.
-		if d.warnings.Allow(10 * time.Second) {
-			d.cluster.connector.log.Warn("refusing requests", "error", errUnguardedSubClusters)
-		}
-		return &message.DestinationError{Fault: message.AddressRefused, Host: to.host.String(), Err: errUnguardedSubClusters}
 	}
 	_, err = c.cluster.resolve(req.Context(), c.cache, to.host)
 	return err

@@ -8,6 +8,7 @@ import (
 	dfpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/dynamic_forward_proxy/v3"
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
@@ -32,6 +33,7 @@ func Extension() extension.Extension {
 type filter struct {
 	name      string
 	cache     extension.DNSCache
+	demand    dns.Demand
 	usesState bool
 }
 
@@ -43,12 +45,15 @@ func newFilter(ctx extension.Context, cfg *dfpv3.FilterConfig) message.Filter {
 	return &filter{
 		name:      ctx.FilterName,
 		cache:     ctx.Clusters.DNSCache(at, cfg.GetDnsCacheConfig()),
+		demand:    dns.NewDemand(cfg.GetDnsCacheConfig().GetResolvedAddressFilter()),
 		usesState: cfg.GetAllowDynamicHostFromFilterState(),
 	}
 }
 
 // RoundTrip leaves alone a request for any other kind of cluster.
 func (f *filter) RoundTrip(req *message.Request, next message.Handler) (*message.Response, error) {
+	// A later filter may yet choose another route.
+	req.Info.State = f.demand.AddTo(req.Info.State)
 	entry, ok := req.Info.Route.(*route.Entry)
 	if !ok || entry.Reply() != nil {
 		return next.RoundTrip(req)

@@ -7,6 +7,7 @@ import (
 
 	sniv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/sni_dynamic_forward_proxy/v3"
 
+	"github.com/sendling/sendling/internal/cluster/dns"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/support"
@@ -25,13 +26,14 @@ func Extension() extension.Extension {
 
 type filter struct {
 	// port is empty to leave it to the cluster.
-	port string
+	port   string
+	demand dns.Demand
 }
 
 func newFilter(ctx extension.Context, cfg *sniv3.FilterConfig) message.NetworkFilter {
 	// Holding the cache is what makes a cluster that disagrees with it an error.
 	ctx.Clusters.DNSCache(ctx.Scope.Field("dns_cache_config"), cfg.GetDnsCacheConfig())
-	f := new(filter)
+	f := &filter{demand: dns.NewDemand(cfg.GetDnsCacheConfig().GetResolvedAddressFilter())}
 	if port := cfg.GetPortValue(); port != 0 {
 		f.port = strconv.FormatUint(uint64(port), 10)
 	}
@@ -46,5 +48,6 @@ func (f *filter) Serve(conn *message.Conn, next message.ConnHandler) {
 	if (named || conn.ServerName != "") && f.port != "" && (err != nil || port == 0) {
 		conn.State = conn.State.With(message.StateEntry{Key: message.DynamicPortKey, Value: f.port})
 	}
+	conn.State = f.demand.AddTo(conn.State)
 	next.Serve(conn)
 }

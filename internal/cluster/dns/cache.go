@@ -31,6 +31,8 @@ type Cache struct {
 	resolver resolver
 	family   family
 	guard    guard
+	// met is the demand that guard meets.
+	met Demand
 	// refresh stands in for a TTL that is not known.
 	refresh, minRefresh time.Duration
 	renewal             Renewal
@@ -109,9 +111,6 @@ func (o *outcome) result() ([]netip.Addr, error) {
 	}
 	return o.addresses, nil
 }
-
-// Guards reports whether the cache has a resolved_address_filter that could refuse an address.
-func (c *Cache) Guards() bool { return c.guard.allowList || len(c.guard.ranges) > 0 }
 
 // Vet is [Cache.Resolve] for a host that someone else will resolve. Any name passes.
 func (c *Cache) Vet(host Host) error {

@@ -131,6 +131,7 @@ func (all *Caches) compile(s compile.Scope, cfg *dfpv3.DnsCacheConfig, user User
 		entries:       make(map[string]*entry),
 		pending:       make(map[string]*lookup),
 	}
+	c.met = c.guard.demand()
 	for i, address := range cfg.GetPreresolveHostnames() {
 		host, ok := ParseHost(address.GetAddress())
 		if !ok {
