@@ -10,7 +10,7 @@ import (
 )
 
 // source is where a flow's body comes from. Its consumer reads it as the need arises, unless
-// the server may want more before it answers. Then a goroutine, the pump, reads ahead.
+// the server may have something to say meanwhile. Then a goroutine, the pump, reads ahead.
 type source struct {
 	// from is nil if the message came without a body.
 	from message.Body
@@ -22,6 +22,39 @@ type source struct {
 	pumping, reading bool
 	// givenUp is true once the consumer has closed the body.
 	givenUp bool
+	// gathering is nil unless a head waits for what the pump reads.
+	gathering *gathering
+}
+
+// gathering is the start of a body, which is complete at the body's end or once it is longer than enough.
+type gathering struct {
+	piece
+	enough int
+}
+
+func (g *gathering) add(got piece) (complete bool) {
+	got.data = append(g.data, got.data...)
+	g.piece = got
+	return g.ended || g.err != nil || len(g.data) > g.enough
+}
+
+// gather returns early if the server gives up its say. The body's sender may be waiting for the
+// reply to the head, so the read that is under way is then left to the pump.
+func (f *flow) gather(enough int) piece {
+	g, inner := &gathering{enough: enough}, f.readers.of(f.req.Info)
+	f.gathering = g
+	f.pumpIf(true)
+	for f.pumping && !f.over {
+		f.changed.Wait()
+	}
+	f.gathering = nil
+	if f.direction == ofResponse && !f.pumping {
+		// This session no longer reads ahead, though a later filter's may.
+		if f.readers.remove(f.session); inner != nil {
+			f.readers.add(inner)
+		}
+	}
+	return g.piece
 }
 
 func (f *flow) pumpIf(wanted bool) {
@@ -40,14 +73,18 @@ func (f *flow) pump() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for !f.over && !f.givenUp && f.err == nil && f.sends.body != unsent {
-		if f.held > f.limit || f.link.queued > f.limit {
+		if f.gathering == nil && (f.held > f.limit || f.link.queued > f.limit) {
 			f.changed.Wait()
 			continue
 		}
 		f.reading = true
 		got := f.read()
 		f.reading = false
-		f.offer(got)
+		if f.gathering == nil {
+			f.offer(got)
+		} else if f.gathering.add(got) {
+			break
+		}
 	}
 	f.pumping = false
 	f.changed.Broadcast()

@@ -30,7 +30,7 @@ func (f *filter) RoundTrip(req *message.Request, next message.Handler) (resp *me
 	if s.ownHead != nil {
 		return s.streamedReply()
 	}
-	if sends := s.mode[ofResponse]; !s.over && (sends.body == duplex || sends.body == streamed && f.streamsEarly || f.allowsOverride) {
+	if sends := s.mode[ofResponse]; !s.over && (sends.body != unsent && (sends.body != streamed || f.streamsEarly) || f.allowsOverride) {
 		bodyedit.AnnounceReadAhead(req.Info)
 	}
 	s.outside(func() { resp, err = next.RoundTrip(req) })
@@ -195,12 +195,7 @@ func (f *flow) processBuffered(h head) {
 	if !whole {
 		enough--
 	}
-	var got piece
-	f.outside(func() {
-		if got.data, got.ended, got.err = bodyedit.Gather(f.from, enough); got.ended {
-			got.trailer = bodyedit.CopyTrailer(f.from)
-		}
-	})
+	got := f.gather(enough)
 	data, ended := got.data, got.ended
 	switch {
 	case f.stop != nil:

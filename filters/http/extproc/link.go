@@ -130,11 +130,17 @@ func (l *link) read(stream stream) error {
 			s.receive(msg)
 			s.changed.Broadcast()
 		}
-		for !s.over && max(s.flows[ofRequest].held, s.flows[ofResponse].held)/outputFactor > s.limit {
+		for !s.over && (s.flows[ofRequest].isBackedUp() || s.flows[ofResponse].isBackedUp()) {
 			s.changed.Wait()
 		}
 		s.mu.Unlock()
 	}
+}
+
+// isBackedUp reports whether the server must wait for the consumer. It need not if it has no more
+// of the body to send, or the consumer is waiting for one of its answers.
+func (f *flow) isBackedUp() bool {
+	return f.held/outputFactor > f.limit && (f.duplexOpen || f.awaits(bodyPart)) && f.output[0].settled
 }
 
 // shift removes the first of a queue, and keeps no reference to it.

@@ -43,7 +43,10 @@ func (*scripted) CloseSend() error { return nil }
 
 func (s *scripted) Recv() (*procv3.ProcessingResponse, error) {
 	select {
-	case answer := <-s.answers:
+	case answer, open := <-s.answers:
+		if !open {
+			return nil, io.EOF
+		}
 		return answer, nil
 	case <-s.ctx.Done():
 		return nil, s.ctx.Err()
@@ -192,5 +195,82 @@ func TestClosingAResponseWaitsForWhatReadsAhead(t *testing.T) {
 		if resp.Close(); !source.closed || f.readers.of(req.Info) != nil {
 			t.Error("the source was not closed after its last read, or the session is still listed")
 		}
+	})
+}
+
+// fed is a body of the chunks that a test sends.
+type fed struct {
+	message.Body
+	chunks  chan string
+	trailer *message.Header
+}
+
+func newFed(first string) *fed {
+	f := &fed{Body: message.BytesBody(nil), chunks: make(chan string, 2)}
+	f.chunks <- first
+	return f
+}
+
+func (f *fed) Next() ([]byte, error) {
+	if chunk, open := <-f.chunks; open {
+		return []byte(chunk), nil
+	}
+	return nil, io.EOF
+}
+
+func (f *fed) Trailer() *message.Header { return f.trailer }
+
+func wantBody(t *testing.T, resp *message.Response, err error, want string) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer resp.Close()
+	if got, err := message.ReadAll(resp.Body, 1<<20); err != nil || resp.Status != 200 || string(got) != want {
+		t.Errorf("got %d %.40q, %v; want %.40q", resp.Status, got, err, want)
+	}
+}
+
+func TestBufferingEndsWhenTheServerLeaves(t *testing.T) {
+	for _, d := range []direction{ofRequest, ofResponse} {
+		synctest.Test(t, func(t *testing.T) {
+			var m mode
+			m[d] = sending{headers: true, body: buffered}
+			f, server := newTestFilter(t, m)
+			go func() {
+				server.say([...]string{ofRequest: "request_headers {}", ofResponse: "response_headers {}"}[d])
+				synctest.Wait()
+				close(server.answers)
+			}()
+			// The sender goes on only once it has seen the head of the response.
+			source := newFed("ping ")
+			resp, err := f.RoundTrip(post(t, source), message.HandlerFunc(func(req *message.Request) (*message.Response, error) {
+				resp := message.NewResponse(200)
+				resp.Body = req.Body
+				return resp, nil
+			}))
+			source.chunks <- "pong"
+			close(source.chunks)
+			wantBody(t, resp, err, "ping pong")
+		})
+	}
+}
+
+func TestALargeReplacementDoesNotHoldUpTheAnswerToTheTrailers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, server := newTestFilter(t, mode{ofRequest: {body: buffered, trailers: true}})
+		source := newFed("short")
+		source.trailer = new(message.Header)
+		source.trailer.Add("x-sum", "1")
+		close(source.chunks)
+		req := post(t, source)
+		req.Info.BufferLimit = 10
+		large := strings.Repeat("a", 2*outputFactor*req.Info.BufferLimit)
+		go func() {
+			server.say(`request_body {response {body_mutation {body: "` + large + `"}}}`)
+			server.say("request_trailers {}")
+		}()
+		resp, err := f.RoundTrip(req, message.HandlerFunc(echo))
+		wantBody(t, resp, err, large)
 	})
 }
