@@ -7,6 +7,7 @@ import (
 	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	endpointv3 "github.com/envoyproxy/go-control-plane/envoy/config/endpoint/v3"
 	lrsv3 "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -27,6 +28,8 @@ type loadReporter struct {
 	node    *corev3.Node
 	// since is when each of those clusters was last reported.
 	since map[string]time.Time
+	// unsent is a report that its stream broke before taking. Its counts are nowhere else.
+	unsent []*endpointv3.ClusterStats
 
 	asked, sent, failed *stats.Counter
 }
@@ -85,7 +88,7 @@ func (r *loadReporter) run(ctx context.Context) {
 	defer session.Close()
 	for {
 		session.Begin()
-		err := r.converse(ctx, session)
+		err := r.converse(ctx, lrsv3.NewLoadReportingServiceClient(r.service.Conn()), session.Answered)
 		if ctx.Err() != nil {
 			return
 		}
@@ -98,12 +101,12 @@ func (r *loadReporter) run(ctx context.Context) {
 }
 
 // converse returns why the stream ended.
-func (r *loadReporter) converse(ctx context.Context, session *controlplane.Session) error {
+func (r *loadReporter) converse(ctx context.Context, client lrsv3.LoadReportingServiceClient, answered func()) error {
 	var receiving sync.WaitGroup
 	defer receiving.Wait()
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	stream, err := lrsv3.NewLoadReportingServiceClient(r.service.Conn()).StreamLoadStats(ctx)
+	stream, err := client.StreamLoadStats(ctx)
 	if err != nil {
 		return err
 	}
@@ -121,14 +124,16 @@ func (r *loadReporter) converse(ctx context.Context, session *controlplane.Sessi
 			}
 		}
 	})
-	send := func(report *lrsv3.LoadStatsRequest) {
+	send := func(loads []*endpointv3.ClusterStats) (taken bool) {
 		// A failure ends the stream, and Recv tells why.
-		if stream.Send(report) == nil {
-			r.sent.Inc()
+		if stream.Send(&lrsv3.LoadStatsRequest{Node: r.node, ClusterStats: loads}) != nil {
+			return false
 		}
+		r.sent.Inc()
+		return true
 	}
 
-	send(&lrsv3.LoadStatsRequest{Node: r.node})
+	send(nil)
 	var order *lrsv3.LoadStatsResponse
 	var due <-chan time.Time
 	for {
@@ -136,10 +141,15 @@ func (r *loadReporter) converse(ctx context.Context, session *controlplane.Sessi
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case order = <-orders:
-			session.Answered()
+			answered()
 			r.asked.Inc()
 		case <-due:
-			send(r.report(order))
+			if len(r.unsent) > 0 && !send(r.unsent) {
+				break
+			}
+			if r.unsent = r.report(order); send(r.unsent) {
+				r.unsent = nil
+			}
 		}
 		r.follow(order)
 		due = time.After(max(order.GetLoadReportingInterval().AsDuration(), minReportInterval))
@@ -159,16 +169,17 @@ func (r *loadReporter) follow(order *lrsv3.LoadStatsResponse) {
 		}
 	}
 	r.since = since
+	r.unsent = slices.DeleteFunc(r.unsent, func(load *endpointv3.ClusterStats) bool { return since[load.GetClusterName()].IsZero() })
 }
 
-func (r *loadReporter) report(order *lrsv3.LoadStatsResponse) *lrsv3.LoadStatsRequest {
-	report, now := &lrsv3.LoadStatsRequest{Node: r.node}, time.Now()
+func (r *loadReporter) report(order *lrsv3.LoadStatsResponse) (loads []*endpointv3.ClusterStats) {
+	now := time.Now()
 	for _, c := range r.manager.all() {
 		if since, followed := r.since[c.name]; followed {
 			load := c.takeLoad(order.GetReportEndpointGranularity())
 			load.LoadReportInterval, r.since[c.name] = durationpb.New(now.Sub(since)), now
-			report.ClusterStats = append(report.ClusterStats, load)
+			loads = append(loads, load)
 		}
 	}
-	return report
+	return loads
 }
