@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math/big"
 	"slices"
 	"strings"
 
@@ -20,8 +21,12 @@ import (
 	"github.com/sendling/sendling/internal/textfile"
 )
 
-// minRSABits is the least that crypto/rsa verifies with.
-const minRSABits = 1024
+const (
+	// minRSABits is the least that crypto/rsa verifies with, and maxRSABits the most that crypto/tls does.
+	minRSABits, maxRSABits = 1024, 8192
+	// maxKeys bounds the signatures that a token without a key ID has checked.
+	maxKeys = 1024
+)
 
 // Set is an immutable key set with at least one key.
 type Set struct {
@@ -63,6 +68,9 @@ func parseSet(document []byte, previous *Set) (*Set, error) {
 	listed, err := listKeys(document)
 	if err != nil {
 		return nil, err
+	}
+	if len(listed) > maxKeys {
+		return nil, fmt.Errorf("the key set has %d keys, and at most %d are read; remove those that no longer sign", len(listed), maxKeys)
 	}
 	var firstProblem error
 	for i, raw := range listed {
@@ -134,21 +142,47 @@ func parseKey(raw []byte) (key, error) {
 	if m.normalise(); isPlaceholder(m) {
 		return key{}, errPlaceholder
 	}
-	var jwk jose.JSONWebKey
-	if strict, err := json.Marshal(m); err != nil || jwk.UnmarshalJSON(strict) != nil {
+	material := m.material()
+	if material == nil {
 		return key{}, errors.New("is not a valid RSA, EC, Ed25519 or oct key")
 	}
-	algorithms := algorithmsFor(jwk.Key)
+	algorithms := algorithmsFor(material)
 	switch {
 	case len(algorithms) == 0:
-		return key{}, errors.New("is too short, or of a type that signs no JWT")
+		return key{}, errors.New("is too short, too long, or of a type that signs no JWT")
 	case m.Algorithm == "":
 	case slices.Contains(algorithms, m.Algorithm):
 		algorithms = []string{m.Algorithm}
 	default:
 		return key{}, errors.New(`has an "alg" that is not a signature algorithm of its type`)
 	}
-	return key{id: m.ID, algorithms: algorithms, material: jwk.Key}, nil
+	return key{id: m.ID, algorithms: algorithms, material: material}, nil
+}
+
+// material returns nil if the members make no key.
+func (m members) material() crypto.PublicKey {
+	if m.Type == "RSA" {
+		// go-jose stops at 4096 bits, unless that is changed for the whole process.
+		modulus, exponent := decodeNumber(m.N), decodeNumber(m.E)
+		if modulus.Bit(0) == 0 || exponent.Bit(0) == 0 || exponent.BitLen() < 2 || exponent.BitLen() > 31 {
+			return nil
+		}
+		return &rsa.PublicKey{N: modulus, E: int(exponent.Int64())}
+	}
+	var jwk jose.JSONWebKey
+	if strict, err := json.Marshal(m); err != nil || jwk.UnmarshalJSON(strict) != nil {
+		return nil
+	}
+	return jwk.Key
+}
+
+// decodeNumber returns zero for text that is not base64.
+func decodeNumber(encoded string) *big.Int {
+	number, err := base64.RawURLEncoding.DecodeString(encoded)
+	if err != nil {
+		return new(big.Int)
+	}
+	return new(big.Int).SetBytes(number)
 }
 
 // algorithmsFor keeps a token from choosing how a key is read, as by making an HMAC
@@ -156,7 +190,7 @@ func parseKey(raw []byte) (key, error) {
 func algorithmsFor(material crypto.PublicKey) []string {
 	switch k := material.(type) {
 	case *rsa.PublicKey:
-		if k.N.BitLen() >= minRSABits {
+		if bits := k.N.BitLen(); bits >= minRSABits && bits <= maxRSABits {
 			return []string{"RS256", "RS384", "RS512", "PS256", "PS384", "PS512"}
 		}
 	case *ecdsa.PublicKey:

@@ -46,6 +46,7 @@ func TestKeysServeOnlyTheirOwnAlgorithms(t *testing.T) {
 	}
 	tests := []struct{ name, key, want string }{
 		{"RSA", marshalKey(&rsaKey.PublicKey, ""), allRSA},
+		{"the longest RSA", fmt.Sprintf(`{"kty":"RSA","n":%q,"e":"AQAB"}`, raw(slices.Repeat([]byte{0xff}, maxRSABits/8))), allRSA},
 		{"RSA with alg", marshalKey(&rsaKey.PublicKey, "PS512"), "PS512"},
 		{"RSA with its private half", marshalKey(rsaKey, ""), allRSA},
 		{"EC", marshalKey(&p384.PublicKey, ""), "ES384"},
@@ -59,6 +60,8 @@ func TestKeysServeOnlyTheirOwnAlgorithms(t *testing.T) {
 		{"RSA for encryption", marshalKey(&rsaKey.PublicKey, "RSA-OAEP"), ""},
 		{"RSA labelled as HMAC", marshalKey(&rsaKey.PublicKey, "HS256"), ""},
 		{"RSA too short", fmt.Sprintf(`{"kty":"RSA","n":%q,"e":"AQAB"}`, raw(rsaKey.N.Bytes()[:64])), ""},
+		{"RSA too long", fmt.Sprintf(`{"kty":"RSA","n":%q,"e":"AQAB"}`, raw(slices.Repeat([]byte{0xff}, maxRSABits/8+1))), ""},
+		{"RSA with the exponent 1", fmt.Sprintf(`{"kty":"RSA","n":%q,"e":"AQ"}`, modulus), ""},
 		{"alg of another curve", marshalKey(&p384.PublicKey, "ES256"), ""},
 		{"point off the curve", `{"kty":"EC","crv":"P-256","x":"AQ","y":"AQ"}`, ""},
 		{"empty secret", `{"kty":"oct","k":"=="}`, ""},
@@ -82,6 +85,16 @@ func TestKeysServeOnlyTheirOwnAlgorithms(t *testing.T) {
 				t.Errorf("usable with %q, want %q", got, tt.want)
 			}
 		})
+	}
+}
+
+func TestTooManyKeys(t *testing.T) {
+	keys := slices.Repeat([]string{marshalKey([]byte("shared"), "")}, maxKeys+1)
+	if _, err := parseSet(document(keys[1:]...), nil); err != nil {
+		t.Error(err)
+	}
+	if _, err := parseSet(document(keys...), nil); err == nil || !strings.Contains(err.Error(), "1025 keys") {
+		t.Errorf("one key too many gave %v", err)
 	}
 }
 

@@ -115,7 +115,7 @@ func (r *RemoteKeys) refresh(ctx context.Context, state keyState, ca Roots) *key
 func (r *RemoteKeys) fetch(ctx context.Context, ca Roots) (*jwks.Set, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
-	transport := &http.Transport{DisableKeepAlives: true}
+	transport := &http.Transport{DisableKeepAlives: true, MaxResponseHeaderBytes: maxDocumentSize}
 	if ca != nil {
 		roots, err := ca()
 		if err != nil {
@@ -169,7 +169,11 @@ func download(ctx context.Context, transport *http.Transport, location string) (
 	if resp.StatusCode != http.StatusOK {
 		return nil, fmt.Errorf("the server answered %d", resp.StatusCode)
 	}
-	return io.ReadAll(io.LimitReader(resp.Body, maxDocumentSize))
+	document, err := io.ReadAll(io.LimitReader(resp.Body, maxDocumentSize+1))
+	if len(document) > maxDocumentSize {
+		return nil, fmt.Errorf("the reply is larger than %d MiB; check the URL", maxDocumentSize>>20)
+	}
+	return document, err
 }
 
 // CheckKeyURL says why keys cannot be trusted if they come from a URL.
