@@ -14,7 +14,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 )
 
@@ -25,8 +24,6 @@ const (
 	leafLife = 7 * 24 * time.Hour
 	// backdating allows for clients whose clocks are behind.
 	backdating = time.Hour
-	// mostLeaves bounds the cache, since a wildcard lets clients ask for any number of names.
-	mostLeaves = 1024
 )
 
 // NewCA returns a CA that can vouch for the given addresses, and for the given names and those
@@ -83,44 +80,6 @@ func CheckCA(ca *x509.Certificate) error {
 		return errors.New("the certificate is not a CA's")
 	}
 	return nil
-}
-
-// Cache makes each host's certificate once for half of its life. The zero value is ready.
-type Cache struct {
-	mu     sync.Mutex
-	ca     *tls.Certificate
-	leaves map[string]cached
-}
-
-type cached struct {
-	leaf  *tls.Certificate
-	until time.Time
-}
-
-// Leaf returns a certificate for host, which is a name or an address.
-func (c *Cache) Leaf(ca *tls.Certificate, host string) (*tls.Certificate, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ca != ca {
-		c.ca, c.leaves = ca, make(map[string]cached)
-	}
-	if found := c.leaves[host]; time.Now().Before(found.until) {
-		return found.leaf, nil
-	}
-	host = strings.Clone(host) // It may be a slice of a block that many requests' heads share.
-	leaf, err := newLeaf(ca, host)
-	if err != nil {
-		return nil, err
-	}
-	for other := range c.leaves {
-		if len(c.leaves) < mostLeaves {
-			break
-		}
-		delete(c.leaves, other)
-	}
-	// By the wall clock, which goes on while the machine sleeps.
-	c.leaves[host] = cached{leaf: leaf, until: leaf.Leaf.NotAfter.Add(-time.Until(leaf.Leaf.NotAfter) / 2)}
-	return leaf, nil
 }
 
 func newLeaf(ca *tls.Certificate, host string) (*tls.Certificate, error) {
