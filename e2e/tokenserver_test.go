@@ -15,7 +15,9 @@ import (
 
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
@@ -297,6 +299,14 @@ func TestTokenServerBoundsItsStreams(t *testing.T) {
 	wantEqual(t, "asking for too many names", s.Send(s.answer()), nil)
 	s.wantEnd(codes.ResourceExhausted)
 	wantEqual(t, "a call in its place", c.fetch("billing"), "billing=1")
+
+	// A call has its place, or is refused, before its request has come.
+	unfinished := func() grpc.ClientStream {
+		return must(c.conn.NewStream(c.ctx, &grpc.StreamDesc{ClientStreams: true}, secretv3.SecretDiscoveryService_FetchSecrets_FullMethodName))(t)
+	}
+	unfinished()
+	d.waitMetric("envoy_token_server_streams_active 1")
+	wantEqual(t, "another unfinished call", status.Code(unfinished().RecvMsg(new(discoveryv3.DiscoveryResponse))), codes.ResourceExhausted)
 }
 
 func TestTokenServerCheck(t *testing.T) {

@@ -34,6 +34,9 @@ const (
 
 // Service answers the streams of every listener.
 type Service struct {
+	// This stands in for FetchSecrets, which NewServer routes to fetch.
+	secretv3.UnimplementedSecretDiscoveryServiceServer
+
 	door     *access.Door
 	log      *slog.Logger
 	empties  empties
@@ -69,7 +72,15 @@ func (s *Service) NewServer(at endpoint.Endpoint, secured *tls.Config) *grpc.Ser
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: time.Minute, Time: time.Minute}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
 	)
-	secretv3.RegisterSecretDiscoveryServiceServer(server, s)
+	// The generated handler would wait for a whole request first, and so outside max_streams.
+	sds := secretv3.SecretDiscoveryService_ServiceDesc
+	sds.Methods = []grpc.MethodDesc{{
+		MethodName: "FetchSecrets",
+		Handler: func(_ any, ctx context.Context, read func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+			return s.fetch(ctx, func(req *discoveryv3.DiscoveryRequest) error { return read(req) })
+		},
+	}}
+	server.RegisterService(&sds, s)
 	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, s)
 	return server
 }
@@ -94,13 +105,17 @@ func (s *Service) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscover
 	return serveStream(stream.Context(), s, deltaWire{stream}, true)
 }
 
-// FetchSecrets implements SDS.
-func (s *Service) FetchSecrets(ctx context.Context, req *discoveryv3.DiscoveryRequest) (*discoveryv3.DiscoveryResponse, error) {
+// fetch is SDS's FetchSecrets. It reads the request only of a caller who has been let in.
+func (s *Service) fetch(ctx context.Context, read func(*discoveryv3.DiscoveryRequest) error) (*discoveryv3.DiscoveryResponse, error) {
 	v, err := s.admit(ctx)
 	if v != nil {
 		defer v.caller.Leave()
 	}
 	if err != nil {
+		return nil, err
+	}
+	req := new(discoveryv3.DiscoveryRequest)
+	if err := read(req); err != nil {
 		return nil, err
 	}
 	if err := checkType(req.GetTypeUrl()); err != nil {

@@ -134,7 +134,10 @@ func TestAFetchIsJudgedByTheGrantsAtTheEndOfItsReview(t *testing.T) {
 			r.review(func(context.Context) error { return nil })
 			return nil
 		})
-		resp, err := r.FetchSecrets(asPod(t, time.Hour), &discoveryv3.DiscoveryRequest{ResourceNames: []string{"a"}})
+		resp, err := r.fetch(asPod(t, time.Hour), func(req *discoveryv3.DiscoveryRequest) error {
+			req.ResourceNames = []string{"a"}
+			return nil
+		})
 		if err != nil || len(resp.GetResources()) > 0 {
 			t.Errorf("got %d secrets, and the error %v", len(resp.GetResources()), err)
 		}
