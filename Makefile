@@ -1,6 +1,6 @@
 MODULE := github.com/sendling/sendling
 
-.PHONY: build test race lint bench generate
+.PHONY: build test race lint bench soak generate
 
 build: ## bin/sendling, statically linked
 	CGO_ENABLED=0 go build -trimpath -o bin/sendling ./cmd/sendling
@@ -17,6 +17,12 @@ lint: ## needs golangci-lint 2
 
 bench: ## needs haproxy and nginx
 	go run ./bench
+
+SOAK ?= 10m
+SOAK_SEED ?= 1
+
+soak: ## load under faults for SOAK, on Linux; each of its waits has a bound of its own
+	go test ./e2e -run '^TestSoak$$' -v -count=1 -timeout 0 -soak $(SOAK) -soak-seed $(SOAK_SEED)
 
 generate: ## the code of all protos, which needs protoc, and docs/compatibility.md
 	GOBIN=$(CURDIR)/bin go install google.golang.org/protobuf/cmd/protoc-gen-go

@@ -154,6 +154,7 @@ func (p *Proxy) sampleGauges() {
 	server.Gauge("live").Set(live)
 	server.Gauge("uptime").Set(int64(time.Since(p.started).Seconds()))
 	server.Gauge("concurrency").Set(int64(runtime.GOMAXPROCS(0)))
+	server.Gauge("goroutines").Set(int64(runtime.NumGoroutine()))
 	server.Gauge("memory_allocated").Set(int64(memory.GetAllocated()))
 	server.Gauge("memory_heap_size").Set(int64(memory.GetHeapSize()))
 	server.Gauge("memory_physical_size").Set(int64(memory.GetTotalPhysicalBytes()))
