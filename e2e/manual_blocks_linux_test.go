@@ -41,6 +41,14 @@ func TestManualBlocks(t *testing.T) {
 	}
 }
 
+// provided skips the check on a machine that lacks what it needs.
+func (check manualCheck) provided(need func(*testing.T)) manualCheck {
+	return func(t *testing.T, b manualBlock) {
+		need(t)
+		check(t, b)
+	}
+}
+
 // excerptOf is for a block that a file of the checkout has too, apart from white space.
 func excerptOf(name string) manualCheck {
 	return func(t *testing.T, b manualBlock) {

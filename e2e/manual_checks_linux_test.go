@@ -49,7 +49,7 @@ func manualChecks() map[string][]manualCheck {
 		"docs/egress.md#secrets":             {validIn(mapping(slot, "upstreams: [{host: a.test, bearer: billing}, {host: b.test, bearer: search}]"))},
 		"docs/egress.md#rules":               {validIn("upstreams: [{host: a.test, " + slot + "}]")},
 		"docs/egress.md#ways-to-a-host":      {validIn(mapping(named, slot))},
-		"docs/egress.md#as-a-server":         {inManualWorld(serveTheForwardProxy), commands(prints().then(interceptWithTheNewCA))},
+		"docs/egress.md#as-a-server":         {inManualWorld(serveTheForwardProxy), commands(prints().then(interceptWithTheNewCA)).provided(needOpenSSL)},
 
 		"docs/configuration.md#envoy-configuration":       {usedByTheCommandsBelow, commands(prints("OK"), serves, comesToPrint("ok"))},
 		"docs/configuration.md#errors":                    {usedByTheCommandsBelow, transcript},
@@ -164,6 +164,6 @@ func manualChecks() map[string][]manualCheck {
 			prints("api.github.com got [Bearer xxx"),
 			prints("api.github.com got [Bearer xxx").after((*manualWorld).mountProc).after(placeProgram("agent", "curl -sS https://api.github.com/user")),
 			prints(`host: "www.example.com"`).after(placeProgram("npm", "curl -sS https://www.example.com/")),
-		)},
+		).provided(needIsolation)},
 	}
 }

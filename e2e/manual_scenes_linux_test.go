@@ -5,9 +5,12 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"testing"
 )
 
 // These are the parts of the manual's checks that are too long for its table.
+
+func needOpenSSL(t *testing.T) { needRunProgram(t, "openssl") }
 
 func placeBuiltBinary(w *manualWorld) {
 	wantEqual(w.t, "linking bin", os.Symlink(filepath.Dir(must(buildSendling())(w.t)), filepath.Join(w.dir, "bin")), nil)

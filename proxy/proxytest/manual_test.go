@@ -41,5 +41,5 @@ func startMyControlPlane(t *testing.T) myControlPlane { return myControlPlane{st
 func (c myControlPlane) BootstrapYAML() string { return c.bootstrap("GRPC") }
 
 func (c myControlPlane) Push(version string) {
-	c.set(c.t, version, strings.Replace(listenerResource(saying("hello")), "name: in,", "name: ingress,", 1))
+	c.set(c.t, version, strings.Replace(listenerResource(saying("hello")), "name: in,", "name: ingress,", 1), clusterResource("unused", 1))
 }
