@@ -142,6 +142,7 @@ func manualChecks() map[string][]manualCheck {
 		"docs/reference/sources.md#google_service_account":             {oneSource},
 		"docs/reference/sources.md#github_app":                         {oneSource},
 		"docs/reference/sources.md#vault":                              {oneSource},
+		"docs/reference/soak.md#the-soak":                              {notRun("it takes ten minutes; TestSoak is one round of it")},
 		"docs/reference/spiffe.md#spiffe-sources":                      {topLevel},
 		"docs/reference/status.md#the-status-page":                     {notRun(aTest)},
 		"docs/reference/status.md#sendling-explain":                    {transcript},
