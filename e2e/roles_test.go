@@ -291,6 +291,9 @@ func TestAWaypointTakesTunnelsToAnInternalListener(t *testing.T) {
 	roleMount(t, crl, string(must(r.ca.Revoke(revoked.TLS.Leaf))(t)))
 	eventually(t, "the list applies", func() bool { return !admits(revoked) })
 	wantEqual(t, "another certificate is admitted", admits(web), true)
+	wantEqual(t, "removing the list", os.Remove(crl), nil)
+	p.waitLog("the last good value stays in use")
+	wantEqual(t, "a revoked certificate is admitted once the file is gone", admits(revoked), false)
 	wantEqual(t, "rejections", len(r.rejections()), 0)
 }
 

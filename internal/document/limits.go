@@ -15,6 +15,8 @@ const (
 	// nodeWeight more for each node.
 	maxWeight  = 64 << 20
 	nodeWeight = 64
+	// largestSearched bounds a text whose faulty line is searched for, which takes many parses.
+	largestSearched = 1 << 20
 	// responseWeight is what each byte of a discovery response adds to maxWeight. Compact JSON
 	// that lists endpoints weighs 10 a byte.
 	responseWeight = 16

@@ -42,6 +42,7 @@ func TestLimitsHoldInEveryFormat(t *testing.T) {
 		{"many.pb_text", strings.Repeat("filters{}", many), tooMany},
 		{"many.pb", filters, tooMany},
 		{"hidden.pb", binary(&clusterv3.Cluster{Filters: []*clusterv3.Filter{{TypedConfig: hidden}}}), tooMany},
+		{"large.yaml", "a:\n  b: 1\n c: 1\n#" + strings.Repeat(" ", many), "in the block that starts here"},
 		{"deep.yaml", "filters: " + nest("[", "]", 300), tooDeep},
 		{"deep.json", `{"filters": ` + nest("[", "]", 300) + "}", tooDeep},
 		{"deeper.json", `{"filters": ` + nest("[", "]", 20_000) + "}", tooDeep},

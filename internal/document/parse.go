@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"sort"
 	"strings"
@@ -73,12 +74,19 @@ func onlyDocument(documents []*yaml.Node) (*yaml.Node, *unreadable) {
 }
 
 func explainYAMLError(text []byte, err error) *unreadable {
-	line, content := failingLine(text, err)
+	var (
+		line    int
+		content []byte
+	)
 	reason := strings.TrimPrefix(err.Error(), "yaml: ")
-	if strings.HasPrefix(reason, "line ") {
+	if _, scanErr := fmt.Sscanf(reason, "line %d:", &line); scanErr == nil {
 		_, reason, _ = strings.Cut(reason, ": ")
 	}
-	fix := "check the indentation, quotes and brackets on this line and the one before"
+	fix := "check the indentation, quotes and brackets in the block that starts here"
+	if len(text) <= largestSearched {
+		line, content = failingLine(text, err)
+		fix = "check the indentation, quotes and brackets on this line and the one before"
+	}
 	switch {
 	case strings.Contains(reason, "anchor '"):
 		// Of the library's messages only this one quotes the input, here perhaps a password.

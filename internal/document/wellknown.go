@@ -105,6 +105,9 @@ func durationFix(text string) string {
 
 // DecodeValue reads text as one YAML value, and reports whether it is one.
 func DecodeValue(text string) (*structpb.Value, bool) {
+	if checkTextValues([]byte(text), maxWeight) != nil {
+		return nil, false
+	}
 	documents, err := parseYAML([]byte(text))
 	if err != nil {
 		return nil, false

@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"strings"
 
 	overloadv3 "github.com/envoyproxy/go-control-plane/envoy/config/overload/v3"
 	connectionsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/resource_monitors/downstream_connections/v3"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/telemetry/stats"
+	"github.com/sendling/sendling/internal/textfile"
 )
 
 // monitor measures one resource. Only the manager's goroutine uses it once it is compiled.
@@ -87,7 +87,7 @@ func readPressure(file string) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	pressure, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64)
+	pressure, err := strconv.ParseFloat(textfile.Trim(string(textfile.Decode(text))), 64)
 	if err != nil || math.IsNaN(pressure) || pressure < 0 || pressure > 1 {
 		return 0, errors.New(file + " does not hold a number from 0 to 1")
 	}

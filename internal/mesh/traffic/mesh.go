@@ -111,7 +111,10 @@ func (m *Mesh) follow(ctx extension.Context, cfg *meshv1.Mesh) {
 	at := ctx.Scope.Field("config_source")
 	if contents := cfg.GetContents(); contents != nil {
 		at = ctx.Scope.Field("contents")
-		data, _ := compile.DataSource(at, contents)
+		data, ok := compile.DataSource(at, contents)
+		if !ok {
+			data = []byte("{}") // It has been reported, and is not to be called empty as well.
+		}
 		opts.Static = append([]byte{}, data...)
 	}
 	m.known = follow.Compile(at, opts)

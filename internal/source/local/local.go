@@ -50,7 +50,7 @@ func planFile(c source.Context, path string) source.Plan {
 
 func planEnv(c source.Context, name string) source.Plan {
 	value, set := c.LookupEnv(name)
-	text := strings.TrimSpace(value)
+	text := tokentext.Trim([]byte(value))
 	lack, fix := "the environment variable is not set", "set it, or name another"
 	if set {
 		lack, fix = "the environment variable is empty", "give it the secret as its value"

@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -60,6 +62,7 @@ func (e *environment) outsidePeers(t token, mark uint32) (all []peer) {
 		// Traffic for the peers that a cut-off file once listed would go in plaintext.
 		e.fail(peersVariable, "the file lists no peers", "list them under peers, or write peers: [] if there are none")
 	}
+	e.refuseBlankFields(data)
 	for i, entry := range file.Peers {
 		p := peer{peerEntry: entry, Name: fmt.Sprint("peer-", i), Origin: fmt.Sprintf("%s peers[%d]", peersVariable, i)}
 		for _, destination := range entry.Destinations {
@@ -88,6 +91,20 @@ func (e *environment) outsidePeers(t token, mark uint32) (all []peer) {
 		all = append(all, p)
 	}
 	return all
+}
+
+// refuseBlankFields reports what a template with a missing variable leaves. Read as absent, a
+// blank ca would choose other roots.
+func (e *environment) refuseBlankFields(data []byte) {
+	var file struct{ Peers []map[string]yaml.Node }
+	_ = document.Unmarshal(data, &file) // It has been read once.
+	for i, entry := range file.Peers {
+		for _, field := range slices.Sorted(maps.Keys(entry)) {
+			if value := entry[field]; value.Kind == yaml.ScalarNode && value.Value == "" {
+				e.fail(fmt.Sprintf("%s peers[%d]", peersVariable, i), field+" is blank", "give it a value, or remove it")
+			}
+		}
+	}
 }
 
 func peerToken(written *yaml.Node, mark uint32) (string, error) {

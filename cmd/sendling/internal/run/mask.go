@@ -43,7 +43,7 @@ func newMask(cfg *configuration, environ environment) *mask {
 			value = tokentext.Trim(text)
 		}
 		if i.kind != publicVariable {
-			note(m.byValue, strings.TrimSpace(value))
+			note(m.byValue, tokentext.Trim([]byte(value)))
 		}
 	}
 	var pairs []string
