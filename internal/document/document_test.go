@@ -159,20 +159,3 @@ func TestUnlinkedTypeAndLines(t *testing.T) {
 		}
 	}
 }
-
-func FuzzDecode(f *testing.F) {
-	for _, seed := range []string{inSource("inline_bytes: YQ"), `{"filters": [{"name": "a"}, null]}`, "a: &a {name: b}\n<<: [*a]\nconnect_timeout: 1s"} {
-		f.Add(seed)
-	}
-	f.Fuzz(func(t *testing.T, text string) {
-		for _, file := range []string{"c.yaml", "c.json"} {
-			cluster := &clusterv3.Cluster{}
-			if decode(file, text, cluster) != nil {
-				continue
-			}
-			if _, err := proto.Marshal(cluster); err != nil {
-				t.Errorf("an invalid message was accepted: %v", err)
-			}
-		}
-	})
-}

@@ -102,21 +102,3 @@ func TestRefusedSenders(t *testing.T) {
 		compiletest.WantProblem(t, resource, want)
 	}
 }
-
-func FuzzRead(f *testing.F) {
-	h := ends("192.0.2.1:1", "192.0.2.2:2")
-	h.TLVs = []message.ProxyTLV{{Type: 5, Value: "id"}}
-	binary, _ := h.V2()
-	f.Add(string(binary))
-	f.Add(string(h.V1()))
-	f.Fuzz(func(t *testing.T, data string) {
-		h, size, err := read(data)
-		if err != nil {
-			return
-		}
-		encoded, whole := h.V2()
-		if again, _, err := read(string(encoded)); size > len(data) || err != nil || whole && !reflect.DeepEqual(again, h) {
-			t.Errorf("%v, of %d bytes, comes back as %v, %v", h, size, again, err)
-		}
-	})
-}

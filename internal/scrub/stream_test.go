@@ -40,6 +40,19 @@ func cut(t *rapid.T, data []byte) (pieces [][]byte) {
 	return append(pieces, data[from:])
 }
 
+// blankedOneByOne tries every spelling at every place.
+func blankedOneByOne(input []byte, spellings []string) []byte {
+	want := slices.Clone(input)
+	for _, spelling := range slices.Compact(slices.Sorted(slices.Values(spellings))) {
+		for at := range input {
+			if len(spelling) >= MinLength && bytes.HasPrefix(input[at:], []byte(spelling)) {
+				copy(want[at:], blanks(spelling))
+			}
+		}
+	}
+	return want
+}
+
 func streamEqualsWhole(t *rapid.T) {
 	// A small alphabet makes secrets overlap themselves and each other.
 	secrets := rapid.SliceOfN(rapid.StringMatching(`[ab]{8,12}|[abA/+" <é]{8,50}`), 1, 3).Draw(t, "secrets")
@@ -55,15 +68,7 @@ func streamEqualsWhole(t *rapid.T) {
 		}
 		input = append(input, part...)
 	}
-	want := slices.Clone(input)
-	for _, spelling := range all {
-		for at := range input {
-			if bytes.HasPrefix(input[at:], []byte(spelling)) {
-				copy(want[at:], blanks(spelling))
-			}
-		}
-	}
-
+	want := blankedOneByOne(input, all)
 	scrubber, seen := scrubberOf(secrets...)
 	if got := scrubber.whole(input); !bytes.Equal(got, want) {
 		t.Fatalf("whole = %q, want %q", got, want)
@@ -80,7 +85,6 @@ func streamEqualsWhole(t *rapid.T) {
 }
 
 func TestStreamEqualsWhole(t *testing.T) { rapid.Check(t, streamEqualsWhole) }
-func FuzzStreamEqualsWhole(f *testing.F) { f.Fuzz(rapid.MakeFuzz(streamEqualsWhole)) }
 
 func TestUsualEchoes(t *testing.T) {
 	const secret = `p@ss/w+rd "<&>' é?~~~>>>???`

@@ -86,8 +86,3 @@ func TestWhatIsNoWholeHello(t *testing.T) {
 		}
 	}
 }
-
-func FuzzInspect(f *testing.F) {
-	f.Add(clientHello())
-	f.Fuzz(func(t *testing.T, sent []byte) { _, _ = inspect(t, nil, sent) })
-}

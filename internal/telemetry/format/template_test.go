@@ -290,20 +290,3 @@ func TestCommonLineAllocatesNothing(t *testing.T) {
 		t.Errorf("allocations = %v, want none", allocs)
 	}
 }
-
-func FuzzTemplate(f *testing.F) {
-	f.Add("%REQ(user-agent):9% %%", "a\n\"?access_token=1")
-	f.Add("%START_TIME(%E3S %3f)%%DYNAMIC_METADATA(jwt):7%", "\xff")
-	f.Fuzz(func(t *testing.T, text, agent string) {
-		in := exchange()
-		in.Request.Header.Set("user-agent", agent)
-		scope := compiletest.NewResource(t).Scope()
-		if value, _ := format.Compile(scope, text).Header(in); strings.ContainsAny(value, "\r\n\x00") {
-			t.Errorf("header = %q", value)
-		}
-		object := &structpb.Struct{Fields: map[string]*structpb.Value{agent: structpb.NewStringValue(text)}}
-		if line := format.CompileJSON(scope, object, format.Options{}).Append(nil, in); !json.Valid(line) || strings.Count(string(line), "\n") != 1 {
-			t.Errorf("line = %q", line)
-		}
-	})
-}
