@@ -84,12 +84,22 @@ func (v *Verifier) Verify(ctx context.Context, text string) (jwt.MapClaims, erro
 	if end, _ := claims.GetExpirationTime(); !time.Now().Before(end.Time) {
 		return nil, jwt.ErrTokenExpired
 	}
+	// The parser takes a time that overflows for one in the past.
+	if start, ok := claims["nbf"].(json.Number); ok {
+		if seconds, _ := start.Float64(); seconds > float64(time.Now().Add(clockSkew).Unix()+1) {
+			return nil, jwt.ErrTokenNotValidYet
+		}
+	}
 	return claims, nil
 }
 
 func (v *Verifier) candidates(ctx context.Context, token *jwt.Token) (candidates jwt.VerificationKeySet, err error) {
 	if issuer, _ := token.Claims.GetIssuer(); v.issuer != "" && issuer != v.issuer {
 		return candidates, ErrOtherIssuer
+	}
+	// RFC 7515 has a token refused if it marks an extension as critical, as we know none.
+	if _, critical := token.Header["crit"]; critical {
+		return candidates, errors.New("its crit header asks for an extension that is not supported")
 	}
 	kid, _ := token.Header["kid"].(string)
 	keys, err := v.keys(ctx, kid)
