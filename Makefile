@@ -11,6 +11,21 @@ test:
 race:
 	go test -race ./...
 
+FUZZ ?= Fuzz
+FUZZTIME ?= 5m
+
+# `go test -fuzz` would instrument every dependency, which takes minutes to compile and slows each run.
+.PHONY: fuzz
+fuzz: ## every fuzz target whose PACKAGE:NAME matches FUZZ, for FUZZTIME each
+	@targets=$$(grep -r --include='*_test.go' '^func Fuzz' . | sed 's|/[^/]*:func \([A-Za-z0-9]*\).*|:\1|' | grep -E '$(FUZZ)') || \
+		{ echo 'no fuzz target matches $(FUZZ)' >&2; exit 1; }; \
+	for target in $$targets; do \
+		echo "$$target" && \
+		go test -c -o bin/fuzz.test -gcflags='$(MODULE)/...=-d=libfuzzer -dwarf=false' "$${target%:*}" && \
+		(cd "$${target%:*}" && '$(CURDIR)/bin/fuzz.test' -test.run='^$$' -test.fuzz="^$${target#*:}$$" -test.fuzztime=$(FUZZTIME) \
+			-test.fuzzminimizetime=20x -test.fuzzcachedir="$(CURDIR)/bin/fuzz/$${target%:*}" $(FUZZFLAGS)) || exit 1; \
+	done
+
 lint: ## needs golangci-lint 2
 	go vet ./...
 	golangci-lint run ./...

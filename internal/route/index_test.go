@@ -1,7 +1,6 @@
 package route_test
 
 import (
-	"flag"
 	"fmt"
 	"strconv"
 	"strings"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/route"
 )
 
@@ -119,10 +119,7 @@ func drawMatch(t *rapid.T) (match *routev3.RouteMatch) {
 }
 
 func TestTheIndexFindsWhatTryingEachRouteInTurnDoes(t *testing.T) {
-	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
-		_ = seed.Set("1")
-	}
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		count := rapid.IntRange(0, 150).Draw(t, "routes")
 		matches := rapid.SliceOfN(rapid.Custom(drawMatch), count, count).Draw(t, "matches")
 		ignoreParameters := rapid.Bool().Draw(t, "ignoreParameters")

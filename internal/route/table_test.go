@@ -13,6 +13,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/route"
 )
 
@@ -86,7 +87,7 @@ func naiveHost(domains []string, authority string) (best string) {
 func TestVirtualHostsAgreeWithNaiveSearch(t *testing.T) {
 	domain := rapid.StringMatching(`\*|[abA.]{1,3}|\*[abA.]{1,3}|[abA.]{1,3}\*`)
 	authority := rapid.StringMatching(`[abB.]{0,5}`)
-	rapid.Check(t, func(rt *rapid.T) {
+	proptest.Check(t, func(rt *rapid.T) {
 		domains := rapid.SliceOfNDistinct(domain, 0, 20, strings.ToLower).Draw(rt, "domains")
 		cfg := compiletest.Parse(t, &routev3.RouteConfiguration{}, hostsNamedByDomain(domains...))
 		table := route.Compile(newContext(compile.NewResource(compile.Env{}, "")), cfg, route.Options{})

@@ -107,7 +107,8 @@ func FuzzFramedReply(f *testing.F) {
 		output, err := io.ReadAll(message.BodyReader(resp.Body))
 		for kind, want := range kinds(input) {
 			for i, m := range want {
-				want[i] = m[:1] + string(blankedOneByOne([]byte(m[1:]), all))
+				kindSize := min(1, len(m))
+				want[i] = m[:kindSize] + string(blankedOneByOne([]byte(m[kindSize:]), all))
 			}
 			got := kinds(output)[kind]
 			if err != nil {

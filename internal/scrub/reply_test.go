@@ -18,6 +18,7 @@ import (
 
 	"github.com/sendling/sendling/internal/coding"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/proptest"
 )
 
 // pieces is a body that ends with err once it has nothing more.
@@ -261,7 +262,7 @@ func messagesIn(wire []byte) (data, control []string) {
 }
 
 func TestWebSocketMessagesSurviveAnyFraming(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		var server webSocket
 		var wantData, wantControl []string
 		parts := rapid.SampledFrom([]string{token, "tok", " ", strings.Repeat("-", 130), strings.Repeat(".", 66_000)})

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/sendling/sendling/internal/proptest"
 )
 
 const token = "tok_9fQ2+Lm/Zx7=Rb41Ke"
@@ -84,7 +86,7 @@ func streamEqualsWhole(t *rapid.T) {
 	}
 }
 
-func TestStreamEqualsWhole(t *testing.T) { rapid.Check(t, streamEqualsWhole) }
+func TestStreamEqualsWhole(t *testing.T) { proptest.Check(t, streamEqualsWhole) }
 
 func TestUsualEchoes(t *testing.T) {
 	const secret = `p@ss/w+rd "<&>' é?~~~>>>???`

@@ -6,13 +6,15 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/sendling/sendling/internal/proptest"
 )
 
 func TestSubtractLeavesAllButTheHole(t *testing.T) {
 	address := rapid.Custom(func(t *rapid.T) netip.Addr {
 		return netip.AddrFrom4([4]byte{10, 0, rapid.ByteRange(0, 3).Draw(t, "third"), rapid.Byte().Draw(t, "last")})
 	})
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		from := netip.PrefixFrom(address.Draw(t, "from"), rapid.IntRange(7, 32).Draw(t, "bits")).Masked()
 		hole := netip.PrefixFrom(address.Draw(t, "hole"), rapid.IntRange(7, 32).Draw(t, "bits")).Masked()
 		rest := subtract(from, hole)

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"pgregory.net/rapid"
 
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/xds"
 	"github.com/sendling/sendling/internal/xds/xdstest"
 )
@@ -148,9 +149,11 @@ func (m *model) state(names []string) string {
 
 func TestEveryConsumerEndsWithTheServersState(t *testing.T) {
 	for name, api := range map[string]string{"state of the world": sotwAPI, "delta": deltaAPI} {
-		t.Run(name, rapid.MakeCheck(func(t *rapid.T) {
-			rapid.SyncTest(t, func(t *rapid.T) { checkConvergence(t, api) })
-		}))
+		t.Run(name, func(t *testing.T) {
+			proptest.Check(t, func(t *rapid.T) {
+				rapid.SyncTest(t, func(t *rapid.T) { checkConvergence(t, api) })
+			})
+		})
 	}
 }
 

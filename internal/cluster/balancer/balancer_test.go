@@ -10,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/sendling/sendling/internal/compile/compiletest"
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -38,7 +39,7 @@ func tally(b *Balancer[host], hosts, picks int) []int {
 }
 
 func TestRoundRobinIsExactOverARound(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		weights := rapid.SliceOfN(rapid.Uint32Range(1, 40), 1, 8).Draw(t, "weights")
 		round, want := 0, []int(nil)
 		for _, weight := range weights {

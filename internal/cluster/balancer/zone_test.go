@@ -7,6 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -116,7 +117,7 @@ func TestZonesNeverLoseARequest(t *testing.T) {
 	zones := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) zone {
 		return zone{healthy: rapid.IntRange(0, 3).Draw(t, "healthy"), unhealthy: rapid.IntRange(0, 300).Draw(t, "unhealthy")}
 	}), 0, 4)
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		fleet.Store(NewFleet(firstZone, inZones(zones.Draw(t, "fleet")...)))
 		upstream, anyHealthy := zones.Draw(t, "upstream"), false
 		for _, z := range upstream {

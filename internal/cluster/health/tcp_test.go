@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/proptest"
 	"github.com/sendling/sendling/internal/transport"
 )
 
@@ -88,7 +89,7 @@ func TestFailedDial(t *testing.T) {
 }
 
 func TestSearchIgnoresHowTheStreamIsCut(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	proptest.Check(t, func(t *rapid.T) {
 		piece := rapid.SliceOfN(rapid.ByteRange('a', 'b'), 1, 5)
 		blocks, chunks := rapid.SliceOfN(piece, 1, 3).Draw(t, "blocks"), rapid.SliceOf(piece).Draw(t, "chunks")
 		rest, want := bytes.Join(chunks, nil), true

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -142,47 +143,67 @@ func FuzzRequest(f *testing.F) {
 	})
 }
 
+// readResponse has our client take input in pieces of size. It returns nil unless all of a response was accepted.
+func readResponse(t *testing.T, method, input string, size int) (resp *message.Response, body string, trailer *message.Header) {
+	d := dial(t, overPipe, withTrailers)
+	results := d.start(request(t, method, -1, nil))
+	d.skipHead()
+	go func() {
+		defer d.Close()
+		for piece := range slices.Chunk([]byte(input), size) {
+			if _, err := d.Write(piece); err != nil {
+				return
+			}
+		}
+	}()
+	r := receive(t, results)
+	if r.err != nil {
+		return nil, "", nil
+	}
+	defer r.resp.Close()
+	body, err := readAll(r.resp.Body)
+	if err != nil {
+		return nil, "", nil
+	}
+	resp = reply(r.resp.Status, r.resp.ContentLength, nil)
+	resp.Header = r.resp.Header.Clone()
+	if r.resp.Body != nil {
+		if trailer = r.resp.Body.Trailer(); trailer != nil {
+			trailer = new(trailer.Clone())
+		}
+		resp.Body = replay(body, trailer)
+	}
+	return resp, body, trailer
+}
+
 func FuzzResponse(f *testing.F) {
 	for _, tt := range answers {
-		f.Add(tt.response, tt.method == "HEAD")
+		f.Add(tt.response, tt.method == "HEAD", uint8(0))
 	}
 	for _, response := range badAnswers {
 		if len(response) < 1000 {
-			f.Add(response, false)
+			f.Add(response, false, uint8(6))
 		}
 	}
-	f.Fuzz(func(t *testing.T, input string, isHead bool) {
+	f.Fuzz(func(t *testing.T, input string, isHead bool, pieceSize uint8) {
 		method := "GET"
 		if isHead {
 			method = "HEAD"
 		}
-		d := dial(t, overPipe, withTrailers)
-		results := d.start(request(t, method, -1, nil))
-		d.skipHead()
-		go func() {
-			_, _ = io.WriteString(d.Conn, input[:len(input)/2])
-			_, _ = io.WriteString(d.Conn, input[len(input)/2:])
-			d.Close()
-		}()
-		r := receive(t, results)
-		if r.err != nil {
+		ours, body, trailer := readResponse(t, method, input, len(input)+1)
+		cut, cutBody, cutTrailer := readResponse(t, method, input, int(pieceSize)+1)
+		equal(t, "accepted in pieces", cut != nil, ours != nil)
+		if ours == nil || cut == nil {
 			return
 		}
-		defer r.resp.Close()
-		body, err := readAll(r.resp.Body)
-		if err != nil {
-			return
+		equal(t, "in pieces", fmt.Sprint(cut.Status, describe(&cut.Header), cutBody, describe(cutTrailer)), fmt.Sprint(ours.Status, describe(&ours.Header), body, describe(trailer)))
+		// Where net/http can read the upstream's own bytes, it must find the same end.
+		if theirs, theirBody, err := readWithNetHTTP(bufio.NewReader(strings.NewReader(input)), method); err == nil && theirs.StatusCode >= 200 {
+			equal(t, "body as the upstream sent it", body, theirBody)
 		}
 
-		again := reply(r.resp.Status, r.resp.ContentLength, nil)
-		again.Header = r.resp.Header.Clone()
-		var trailer *message.Header
-		if r.resp.Body != nil {
-			trailer = r.resp.Body.Trailer()
-			again.Body = replay(body, trailer)
-		}
 		conn := &script{Reader: strings.NewReader(method + " / HTTP/1.1\r\n\r\n")}
-		handler := func(*message.Request) (*message.Response, error) { return again, nil }
+		handler := func(*message.Request) (*message.Response, error) { return ours, nil }
 		check(t, NewServer(conn, nil, options(withTrailers), &service{HandlerFunc: handler}).Serve())
 
 		in := bufio.NewReader(&conn.out)
@@ -191,10 +212,10 @@ func FuzzResponse(f *testing.F) {
 			return
 		}
 		check(t, err)
-		equal(t, "status", theirs.StatusCode, r.resp.Status)
+		equal(t, "status", theirs.StatusCode, ours.Status)
 		equal(t, "body", theirBody, body)
 		equal(t, "bytes left over", in.Buffered()+conn.out.Len(), 0)
-		sameFields(t, &r.resp.Header, theirs.Header)
+		sameFields(t, &ours.Header, theirs.Header)
 		sameFields(t, trailer, theirs.Trailer)
 	})
 }
