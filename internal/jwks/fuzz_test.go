@@ -40,7 +40,7 @@ func FuzzParse(f *testing.F) {
 		marshalKey(&must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)).PublicKey, "ES256"),
 		marshalKey(&must(ecdsa.GenerateKey(elliptic.P521(), rand.Reader)).PublicKey, ""),
 		`{"kty":"oct","kid":"a","k":"+/8=","x5c":["?"]}`, `{"kty":"OKP","crv":"Ed25519","x":"AQ"}`,
-		marshalKey(make(ed25519.PublicKey, 32), ""), marshalKey(append(ed25519.PublicKey{1}, make([]byte, 31)...), ""),
+		`{"kty":"OKP","crv":"Ed25519","x":"AQ` + strings.Repeat("A", 41) + `"}`,
 	}
 	for _, key := range keys {
 		f.Add(document(key))

@@ -202,8 +202,10 @@ func FuzzResponse(f *testing.F) {
 			equal(t, "body as the upstream sent it", body, theirBody)
 		}
 
+		again := reply(ours.Status, ours.ContentLength, ours.Body)
+		again.Header = ours.Header.Clone()
 		conn := &script{Reader: strings.NewReader(method + " / HTTP/1.1\r\n\r\n")}
-		handler := func(*message.Request) (*message.Response, error) { return ours, nil }
+		handler := func(*message.Request) (*message.Response, error) { return again, nil }
 		check(t, NewServer(conn, nil, options(withTrailers), &service{HandlerFunc: handler}).Serve())
 
 		in := bufio.NewReader(&conn.out)

@@ -49,7 +49,7 @@ type sentMessage struct {
 // sentMessages reads on past a stream's errors, as a connection does.
 func sentMessages(input []byte) map[uint32]*sentMessage {
 	streams, framer, decoder := make(map[uint32]*sentMessage), http2.NewFramer(nil, bytes.NewReader(input)), hpack.NewDecoder(defaultTableSize, nil)
-	var fields http.Header
+	fields := make(http.Header)
 	decoder.SetEmitFunc(func(f hpack.HeaderField) { fields[f.Name] = append(fields[f.Name], strings.Trim(f.Value, " \t")) })
 	for {
 		f, err := framer.ReadFrame()
