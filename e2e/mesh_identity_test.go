@@ -254,7 +254,7 @@ func TestMeshNamesTheVariableAtFault(t *testing.T) {
 		{"SENDLING_CONNECT_ADDRESS=0.0.0.0:0", "SENDLING_CONNECT_ADDRESS: this port asks nobody"},
 		{"TOKEN_URL=http://tokens.test TOKEN_HEADER_KEY=" + newSecret(), "TOKEN_HEADER_KEY: it may be a secret"},
 		{"COMPLIANCE_POLICY=pqc", "COMPLIANCE_POLICY: "},
-		{peers("identities: [x], ca: "), "peers[0]: ca is blank"},
+		{peers("identities: [x], ca: "), "SENDLING_OUTSIDE_PEERS peers[0]: ca is blank"},
 		{peers("identities: [x], audiance: y"), "SENDLING_OUTSIDE_PEERS: line 1: field audiance not found"},
 		{peers("identities: [x], audience: y"), "SENDLING_OUTSIDE_PEERS peers[0]: audience needs"},
 		{"SENDLING_OUTSIDE_PEERS=" + writeFile(t, "peers.yaml", ""), "SENDLING_OUTSIDE_PEERS: the file lists no peers"},
