@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/tunnel"
 )
 
@@ -28,7 +29,7 @@ type ListenConfig struct {
 	Trust Trust
 	// Authorize, if not nil, decides on each tunnel of a trusted peer before it is answered.
 	// An error refuses it with 401, or with the status of a *[RefusedError], and its text is
-	// not sent. It is called concurrently. ctx ends if the peer gives up.
+	// not sent. It is called concurrently. ctx ends if the peer gives up. A panic refuses it with 503.
 	Authorize func(ctx context.Context, req *Request) error
 	// Logger, if not nil, is told why connections fail.
 	Logger *slog.Logger
@@ -48,6 +49,7 @@ type Listener struct {
 	config   ListenConfig
 	socket   net.Listener
 	accepted chan *Conn
+	panics   *panics.Reporter
 	// draining ends when no more tunnels are accepted, and cutting when the open ones must end.
 	draining, cutting context.Context
 	drain, cut        context.CancelFunc
@@ -67,7 +69,7 @@ func Listen(network, address string, config ListenConfig) (*Listener, error) {
 	if config.Logger == nil {
 		config.Logger = slog.New(slog.DiscardHandler)
 	}
-	l := &Listener{config: config, socket: socket, accepted: make(chan *Conn)}
+	l := &Listener{config: config, socket: socket, accepted: make(chan *Conn), panics: panics.NewReporter(config.Logger, func() {})}
 	l.draining, l.drain = context.WithCancel(context.Background())
 	l.cutting, l.cut = context.WithCancel(context.Background())
 	l.running.Go(l.acceptSockets)
@@ -122,13 +124,14 @@ func (l *Listener) acceptSockets() {
 }
 
 func (l *Listener) serve(sock net.Conn) {
+	defer l.panics.Recover(nil)
 	defer sock.Close()
 	defer context.AfterFunc(l.cutting, func() { _ = sock.Close() })()
 	secure, roots, err := l.handshake(sock)
 	if err == nil {
 		identity := l.config.Trust.identify(new(secure.ConnectionState()))
 		var server codec.ServerConn
-		server = tunnel.NewServer(secure, tunnel.Options{}, func(in *tunnel.Incoming) int {
+		server = tunnel.NewServer(secure, tunnel.Options{Panics: l.panics}, func(in *tunnel.Incoming) int {
 			if err := l.config.Trust.recheck(in.Context(), in.TLS, roots); err != nil {
 				l.config.Logger.Warn("an HBONE peer is no longer trusted", "peer", sock.RemoteAddr().String(), "error", err)
 				server.Drain()

@@ -40,16 +40,19 @@ func serveAdmin(p *Proxy, address listener.Address) (*adminServer, error) {
 	}
 	log, handler := p.log.With("component", "admin"), admin.NewHandler(p.adminSource())
 	a := &adminServer{addr: bound.Addr(), server: &http.Server{
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		Handler: p.services.Panics.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if strings.Contains(r.URL.Path, "stats") {
 				p.sampleGauges()
 				p.statSinks.AdminRead()
 			}
 			handler.ServeHTTP(w, r)
-		}),
+		})),
 		ConnState:         countConnections(p.stats.Root().Sub("listener.admin")),
 		ReadHeaderTimeout: 10 * time.Second,
+		ReadTimeout:       time.Minute,
+		WriteTimeout:      10 * time.Minute, // A profile may take five.
 		IdleTimeout:       time.Hour,
+		MaxHeaderBytes:    64 << 10,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 	}}
 	log.Info("admin address: " + a.addr.String())

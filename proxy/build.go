@@ -15,7 +15,6 @@ import (
 	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/config"
-	"github.com/sendling/sendling/filters"
 	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/cluster"
 	"github.com/sendling/sendling/internal/compile"
@@ -26,6 +25,7 @@ import (
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/mesh/agentpb"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/source"
@@ -34,6 +34,7 @@ import (
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/activity"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/telemetry/statsink"
 	"github.com/sendling/sendling/internal/telemetry/tracing"
@@ -50,7 +51,7 @@ func build(bootstrap *config.Bootstrap, opts options) (*Proxy, error) {
 	if bootstrap.IsShortFile() {
 		s.LiveRoutes = make(extension.LiveRoutes)
 	}
-	s.Registry, s.RootStats = filters.Registry(), p.stats.Root()
+	s.Registry, s.RootStats = opts.registry, p.stats.Root()
 	s.LocalIPv6 = opts.commandLine.GetLocalAddressIpVersion() == adminv3.CommandLineOptions_v6
 	s.Env = compile.Env{Log: opts.log, LookupEnv: opts.lookupEnv, Runtime: p.runtime}
 	var err error
@@ -118,6 +119,8 @@ func (p *Proxy) readSettings(s compile.Scope, cfg *bootstrapv3.Bootstrap) {
 // assemble makes the parts that outlive any resource. Proxy.release closes them.
 func (p *Proxy) assemble(node *corev3.Node, opts options) {
 	s, log, root := &p.services, opts.log, p.stats.Root()
+	s.Panics = panics.NewReporter(log, root.Sub("server").Counter("envoy_bug_failures").Inc)
+	logging.CountDropped(log, root.Sub("server").Counter("dropped_log_lines").Inc)
 	p.files = filewatch.New(log)
 	p.clusters = cluster.NewManager(log.With("component", "upstream"), root)
 	s.Node, s.Clusters = node, p.clusters
@@ -137,6 +140,7 @@ func (p *Proxy) assemble(node *corev3.Node, opts options) {
 		Log: log.With("component", "jwt"), Stats: root, Clusters: p.clusters, StalenessLimit: p.credentials.GetKeyStalenessLimit().AsDuration(),
 	})
 	s.LogSinks = accesslog.NewSinks(opts.stdout, opts.stderr, log, root)
+	s.LogSinks.Panics = s.Panics
 	s.LogSinks.UseGRPC(s.Callouts, node)
 	s.Tracers = &tracing.Tracers{Dialer: s.Callouts, Node: node, Stats: root, Tokens: s.LogSinks.Tokens, Checker: s.Checker}
 	s.HealthCheckFailed = p.healthCheckFailed.Load

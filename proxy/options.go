@@ -10,6 +10,8 @@ import (
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/filters"
+	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/support"
 )
@@ -19,6 +21,7 @@ import (
 type Option func(*options)
 
 type options struct {
+	registry       *extension.Registry
 	listeners      listener.Options
 	log            *slog.Logger
 	stdout, stderr io.Writer
@@ -29,7 +32,7 @@ type options struct {
 }
 
 func newOptions(list []Option) options {
-	o := options{listeners: listener.Options{DrainTime: 10 * time.Minute}}
+	o := options{registry: filters.Registry(), listeners: listener.Options{DrainTime: 10 * time.Minute}}
 	for _, option := range list {
 		option(&o)
 	}

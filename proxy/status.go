@@ -70,7 +70,7 @@ func (p *Proxy) serveStatusPorts() error {
 			return fmt.Errorf("%s: %w", p.bootstrap.Locate(string(port.at)), err)
 		}
 		port.running = &adminServer{addr: bound.Addr(), server: &http.Server{
-			Handler:     port.newHandler(p.adminSource()),
+			Handler:     p.services.Panics.Handler(port.newHandler(p.adminSource())),
 			ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 16 << 10,
 			ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 		}}

@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sendling/sendling/internal/telemetry/logging"
-	"github.com/sendling/sendling/internal/tokenserver/spool"
 	"github.com/sendling/sendling/sds"
 )
 
@@ -36,10 +35,10 @@ The audit log goes to standard output. docs/token-server.md describes the file.`
 			if err != nil {
 				return fmt.Errorf("--log-level: %w", err)
 			}
-			stderr := spool.New(os.Stderr, func(error) {})
-			defer stderr.Close()
-			opts := sds.Options{Logger: slog.New(logging.NewHandler(stderr, level)), Audit: os.Stdout, LookupEnv: os.LookupEnv}
+			log := slog.New(logging.NewHandler(os.Stderr, level))
+			opts := sds.Options{Logger: log, Audit: os.Stdout, LookupEnv: os.LookupEnv}
 			if !check {
+				defer logging.Spool(log)()
 				return serveSDS(path, opts)
 			}
 			if err := sds.Validate(path, opts); err != nil {

@@ -64,12 +64,13 @@ type course struct {
 }
 
 // connect returns a *tls.Conn if the transport socket has TLS.
-func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
+func (c *connector) connect(ctx context.Context, to course) (conn net.Conn, err error) {
+	defer c.services.Panics.Recover(func(fault error) { conn, err = nil, dialPanicked(fault) })
 	deadline := time.Now().Add(c.timeout)
 	bounded, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 
-	conn, err := c.dialAny(bounded, deadline, to)
+	conn, err = c.dialAny(bounded, deadline, to)
 	if err == nil && to.socket.header != nil {
 		err = to.socket.header.send(conn, to.preamble, deadline)
 	}
@@ -88,6 +89,10 @@ func (c *connector) connect(ctx context.Context, to course) (net.Conn, error) {
 	return nil, err
 }
 
+func dialPanicked(fault error) error {
+	return &message.UpstreamError{Reason: message.LocalConnectFailure, Transport: "internal error", Err: fault}
+}
+
 // dialAny gives each address an equal part of the time that is left.
 func (c *connector) dialAny(ctx context.Context, deadline time.Time, to course) (conn net.Conn, err error) {
 	if to.races && len(to.addresses) > 1 {
@@ -104,7 +109,9 @@ func (c *connector) dialAny(ctx context.Context, deadline time.Time, to course) 
 	return conn, err
 }
 
-func (c *connector) open(ctx context.Context, address net.Addr, to course) (net.Conn, error) {
+func (c *connector) open(ctx context.Context, address net.Addr, to course) (_ net.Conn, err error) {
+	// In a race, each address has a goroutine.
+	defer c.services.Panics.Recover(func(fault error) { err = dialPanicked(fault) })
 	if to.names.QUIC {
 		return c.dialQUIC(ctx, address, to)
 	}

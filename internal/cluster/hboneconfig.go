@@ -50,6 +50,7 @@ func (c *Cluster) compileHBONE(s compile.Scope, cfg *hbonev1.Upstream, deps tran
 	}
 
 	options := peering.Options(s.Field("pool"), cfg.GetPool())
+	options.Panics = c.connector.services.Panics
 	options.DialTimeout = c.connector.timeout
 	h.tunnels, h.id = c.manager.tunnels.join(options)
 	s.OnRelease(h.retire)

@@ -105,6 +105,7 @@ func (o *httpOptions) compile(ctx extension.Context, cfg *clusterv3.Cluster, has
 		o.compileDeprecated(ctx.Scope, cfg, hasTLS)
 	}
 
+	o.codec.Panics = ctx.Panics
 	if limit := cfg.GetMaxRequestsPerConnection(); limit != nil {
 		if o.codec.MaxRequests != 0 {
 			ctx.Field("max_requests_per_connection").Fail("it is also set in common_http_protocol_options", "remove this one")

@@ -59,6 +59,7 @@ type ClientConn interface {
 	Reserve() bool
 	// RoundTrip fails with a *message.UpstreamError, with the cause of the request's
 	// cancellation, or with the error of the request's body. So does the response's body.
+	// If the cause is a panic, the request's room is freed whether or not the response is closed.
 	message.Handler
 	// Drain closes the connection once the requests under way end. It does not block.
 	Drain()

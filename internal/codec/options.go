@@ -1,6 +1,10 @@
 package codec
 
-import "time"
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/panics"
+)
 
 // Options configure either side of a connection, in any protocol. A zero duration,
 // or a zero MaxRequests, means no limit. Start from [DefaultOptions].
@@ -24,6 +28,9 @@ type Options struct {
 	// DelayedClose is how long a server waits for the client to close first, so that
 	// unread input does not turn our last reply into a TCP reset.
 	DelayedClose time.Duration
+
+	// Panics is told of a panic on a goroutine of the codec's. One in a body ends only its stream.
+	Panics *panics.Reporter
 
 	HTTP1 HTTP1Options
 	HTTP2 HTTP2Options

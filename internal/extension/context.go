@@ -10,6 +10,7 @@ import (
 	"github.com/sendling/sendling/internal/jwks"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/overload"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
@@ -47,6 +48,8 @@ type Services struct {
 	// RootStats has no prefix.
 	RootStats stats.Scope
 	Notes     Notes
+	// Panics is for each goroutine that works for a request or a connection.
+	Panics *panics.Reporter
 	// LocalIPv6 has the proxy name its own host by an IPv6 address.
 	LocalIPv6 bool
 	// StatsEviction is the bootstrap's stats_eviction_interval, or zero.

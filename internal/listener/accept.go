@@ -236,6 +236,8 @@ func (b *boundSocket) retarget(l *listener) {
 
 func (b *boundSocket) acceptLoop(s *settings) {
 	pause := backoff.Policy{Base: 10 * time.Millisecond, Max: time.Second}
+	// At the limit, each connection that ends lets one more in.
+	var warnings logging.Throttle
 	for failures := 0; ; {
 		conn, err := b.socket.Accept()
 		switch {
@@ -246,8 +248,8 @@ func (b *boundSocket) acceptLoop(s *settings) {
 			return
 		default:
 			// Out of descriptors, most likely, which passes as connections end.
-			if failures++; failures == 1 {
-				s.log.Warn("cannot accept connections; trying again", "error", err)
+			if failures++; warnings.Allow(time.Minute) {
+				s.log.Warn("cannot accept connections, so clients wait; raise the limit on open files, or limit connections", "error", err)
 			}
 			if backoff.Sleep(b.open, pause.Delay(failures)) != nil {
 				return

@@ -2,7 +2,6 @@ package listener
 
 import (
 	"context"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/tasks"
 	"github.com/sendling/sendling/internal/transport"
 )
@@ -129,9 +129,6 @@ func (c *chain) serve(conn *message.Conn) {
 	conn.ShouldDrain, conn.Draining, conn.Closing = c.shouldDrain, c.draining, c.closing
 	stopWatching := context.AfterFunc(c.closing, func() { _ = raw.Close() })
 	defer func() {
-		if recovered := recover(); recovered != nil {
-			c.log.Error("a connection panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
-		}
 		_ = conn.Close()
 		stopWatching()
 		c.logConnection(conn, start, 0)
@@ -141,6 +138,8 @@ func (c *chain) serve(conn *message.Conn) {
 		c.leave()
 	}()
 
+	// A reset keeps the peer from taking what it has for all there was.
+	defer c.panics.Recover(func(error) { socket.Reset(raw) })
 	if c.tls == nil || c.handshake(conn) {
 		c.filters.Serve(conn)
 	}

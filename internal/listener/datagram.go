@@ -4,7 +4,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"runtime/debug"
 	"time"
 
 	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
@@ -85,11 +84,7 @@ func (b *boundSocket) datagramLoop(s *datagramSocket) {
 }
 
 func (s *settings) receive(flow extension.Flow, payload []byte) {
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			s.log.Error("a listener filter panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
-		}
-	}()
+	defer s.panics.Recover(nil)
 	s.datagrams.filter.Receive(flow, payload)
 }
 

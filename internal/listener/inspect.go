@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"runtime/debug"
 	"slices"
 	"time"
 
@@ -19,6 +18,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/socket"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -35,6 +35,7 @@ type inspection struct {
 	handsOff bool
 
 	log                      *slog.Logger
+	panics                   *panics.Reporter
 	active                   *stats.Gauge
 	timedOut, hungUp, failed *stats.Counter
 }
@@ -69,6 +70,7 @@ func compileInspection(ctx extension.Context, cfg *listenerv3.Listener, log *slo
 		continueOnTimeout: cfg.GetContinueOnListenerFiltersTimeout(),
 		handsOff:          restores && !ctx.InInternalListener,
 		log:               log,
+		panics:            ctx.Panics,
 		active:            ctx.Stats.Gauge("downstream_pre_cx_active"),
 		timedOut:          ctx.Stats.Counter("downstream_pre_cx_timeout"),
 		hungUp:            ctx.Stats.Counter("downstream_listener_filter_remote_close"),
@@ -119,12 +121,8 @@ func (in *inspection) run(ctx context.Context, a *message.Arrival) (ok bool) {
 	defer in.active.Add(-1)
 	raw := a.Conn.Conn
 	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			in.log.Error("a listener filter panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
-		}
-		ok = stop() && ok
-	}()
+	defer func() { ok = stop() && ok }()
+	defer in.panics.Recover(nil)
 	if in.timeout > 0 {
 		_ = raw.SetReadDeadline(time.Now().Add(in.timeout))
 		defer func() { _ = raw.SetReadDeadline(time.Time{}) }()

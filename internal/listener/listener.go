@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -51,6 +52,7 @@ type settings struct {
 	drainsWhenUnhealthy bool
 
 	log                         *slog.Logger
+	panics                      *panics.Reporter
 	accessLogs                  *connectionLogs
 	total, destroyed, unmatched *stats.Counter
 	active                      *stats.Gauge
@@ -96,6 +98,7 @@ func compileSettings(ctx extension.Context, name string, cfg *listenerv3.Listene
 		inbound:             cfg.GetTrafficDirection() == corev3.TrafficDirection_INBOUND,
 		drainsWhenUnhealthy: cfg.GetDrainType() == listenerv3.Listener_DEFAULT,
 		log:                 log,
+		panics:              ctx.Panics,
 		accessLogs:          compileConnectionLogs(ctx.Field("access_log"), cfg.GetAccessLog()),
 		total:               ctx.Stats.Counter("downstream_cx_total"),
 		destroyed:           ctx.Stats.Counter("downstream_cx_destroy"),
@@ -159,6 +162,7 @@ func (l *listener) allChains() []*chain {
 
 // chainFor returns nil, and counts that, if no chain takes the connection.
 func (l *listener) chainFor(a *message.Arrival) *chain {
+	defer l.settings.panics.Recover(nil)
 	c := l.choose(a)
 	if c == nil {
 		l.settings.unmatched.Inc()

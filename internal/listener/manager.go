@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/staging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -37,6 +38,7 @@ type version = staging.Version[*listenerv3.Listener, *listener]
 type Manager struct {
 	options Options
 	log     *slog.Logger
+	panics  *panics.Reporter
 	update  func(func())
 	set     *staging.Set[*listenerv3.Listener, *listener]
 	// These three are under the configuration's lock.
@@ -83,6 +85,7 @@ func NewManager(services *extension.Services, options Options) *Manager {
 	scope := services.RootStats.Sub("listener_manager")
 	m := &Manager{
 		options:   options,
+		panics:    services.Panics,
 		log:       services.Env.Log.With("component", "listener"),
 		update:    services.Discovery.Update,
 		sockets:   make(map[socketKey]*boundSocket),

@@ -115,7 +115,8 @@ type quicArrival struct {
 }
 
 // greet picks the filter chain, whose certificates and CA bundle then settle the handshake.
-func (a *quicArrival) greet(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+func (a *quicArrival) greet(hello *tls.ClientHelloInfo) (_ *tls.Config, err error) {
+	defer a.socket.manager.panics.Recover(func(fault error) { err = fault })
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	ends := addressedConn{local: http3.Addr(hello.Conn.LocalAddr()), remote: http3.Addr(hello.Conn.RemoteAddr())}

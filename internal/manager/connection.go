@@ -2,6 +2,7 @@ package manager
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"strings"
 	"sync/atomic"
@@ -62,6 +63,9 @@ func (m *Manager) Serve(conn *message.Conn, _ message.ConnHandler) {
 	service.server = newServer(conn.Conn, preread, &m.options, service)
 	defer context.AfterFunc(conn.Draining, service.server.Drain)()
 	if err := service.server.Serve(); err != nil {
+		if errors.Is(err, codec.ErrBreach) {
+			m.stats.protocolErrors.Inc()
+		}
 		m.log.Debug("connection ended", "peer", conn.RemoteAddr(), "error", err)
 	}
 }

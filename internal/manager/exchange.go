@@ -1,7 +1,6 @@
 package manager
 
 import (
-	"runtime/debug"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -15,11 +14,15 @@ import (
 )
 
 // RoundTrip takes one request from the codec to its response's headers.
-func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) {
+func (c *connection) RoundTrip(req *message.Request) (resp *message.Response, err error) {
+	// What shapes a response would shape a 500 too, so a panic in that resets the stream.
+	defer c.options.Panics.Recover(func(fault error) {
+		req.Cancel(fault)
+		resp, err = nil, fault
+	})
 	c.begin(req)
 	asked := activity.Target{Authority: req.Authority, Path: req.Path}
-	resp, err := c.handle(req)
-	if err != nil {
+	if resp, err = c.handle(req); err != nil {
 		if resp = c.replyToFailure(req, err); resp == nil {
 			return nil, err
 		}
@@ -36,9 +39,10 @@ func (c *connection) RoundTrip(req *message.Request) (*message.Response, error) 
 }
 
 // Reject answers a request that the codec refused.
-func (c *connection) Reject(req *message.Request, why *codec.BadRequest) *message.Response {
+func (c *connection) Reject(req *message.Request, why *codec.BadRequest) (resp *message.Response) {
+	defer c.options.Panics.Recover(func(error) { resp = message.NewResponse(why.Status) })
 	c.begin(req)
-	resp := c.witnessed(req, c.replyToFailure(req, why))
+	resp = c.witnessed(req, c.replyToFailure(req, why))
 	c.activity.Answered(req, activity.Target{Authority: req.Authority, Path: req.Path}, resp)
 	c.respond(req, resp)
 	return resp
@@ -63,6 +67,7 @@ func (c *connection) respond(req *message.Request, resp *message.Response) {
 
 // Finish counts and logs an exchange.
 func (c *connection) Finish(req *message.Request, resp *message.Response, err error) {
+	defer c.options.Panics.Recover(nil)
 	end := time.Now()
 	if err != nil {
 		c.recordFailure(req.Info, err)
@@ -95,13 +100,11 @@ func (c *connection) begin(req *message.Request) {
 }
 
 func (c *connection) handle(req *message.Request) (resp *message.Response, err error) {
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			c.log.Error("a request panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
-			resp, err = message.LocalReply(req, 500, "", "internal_error"), nil
-		}
-	}()
-
+	// The cancellation frees an upstream whose response the filter was holding.
+	defer c.options.Panics.Recover(func(fault error) {
+		req.Cancel(fault)
+		resp, err = nil, fault
+	})
 	if c.timesRequests {
 		timeRequest(req)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 // replyToFailure returns the local reply to a request that ended without a response, or
@@ -19,6 +20,8 @@ func (c *connection) replyToFailure(req *message.Request, err error) *message.Re
 	switch {
 	case isBad:
 		status, body = bad.Status, bad.Body
+	case panics.Is(err):
+		status = 500
 	case errors.Is(err, message.RequestTimeout):
 		status, body = 408, "request timeout"
 	case errors.Is(err, message.IdleTimeout):
@@ -36,6 +39,11 @@ func (c *connection) replyToFailure(req *message.Request, err error) *message.Re
 
 // recordFailure sets the flags and details for an exchange that err cut short, and counts it.
 func (c *connection) recordFailure(info *message.Info, err error) {
+	if panics.Is(err) {
+		c.options.Panics.Report(err)
+		info.Details = "internal_error"
+		return
+	}
 	if bad, ok := errors.AsType[*codec.BadRequest](err); ok {
 		// HTTP/2 reports a request twice when it resets the stream instead of replying.
 		if info.Details != bad.Details && bad.Status != 408 {

@@ -77,6 +77,7 @@ func Compile(ctx extension.Context, cfg *hcmv3.HttpConnectionManager) *Manager {
 	}
 	listenerStats := ctx.HoldStats(statsScope(ctx.Stats, cfg.GetStatPrefix()))
 	ctx.Stats = ctx.HoldStats(statsScope(ctx.RootStats, cfg.GetStatPrefix()))
+	m.options.Panics = ctx.Panics
 	m.stats = newManagerStats(ctx.Stats, listenerStats)
 	m.shedding = compileShedding(ctx, cfg)
 	m.inbound = compileRequestRules(ctx, cfg)

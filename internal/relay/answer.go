@@ -9,6 +9,7 @@ import (
 
 	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/socket"
 )
 
@@ -44,7 +45,8 @@ type answer struct {
 	// life is the tunnel's own, since the request's may pass to another request.
 	life message.Lifetime
 	// open counts the directions that have yet to end.
-	open atomic.Int32
+	open      atomic.Int32
+	responded sync.Once
 	// drained is set once all that upstream sent has been passed on.
 	drained atomic.Bool
 
@@ -57,6 +59,10 @@ type answer struct {
 func (t *answer) Abort(cause error) {
 	t.life.Cancel(cause)
 	socket.Reset(t.upstream)
+	// A filter that has panicked may have been the only one to hold the response.
+	if panics.Is(cause) {
+		go t.responded.Do(t.endDirection)
+	}
 }
 
 func (t *answer) Next() ([]byte, error) {
@@ -83,11 +89,18 @@ func (t *answer) Close() {
 	} else {
 		t.Abort(message.ErrExchangeOver)
 	}
-	t.endDirection()
+	t.responded.Do(t.endDirection)
 }
 
 func (t *answer) upload(body message.Body, meter Meter) {
 	defer t.endDirection()
+	if fault := panics.Catch(func() { t.passOn(body, meter) }); fault != nil {
+		t.Abort(fault)
+		t.cancelRequest()
+	}
+}
+
+func (t *answer) passOn(body message.Body, meter Meter) {
 	if body != nil {
 		defer body.Close()
 	}

@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -9,12 +10,13 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/socket"
 )
 
 // Conns relays between two connections until both directions have ended. A failure of
 // either cancels life, cancelling life ends the relay, and traffic puts off its idle
-// timeout. The caller closes both connections afterwards.
+// timeout. The caller closes both connections afterwards. A panic in either direction is passed on to it.
 //
 // For a [message.Conn], pass the connection that it embeds.
 func Conns(life *message.Lifetime, client, upstream net.Conn, meters Meters) {
@@ -27,10 +29,13 @@ func Conns(life *message.Lifetime, client, upstream net.Conn, meters Meters) {
 		return
 	}
 	var other sync.WaitGroup
-	other.Go(down.run)
-	up.run()
+	other.Go(down.runOrCancel)
+	up.runOrCancel()
 	other.Wait()
 	_ = life.Unwatch(ends)
+	if fault := cmp.Or(up.fault, down.fault); fault != nil {
+		panic(fault)
+	}
 }
 
 // endpoints are the connections of a relay.
@@ -59,6 +64,13 @@ type flow struct {
 	copies bool
 	// lingerVotes reaches 2 when to has closed, and all that it sent has been passed on.
 	lingerVotes atomic.Int32
+	fault       error
+}
+
+func (f *flow) runOrCancel() {
+	if f.fault = panics.Catch(f.run); f.fault != nil {
+		f.life.Cancel(f.fault)
+	}
 }
 
 func (f *flow) run() {

@@ -3,12 +3,14 @@
 package replay
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"slices"
 	"sync"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 var errSuperseded = errors.New("another attempt has taken over the request's body")
@@ -142,14 +144,22 @@ func (r *Recording) Failure() error {
 func (r *Recording) read() []byte {
 	r.reading = true
 	r.mu.Unlock()
-	chunk, err := r.source.Next()
-	var trailer *message.Header
-	if errors.Is(err, io.EOF) {
-		trailer = cloneHeader(r.source.Trailer())
-	}
+	var (
+		chunk   []byte
+		trailer *message.Header
+		err     error
+	)
+	fault := panics.Catch(func() {
+		if chunk, err = r.source.Next(); errors.Is(err, io.EOF) {
+			trailer = cloneHeader(r.source.Trailer())
+		}
+	})
 	r.mu.Lock()
-	r.reading, r.err, r.trailer = false, err, trailer
+	r.reading, r.err, r.trailer = false, cmp.Or(fault, err), trailer
 	r.changed.Broadcast()
+	if fault != nil {
+		panic(fault) // Only now, since the caller will unlock, and no retry may send the body with a gap.
+	}
 	if !r.final && len(r.data)+len(chunk) > r.limit {
 		r.final = true
 		r.onOverflow()

@@ -1,8 +1,9 @@
 package tasks
 
 import (
-	"strings"
 	"testing"
+
+	"github.com/sendling/sendling/internal/panics"
 )
 
 func TestAsideWaitsAndPassesOnAPanic(t *testing.T) {
@@ -11,8 +12,8 @@ func TestAsideWaitsAndPassesOnAPanic(t *testing.T) {
 		t.Error("Aside returned before its work")
 	}
 	defer func() {
-		if text, _ := recover().(string); !strings.Contains(text, "broken") {
-			t.Errorf("the caller recovered %q", text)
+		if fault, _ := recover().(error); !panics.Is(fault) {
+			t.Errorf("the caller recovered %v", fault)
 		}
 	}()
 	Aside(func() { panic("broken") })

@@ -58,6 +58,7 @@ func (s *Server) listen(e endpoint.Endpoint) error {
 
 func (s *Server) adoptHTTP(server *http.Server) (serve func(net.Listener) error) {
 	server.ReadTimeout, server.WriteTimeout, server.MaxHeaderBytes = httpTimeout, httpTimeout, maxHeaderBytes
+	server.Handler = s.panics.Handler(server.Handler)
 	server.ErrorLog = slog.NewLogLogger(s.env.Log.Handler(), slog.LevelDebug)
 	server.BaseContext = func(net.Listener) context.Context { return s.ctx }
 	s.stops = append(s.stops, func() {

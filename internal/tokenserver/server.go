@@ -11,15 +11,19 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/kinds"
 	"github.com/sendling/sendling/internal/telemetry/logging"
+	"github.com/sendling/sendling/internal/telemetry/spool"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 	"github.com/sendling/sendling/internal/tokenserver/access"
 	"github.com/sendling/sendling/internal/tokenserver/discovery"
 	"github.com/sendling/sendling/internal/tokenserver/endpoint"
-	"github.com/sendling/sendling/internal/tokenserver/spool"
 )
+
+// auditBacklog bounds the audit lines that wait for their reader.
+const auditBacklog = 16 << 20
 
 // Options are what a server needs of its program. All are required.
 type Options struct {
@@ -30,13 +34,14 @@ type Options struct {
 
 // Server is a running token server.
 type Server struct {
-	env   compile.Env
-	stats stats.Store
-	files *filewatch.Watcher
-	pool  *source.Pool
-	audit *spool.Writer
-	door  *access.Door
-	sds   *discovery.Service
+	env    compile.Env
+	stats  stats.Store
+	files  *filewatch.Watcher
+	pool   *source.Pool
+	audit  *spool.Writer
+	panics *panics.Reporter
+	door   *access.Door
+	sds    *discovery.Service
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -64,8 +69,10 @@ func newServer(opts Options) *Server {
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.pool = source.NewPool(source.Options{Log: opts.Log, Stats: s.stats.Root(), Files: s.files, Drivers: kinds.Drivers()})
+	s.panics = panics.NewReporter(s.env.Log, s.scope().Counter("bug_failures").Inc)
+	logging.CountDropped(s.env.Log, s.scope().Counter("dropped_log_lines").Inc)
 	lost, warnings := s.scope().Counter("audit_failures"), new(logging.Throttle)
-	s.audit = spool.New(opts.Audit, func(err error) {
+	s.audit = spool.New(opts.Audit, auditBacklog, func(err error) {
 		if lost.Inc(); warnings.Allow(time.Minute) {
 			opts.Log.Error("audit lines are being lost", "error", err.Error())
 		}
@@ -104,7 +111,7 @@ func (s *Server) start(f *File) error {
 	}
 	s.current.Store(g)
 	s.door.Enforce(g.policy)
-	if s.sds, err = discovery.NewService(s.door, s.env.Log, s.scope(), s.ctx.Done()); err != nil {
+	if s.sds, err = discovery.NewService(s.door, s.env.Log, s.panics, s.scope(), s.ctx.Done()); err != nil {
 		return err
 	}
 	for _, e := range g.endpoints {

@@ -238,7 +238,11 @@ func (p *Pool) grow(g *group, connect func(context.Context) (net.Conn, error)) {
 func (p *Pool) connect(g *group, connect func(context.Context) (net.Conn, error)) (*link, error) {
 	ctx, cancel := context.WithTimeout(p.dials, p.dialTimeout)
 	defer cancel()
-	sock, err := connect(ctx)
+	var sock net.Conn
+	err := p.opts.Panics.Do(func() (err error) {
+		sock, err = connect(ctx)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/http2"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 // Handler decides on a request. It calls Accept, or else returns the status to refuse with,
@@ -46,7 +47,7 @@ func (in *Incoming) Accept(header *message.Header) (*Conn, error) {
 // CONNECT to host:port is answered with 400.
 func NewServer(sock net.Conn, opts Options, handler Handler) codec.ServerConn {
 	state := tlsState(sock)
-	return server{http2.NewServer(sock, nil, opts.forCodec(200, time.Hour), &service{handler: handler, tls: state}), state}
+	return server{http2.NewServer(sock, nil, opts.forCodec(200, time.Hour), &service{handler: handler, tls: state, panics: opts.Panics}), state}
 }
 
 type server struct {
@@ -61,6 +62,7 @@ func (s server) Serve() error {
 
 type service struct {
 	handler Handler
+	panics  *panics.Reporter
 	tls     *tls.ConnectionState
 }
 
@@ -69,7 +71,7 @@ func (s *service) RoundTrip(req *message.Request) (*message.Response, error) {
 		return message.NewResponse(400), nil
 	}
 	in := &Incoming{Authority: req.Authority, Header: &req.Header, TLS: s.tls, req: req}
-	status := s.handler(in)
+	status := s.decide(in)
 	switch {
 	case in.accepted:
 		return nil, http2.ErrTakenOver
@@ -77,6 +79,11 @@ func (s *service) RoundTrip(req *message.Request) (*message.Response, error) {
 		status = 503
 	}
 	return message.NewResponse(status), nil
+}
+
+func (s *service) decide(in *Incoming) (refusal int) {
+	defer s.panics.Recover(nil)
+	return s.handler(in)
 }
 
 func (*service) Reject(_ *message.Request, why *codec.BadRequest) *message.Response {

@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/http2"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 // Options tune either end. A zero field takes ztunnel's value.
@@ -29,10 +30,13 @@ type Options struct {
 	PingInterval, PingTimeout time.Duration
 	// DialTimeout (10 s) bounds a pool's dial, with its handshakes.
 	DialTimeout time.Duration
+	// Panics is told of a panic in a connection, which ends it, or in a [Handler], which refuses its tunnel.
+	Panics *panics.Reporter
 }
 
 func (o Options) forCodec(maxStreams uint32, idleTimeout time.Duration) *codec.Options {
 	opts := codec.DefaultOptions()
+	opts.Panics = o.Panics
 	opts.IdleTimeout = cmp.Or(o.IdleTimeout, idleTimeout)
 	opts.MaxRequestHeaderBytes, opts.MaxResponseHeaderBytes = 64<<10, 16<<10
 	h2 := &opts.HTTP2

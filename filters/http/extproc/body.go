@@ -72,6 +72,11 @@ func (f *flow) pumpIf(wanted bool) {
 func (f *flow) pump() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	defer f.panics.Recover(func(fault error) {
+		f.pumping, f.reading, f.err = false, false, fault
+		f.crash(fault)
+		f.changed.Broadcast()
+	})
 	for !f.over && !f.givenUp && f.err == nil && f.sends.body != unsent {
 		if f.gathering == nil && (f.held > f.limit || f.link.queued > f.limit) {
 			f.changed.Wait()

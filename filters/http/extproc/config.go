@@ -12,6 +12,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/mutation"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -25,6 +26,7 @@ type filter struct {
 	name     string
 	upstream bool
 	log      *slog.Logger
+	panics   *panics.Reporter
 	clusters extension.Clusters
 	readers  *readers
 	own      settings
@@ -83,6 +85,7 @@ func compileFilter(ctx extension.Context, cfg *filterv3.ExternalProcessor, upstr
 		name:     ctx.FilterName,
 		upstream: upstream,
 		log:      ctx.Log().With("component", "ext_proc"),
+		panics:   ctx.Panics,
 		clusters: ctx.Clusters,
 		readers:  readers,
 		own:      settings{mode: compileMode(s.Field("processing_mode"), cfg.GetProcessingMode()), failOpen: cfg.GetFailureModeAllow()},

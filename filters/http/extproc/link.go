@@ -78,11 +78,14 @@ func (l *link) close() {
 // run takes the lock itself, as write and read do.
 func (l *link) run() {
 	s := l.session
-	stream, err := l.open()
-	if err == nil {
+	err := s.panics.Do(func() error {
+		stream, err := l.open()
+		if err != nil {
+			return err
+		}
 		go l.write(stream)
-		err = l.read(stream)
-	}
+		return l.read(stream)
+	})
 	l.cancel()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -93,6 +96,12 @@ func (l *link) run() {
 }
 
 func (l *link) write(stream stream) {
+	s := l.session
+	defer s.panics.Recover(func(fault error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.crash(fault)
+	})
 	for msg := l.next(); msg != nil; msg = l.next() {
 		if stream.Send(msg) != nil {
 			return // The reader is told why.
@@ -119,21 +128,25 @@ func (l *link) next() *procv3.ProcessingRequest {
 }
 
 func (l *link) read(stream stream) error {
-	s := l.session
 	for {
 		msg, err := stream.Recv()
 		if err != nil {
 			return err
 		}
-		s.mu.Lock()
-		if !s.over && !s.observes {
-			s.receive(msg)
-			s.changed.Broadcast()
-		}
-		for !s.over && (s.flows[ofRequest].isBackedUp() || s.flows[ofResponse].isBackedUp()) {
-			s.changed.Wait()
-		}
-		s.mu.Unlock()
+		l.deliver(msg)
+	}
+}
+
+func (l *link) deliver(msg *procv3.ProcessingResponse) {
+	s := l.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.over && !s.observes {
+		s.receive(msg)
+		s.changed.Broadcast()
+	}
+	for !s.over && (s.flows[ofRequest].isBackedUp() || s.flows[ofResponse].isBackedUp()) {
+		s.changed.Wait()
 	}
 }
 

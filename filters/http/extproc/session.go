@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 // defaultBufferLimit is for the proxy's own requests, which have none.
@@ -110,6 +111,13 @@ func (s *session) refuse(r *refusal) {
 	}
 }
 
+// crash follows a panic on a goroutine of the session's, and never fails open.
+func (s *session) crash(fault error) {
+	if s.panics.Report(fault); !s.over {
+		s.refuse(newRefusal(500, "", "internal_error"))
+	}
+}
+
 // bypass lets the rest through unprocessed, unless the server has swallowed a part of it.
 func (s *session) bypass() bool {
 	request, response := &s.flows[ofRequest], &s.flows[ofResponse]
@@ -141,6 +149,8 @@ func (s *session) withdraw() {
 // streamEnded takes io.EOF for a good end.
 func (s *session) streamEnded(err error) {
 	switch ended := status.Convert(err); {
+	case panics.Is(err):
+		s.crash(err)
 	case s.over:
 	case err == io.EOF: //nolint:errorlint // a lost connection's error may wrap io.EOF
 		s.withdraw()

@@ -3,7 +3,6 @@ package router
 import (
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"strings"
 	"unicode"
 
@@ -82,11 +81,9 @@ func invalidRewrite(req *message.Request) *message.Response {
 
 // survive is for what is sent off the chain's goroutine, where a panic would end the process.
 func (r *router) survive(req *message.Request, send func() (*message.Response, error)) (resp *message.Response, err error) {
-	defer func() {
-		if recovered := recover(); recovered != nil {
-			r.panics.Error("a request panicked; please report this", "panic", recovered, "stack", string(debug.Stack()))
-			resp, err = message.LocalReply(req, 500, "", "internal_error"), nil
-		}
-	}()
+	defer r.panics.Recover(func(fault error) {
+		req.Cancel(fault)
+		resp, err = message.LocalReply(req, 500, "", "internal_error"), nil
+	})
 	return send()
 }

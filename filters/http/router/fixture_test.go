@@ -3,6 +3,7 @@ package router_test
 import (
 	"fmt"
 	"io"
+	"log/slog"
 	"strings"
 	"sync"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -108,6 +110,7 @@ func newFixture(t *testing.T, cfg config, script ...step) *fixture {
 	checker.Check(resource.Scope(), routes)
 	checker.Check(resource.Scope(), filter)
 	services := &extension.Services{Registry: registry, Clusters: fakeClusters{only: f.fakeCluster, mirror: &f.mirror}}
+	services.Panics = panics.NewReporter(slog.New(slog.DiscardHandler), f.stats.Root().Counter("panics").Inc)
 	ctx := extension.Context{Scope: resource.Scope(), Services: services, Stats: f.stats.Root()}
 	f.table = route.Compile(ctx, routes, route.Options{})
 	f.chain = registry.CompileHTTPChain(ctx, []*hcmv3.HttpFilter{filter})

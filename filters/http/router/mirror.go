@@ -69,9 +69,8 @@ func (m *mirror) bodyEnded(how error) {
 func (m *mirror) send(r *router, original extension.Selection) {
 	defer context.AfterFunc(r.serving, func() { m.req.Cancel(message.ErrExchangeOver) })()
 	defer m.req.Cancel(message.ErrExchangeOver)
-	resp, err := r.survive(m.req, func() (*message.Response, error) {
-		return m.cluster.Send(m.req, extension.SendOptions{Selection: extension.Selection{Subset: original.Subset}})
-	})
+	defer r.panics.Recover(m.req.Cancel)
+	resp, err := m.cluster.Send(m.req, extension.SendOptions{Selection: extension.Selection{Subset: original.Subset}})
 	if err == nil {
 		// Reading to the end lets the connection be used again.
 		for resp.Body != nil && err == nil {

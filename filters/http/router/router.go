@@ -5,12 +5,12 @@ package router
 
 import (
 	"context"
-	"log/slog"
 
 	routerv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
 
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/route"
 	"github.com/sendling/sendling/internal/support"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -42,7 +42,7 @@ type router struct {
 	serving context.Context
 	// log is nil without an upstream_log.
 	log    *upstreamLog
-	panics *slog.Logger
+	panics *panics.Reporter
 
 	total, noRoute, noCluster, redirects, directResponses *stats.Counter
 	passthroughs                                          map[route.Passthrough]*stats.Counter
@@ -58,7 +58,7 @@ func newRouter(ctx extension.Context, cfg *routerv3.Router) message.Filter {
 	return &router{
 		passthroughs:           passthroughs,
 		log:                    compileUpstreamLog(ctx, cfg),
-		panics:                 ctx.Log(),
+		panics:                 ctx.Panics,
 		serving:                serving,
 		clusters:               ctx.Clusters,
 		upstreamFilters:        ctx.Registry.CompileUpstreamChain(ctx.Field("upstream_http_filters"), cfg.GetUpstreamHttpFilters()),

@@ -124,11 +124,11 @@ func (f *filter) relayDirectly(life *message.Lifetime, info *message.Info) {
 		return err
 	}
 	if f.connect(life, info, dial) {
+		defer upstream.Close()
 		announceUpstream(info, message.Header{})
 		defer f.logWhileRelaying(info)()
 		life.Touch()
 		relay.Conns(life, info.Conn.Conn, upstream, f.meters(info))
-		_ = upstream.Close()
 	}
 }
 

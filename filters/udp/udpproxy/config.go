@@ -38,6 +38,7 @@ func Extension() extension.Extension {
 func build(ctx extension.Context, cfg *udpv3.UdpProxyConfig) extension.DatagramFilter {
 	p := &proxy{
 		clusters:    ctx.Clusters,
+		panics:      ctx.Panics,
 		route:       compileRoute(ctx, cfg),
 		selection:   compileHashing(cfg.GetHashPolicies()),
 		perPacket:   cfg.GetUsePerPacketLoadBalancing(),

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 )
@@ -38,6 +39,7 @@ type proxy struct {
 	logInterval time.Duration
 	stats       proxyStats
 	log         *slog.Logger
+	panics      *panics.Reporter
 	warnings    logging.Throttle
 
 	// started is zero if the filter was only validated.

@@ -42,6 +42,11 @@ func (s *session) forward(payload []byte) {
 
 // relayReplies runs until the session is removed, or has been idle for too long.
 func (s *session) relayReplies() {
+	defer s.panics.Recover(func(error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.remove(s)
+	})
 	// One byte more shows that a datagram is too large.
 	payload := make([]byte, s.maxReply+1)
 	nextLog := s.info.Start.Add(s.logInterval)

@@ -145,6 +145,12 @@ func (c *client) release(reusable bool, cause error) {
 	c.streams.Done()
 }
 
+// abandon ends a reservation in the middle of a message.
+func (c *client) abandon(cause error) {
+	socket.Reset(c.conn)
+	c.release(false, cause)
+}
+
 func (c *client) becomeIdle(now time.Time) {
 	c.idleSince = now
 	c.alarm.set(c.watchAt())

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/socket"
 )
 
@@ -33,6 +34,8 @@ type exchange struct {
 	// cutShort is true if the request could not be written in full.
 	cutShort           bool
 	persistent, tunnel bool
+	// orphaned is true once Abort has released the connection. It is read only after Unwatch.
+	orphaned bool
 }
 
 var exchanges = sync.Pool{New: func() any { return new(exchange) }}
@@ -57,7 +60,14 @@ func (x *exchange) recycle() {
 }
 
 // Abort interrupts whatever is using the connection, which is then not used again.
-func (x *exchange) Abort(error) { _ = x.client.conn.SetDeadline(socket.LongAgo()) }
+func (x *exchange) Abort(cause error) {
+	c := x.client
+	_ = c.conn.SetDeadline(socket.LongAgo())
+	// A filter that has panicked may have been the only one to hold the response.
+	if x.orphaned = panics.Is(cause); x.orphaned {
+		go c.abandon(nil)
+	}
+}
 
 func (x *exchange) roundTrip() (*message.Response, error) {
 	c, req := x.client, x.req

@@ -16,7 +16,7 @@ func (x *exchange) maxHeadBytes() int {
 }
 
 func (x *exchange) readResponse() (*message.Response, error) {
-	for {
+	for range codec.MaxInterimReplies + 1 {
 		block, err := x.readHead()
 		if err != nil {
 			return nil, err
@@ -43,6 +43,7 @@ func (x *exchange) readResponse() (*message.Response, error) {
 		}
 		return resp, nil
 	}
+	return nil, errInterimFlood
 }
 
 func (x *exchange) readHead() (string, error) {
@@ -127,8 +128,9 @@ func (x *exchange) finish() {
 
 // abandon gives up a connection that is in the middle of a message.
 func (x *exchange) abandon(cause error) {
-	socket.Reset(x.client.conn)
-	x.client.release(false, cause)
+	if !x.orphaned {
+		x.client.abandon(cause)
+	}
 	x.client = nil
 }
 

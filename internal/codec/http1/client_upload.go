@@ -14,6 +14,7 @@ import (
 // both are gone. It then ends with the body, which the downstream exchange's end fails.
 type upload struct {
 	conn    net.Conn
+	opts    *codec.Options
 	out     writer
 	encoder encoder
 	// bodyEnded is set once nothing but writing is left to do.
@@ -25,7 +26,7 @@ type upload struct {
 
 // startUpload takes over from an encoder that has stopped short of the body's end.
 func (x *exchange) startUpload(from encoder) {
-	u := &upload{conn: x.client.conn, out: x.out, encoder: from, done: make(chan struct{})}
+	u := &upload{conn: x.client.conn, opts: x.client.opts, out: x.out, encoder: from, done: make(chan struct{})}
 	u.encoder.out, u.encoder.sharedEnded = &u.out, &u.bodyEnded
 	u.bodyEnded.Store(from.ended)
 	x.upload, x.out.buf, x.sent, x.bodyTouched = u, nil, true, true
@@ -33,12 +34,12 @@ func (x *exchange) startUpload(from encoder) {
 }
 
 func (u *upload) run() {
-	u.err = u.encoder.run()
+	u.err = u.opts.Panics.Do(u.encoder.run)
 	u.out.discard()
 	if u.err == nil && u.encoder.framing == byClose {
 		_ = socket.CloseWrite(u.conn) // if the connection is broken, its reader will say so
 	}
-	u.encoder.body.Close()
+	u.opts.CloseBody(u.encoder.body)
 	close(u.done)
 	if u.bodyError() != nil {
 		socket.Reset(u.conn)

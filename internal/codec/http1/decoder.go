@@ -9,8 +9,14 @@ import (
 	"github.com/sendling/sendling/internal/message"
 )
 
-// maxChunkLine bounds a chunk's size line, extensions included.
-const maxChunkLine = 4 << 10
+const (
+	// maxChunkLine bounds a chunk's size line, extensions included.
+	maxChunkLine = 4 << 10
+	// Extensions are dropped, so no limit on a body sees them. A size line may be as long as its
+	// data and fairChunkLine, which has room for a signature. Those that are longer share maxChunkExcess.
+	fairChunkLine  = 128
+	maxChunkExcess = 64 << 10
+)
 
 type chunkPart uint8
 
@@ -32,6 +38,8 @@ type decoder struct {
 	part    chunkPart
 	// remaining is what is left of the body, or of the current chunk.
 	remaining int64
+	// excess is by how much the size lines have outgrown their data.
+	excess int64
 
 	// pending is decoded but not yet consumed. It lies in the reader's buffer.
 	pending []byte
@@ -144,6 +152,10 @@ func (d *decoder) decodeChunkSize() bool {
 		return false
 	}
 	d.remaining, d.err = parseChunkSize(d.in.take(end + 1))
+	d.excess = max(d.excess+int64(end+1)-fairChunkLine-min(d.remaining, maxChunkExcess), 0)
+	if d.err == nil && d.excess > maxChunkExcess {
+		d.err = errChunkOverhead
+	}
 	d.part = chunkData
 	if d.remaining == 0 {
 		d.part = chunkTrailer

@@ -201,7 +201,7 @@ func (s *server) conclude(req *message.Request, resp *message.Response, err erro
 	}
 	again, err := s.respond(req, resp, persistent)
 	s.svc.Finish(req, resp, err)
-	resp.Close()
+	s.opts.CloseResponse(req, resp)
 	return again, err
 }
 

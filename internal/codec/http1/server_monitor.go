@@ -159,7 +159,11 @@ func (m *monitor) ring() {
 
 // watch may outlast the request that it began with, and then serves the current one.
 func (m *monitor) watch() {
-	sent, err := m.src.readAhead()
+	var sent bool
+	err := m.opts.Panics.Do(func() (err error) {
+		sent, err = m.src.readAhead()
+		return err
+	})
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.inUse = m.inUse || sent

@@ -146,7 +146,7 @@ func (s *server) send(req *message.Request, resp *message.Response, framing fram
 		out: &s.out, body: resp.Body, framing: framing, length: resp.ContentLength,
 		trailers: s.opts.HTTP1.EnableTrailers, served: req,
 	}
-	err := body.run()
+	err := s.opts.Panics.Do(body.run)
 	if err != nil && req.Err() == nil {
 		// A client that saw nothing at all might take it that nothing was done, and retry.
 		_ = body.flushPart() // the writer keeps the error

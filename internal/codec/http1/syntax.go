@@ -104,6 +104,8 @@ var (
 	errChunkedNotAllowed = malformed("http1.transfer_encoding_not_allowed")
 	errUnaskedUpgrade    = malformed("http1.unexpected_upgrade")
 
+	errChunkOverhead  = malformed("http1.excessive_chunk_extensions")
+	errInterimFlood   = malformed("http1.too_many_1xx_responses")
 	errAbsoluteURL    = &codec.BadRequest{Status: 404, Details: "absolute_path_rejected"}
 	errHeadersTimeout = &codec.BadRequest{Status: 408, Body: "request header timeout", Details: "request_header_timeout"}
 	errHeadersStalled = &codec.BadRequest{Status: 408, Body: "stream timeout", Details: "stream_idle_timeout"}

@@ -23,6 +23,7 @@ type call struct {
 	// replies holds the responses that RoundTrip has yet to take: any 1xx, then the final one.
 	replies     []*message.Response
 	firstReply  [1]*message.Response
+	interims    int
 	heard       bool
 	opensTunnel bool
 	// bodyTouched is set once the request's body may have been read.
@@ -154,9 +155,8 @@ func (k *call) encodeRequest() {
 // startBody sends a small body that is at hand, and leaves any other to a goroutine.
 // That ends with the body, which the request's own codec ends with the exchange.
 func (k *call) startBody(body message.Body) {
-	var first part
-	if body.Ready() {
-		first = k.pull(body)
+	first := k.pull(body, false)
+	if !first.isEmpty() {
 		k.conn.mu.Lock()
 		k.offer(&first)
 		k.conn.mu.Unlock()
@@ -178,7 +178,7 @@ func (k *call) startTunnel(resp *message.Response) {
 // pump closes the body when it is done, which tells a tunnel's server that this half is
 // over, and lets any server reuse the request.
 func (k *call) pump(body message.Body, first part) {
-	defer body.Close()
+	defer k.conn.opts.CloseBody(body)
 	defer k.client.settle()
 	err := k.sendBody(body, first)
 	if err == nil {

@@ -22,9 +22,12 @@ func (k *call) receiveResponse(b *headerBlock) {
 		k.punish(violation(fault))
 	case status >= 200:
 		k.receiveFinal(status, b)
-	case b.endStream, len(k.replies) >= maxWaitingReplies:
+	case b.endStream:
 		k.punish(badSequence)
+	case len(k.replies) >= maxWaitingReplies, k.interims >= codec.MaxInterimReplies:
+		k.punish(tooManyInterims)
 	default:
+		k.interims++
 		k.addReply(status, b)
 	}
 }

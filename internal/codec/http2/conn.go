@@ -108,6 +108,7 @@ func (c *conn) init(sock net.Conn, opts *codec.Options, side side, maxHeaderByte
 	c.encoder.init(opts.HTTP2.HPACKTableSize)
 	c.peer = defaultPeerSettings()
 	c.flow = newConnFlow(&opts.HTTP2)
+	c.guard = newFloodGuard()
 }
 
 // run carries the connection until read, or anything else, ends it and the last frames
@@ -119,7 +120,7 @@ func (c *conn) run(read func() error) {
 	c.startClock()
 	c.mu.Unlock()
 
-	err := read()
+	err := c.opts.Panics.Do(read)
 
 	c.mu.Lock()
 	if c.out.err != nil && isTimeout(err) {

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/section"
 )
 
@@ -27,6 +28,8 @@ type connError struct {
 }
 
 func (e *connError) Error() string { return fmt.Sprintf("http2: %s (%v)", e.reason, e.code) }
+
+func (*connError) Unwrap() error { return codec.ErrBreach }
 
 func protocolError(reason string) error { return &connError{http2.ErrCodeProtocol, reason} }
 
@@ -51,6 +54,7 @@ const (
 	badFraming
 	afterEnd
 	flowViolation
+	tooManyInterims
 )
 
 var violations = [...]struct {
@@ -67,6 +71,7 @@ var violations = [...]struct {
 	badFraming:       {http2.ErrCodeProtocol, "http2.violation.of.messaging.rule", "a frame is invalid"},
 	afterEnd:         {http2.ErrCodeStreamClosed, "http2.violation.of.messaging.rule", "a frame follows the end of the stream"},
 	flowViolation:    {http2.ErrCodeFlowControl, "http2.violation.of.messaging.rule", "a flow-control window was exceeded"},
+	tooManyInterims:  {http2.ErrCodeEnhanceYourCalm, "http2.violation.of.messaging.rule", "there are too many 1xx responses"},
 	headersTooLarge:  {http2.ErrCodeEnhanceYourCalm, "http2.header_list_size_too_large", "the headers are too large"},
 	tooManyHeaders:   {http2.ErrCodeEnhanceYourCalm, "http2.too_many_headers", "there are too many headers"},
 }

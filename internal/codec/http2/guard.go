@@ -1,14 +1,37 @@
 package http2
 
-import "time"
+import (
+	"time"
+
+	"github.com/sendling/sendling/internal/codec"
+)
 
 // floodGuard counts frames that cost the peer little, against the useful work that it
-// has asked for. The allowances are Envoy's.
+// has asked for. The allowances are Envoy's, where it has one.
 type floodGuard struct {
 	streamsOpened, dataFramesSent uint64
 	priorities, windowUpdates     uint64
+	// chatter is for the frames that have no allowance of their own. credited is the work that has refilled it.
+	chatter  codec.Budget
+	credited uint64
 	// tripped is a flood that was noticed where no error could be returned.
 	tripped error
+}
+
+func newFloodGuard() floodGuard {
+	return floodGuard{chatter: codec.Budget{Burst: 10_000, PerSecond: 1000}}
+}
+
+// countChatter takes a frame that carries no message, such as a PING, from a peer that may well
+// be reading our answers. Some send one for each stream, or for each DATA frame of ours.
+func (c *conn) countChatter() {
+	const perWork = 4
+	g := &c.guard
+	work := g.streamsOpened + g.dataFramesSent
+	g.chatter.Refund(perWork * (work - g.credited))
+	if g.credited = work; !g.chatter.Spend(time.Now()) {
+		g.tripped = floodError("frames that carry no message")
+	}
 }
 
 func (c *conn) countEmptyFrame(empty bool) error {
@@ -49,31 +72,4 @@ func (c *conn) checkFloods() error {
 		return floodError("unread frames")
 	}
 	return c.guard.tripped
-}
-
-const (
-	// A reset is premature if it comes this soon after the request, and before any reply.
-	prematureAge = time.Second
-	// A client may abandon all of its streams at once, twice over, and this many more.
-	spareResets     = 1000
-	resetsPerSecond = 100
-)
-
-// resetBudget bounds premature resets. Time and answered requests both refill it, so it
-// runs out only for a client that abandons most of its requests, and fast.
-type resetBudget struct {
-	limit, spent float64
-	updated      time.Time
-}
-
-func newResetBudget(maxStreams uint32) resetBudget {
-	return resetBudget{limit: spareResets + 2*float64(maxStreams)}
-}
-
-func (b *resetBudget) refund() { b.spent = max(b.spent-1, 0) }
-
-func (b *resetBudget) spend(now time.Time) bool {
-	b.spent = max(b.spent-now.Sub(b.updated).Seconds()*resetsPerSecond, 0) + 1
-	b.updated = now
-	return b.spent <= b.limit
 }

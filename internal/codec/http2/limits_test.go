@@ -163,3 +163,23 @@ func TestHPACKTableSize(t *testing.T) {
 		}
 	})
 }
+
+func TestServerToleratesOrdinaryPings(t *testing.T) {
+	bubble(t, "spread out", func(t *testing.T) {
+		c := dial(t, hello)
+		times(24, func(uint32) {
+			times(500, func(uint32) { _ = c.WritePing(true, [8]byte{}) })
+			pass(time.Second)
+		})
+		c.none(http2.FrameGoAway, 0)
+	})
+	bubble(t, "among requests", func(t *testing.T) {
+		c := dial(t, hello)
+		times(1500, func(i uint32) {
+			c.get(2*i + 1)
+			times(7, func(uint32) { _ = c.WritePing(true, [8]byte{}) })
+			c.wantStatus(2*i+1, "200")
+		})
+		c.none(http2.FrameGoAway, 0)
+	})
+}

@@ -39,22 +39,25 @@ func (c *conn) readLoop() error {
 
 // apply runs a frame's handler under the lock.
 func (c *conn) apply(handle func() error) error {
+	unsettled, err := c.handleLocked(handle)
+	if unsettled {
+		c.side.settle()
+	}
+	return err
+}
+
+func (c *conn) handleLocked(handle func() error) (unsettled bool, err error) {
 	c.mu.Lock()
-	err := c.err
-	if err == nil {
+	defer c.mu.Unlock() // After a panic, run needs the lock to end the connection.
+	if err = c.err; err == nil {
 		c.clock.heardFromPeer = true
 		err = handle()
 	}
 	if err == nil {
 		err = c.checkFloods()
 	}
-	unsettled := c.unsettled
-	c.unsettled = false
-	c.mu.Unlock()
-	if unsettled {
-		c.side.settle()
-	}
-	return err
+	unsettled, c.unsettled = c.unsettled, false
+	return unsettled, err
 }
 
 func (c *conn) framerError(err error) error {
@@ -157,6 +160,7 @@ func (c *conn) headersWithoutStream(id uint32) error {
 	case id > c.highestReset:
 		return &connError{http2.ErrCodeStreamClosed, "HEADERS on a closed stream"}
 	}
+	c.countChatter()
 	return nil
 }
 
@@ -172,6 +176,9 @@ func (c *conn) readControl(head http2.FrameHeader) error {
 }
 
 func (c *conn) handleControl(frame http2.Frame) error {
+	if _, isCredit := frame.(*http2.WindowUpdateFrame); !isCredit {
+		c.countChatter()
+	}
 	switch f := frame.(type) {
 	case *http2.SettingsFrame:
 		return c.handleSettings(f)
@@ -204,5 +211,6 @@ func (c *conn) handleControl(frame http2.Frame) error {
 // refuse answers the peer's frame with RST_STREAM.
 func (c *conn) refuse(id uint32, code http2.ErrCode) {
 	c.out.replies++
+	c.countChatter()
 	c.queueReset(id, code)
 }

@@ -21,8 +21,13 @@ type part struct {
 
 func (p *part) isEmpty() bool { return len(p.data) == 0 && !p.last }
 
-// pull reads from body, without the lock, and holds it to its declared length.
-func (s *stream) pull(body message.Body) part {
+// pull reads from body, without the lock, and holds it to its declared length. It returns an
+// empty part if it may not wait and would have to.
+func (s *stream) pull(body message.Body, wait bool) (p part) {
+	defer s.conn.opts.Panics.Recover(func(fault error) { p = part{err: fault} })
+	if !wait && !body.Ready() {
+		return part{}
+	}
 	data, err := body.Next()
 	last := err == io.EOF //nolint:errorlint // An error that only wraps io.EOF is a body cut short.
 	if s.toSend != message.UnknownLength {
@@ -53,7 +58,7 @@ func (s *stream) sendBody(body message.Body, p part) error {
 		case p.err != nil:
 			return p.err
 		default:
-			p = s.pull(body)
+			p = s.pull(body, true)
 		}
 	}
 	return nil

@@ -28,7 +28,7 @@ type server struct {
 	// The connection's lock guards the rest.
 	workers  workerPool
 	requests int
-	resets   resetBudget
+	resets   codec.Budget
 	// toCancel holds the exchanges that have failed, until the lock is given up.
 	toCancel []*serverExchange
 	// warned is set once the first of the two GOAWAY frames is queued.
@@ -38,7 +38,7 @@ type server struct {
 
 // NewServer returns the server's side of sock, from which preread was already taken.
 func NewServer(sock net.Conn, preread []byte, opts *codec.Options, service codec.Service) codec.ServerConn {
-	s := &server{service: service, resets: newResetBudget(opts.HTTP2.MaxConcurrentStreams)}
+	s := &server{service: service, resets: codec.NewResetBudget(opts.HTTP2.MaxConcurrentStreams)}
 	s.abandoned, s.abandon = context.WithCancel(context.Background())
 	s.init(sock, opts, s, opts.MaxRequestHeaderBytes)
 	s.in.unread = preread
@@ -165,6 +165,7 @@ func (s *server) admit(id uint32, ended bool) {
 	switch {
 	case s.draining:
 		s.highestReset = id // Our GOAWAY has told the client that we ignore it.
+		s.countChatter()
 		return
 	case uint32(len(s.streams)) >= s.opts.HTTP2.MaxConcurrentStreams || s.isBackedUp():
 		s.refuse(id, http2.ErrCodeRefusedStream)

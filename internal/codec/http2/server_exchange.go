@@ -75,6 +75,7 @@ func (e *serverExchange) drop() {
 // serve runs the exchange. It is reusable if no other goroutine can still refer to it,
 // as a body's consumer or a cancellation might.
 func (e *serverExchange) serve() (answered, reusable bool) {
+	defer e.conn.opts.Panics.Recover(e.crash)
 	req, service := &e.req, e.server.service
 	if cause := req.Watch(e); cause != nil {
 		e.Abort(cause)
@@ -106,9 +107,17 @@ func (e *serverExchange) serve() (answered, reusable bool) {
 	}
 	service.Finish(req, resp, err)
 	if resp != nil {
-		resp.Close()
+		e.conn.opts.CloseResponse(req, resp)
 	}
 	return err == nil, clean && (!e.hasBody || e.isBodyClosed()) && req.Unwatch(e) == nil
+}
+
+// crash ends the connection after a panic outside any body, since a header block may be half encoded.
+func (e *serverExchange) crash(fault error) {
+	e.req.Cancel(fault)
+	e.conn.mu.Lock()
+	defer e.conn.mu.Unlock()
+	e.conn.abort(fault)
 }
 
 // endStream closes the stream, or arranges for that, after a response that ended with err.
@@ -236,7 +245,7 @@ func (e *serverExchange) failed(cause error) error {
 		return message.ErrClientClosed
 	}
 	// A reset that the client provokes from us costs as much as one that it sends.
-	if now := time.Now(); !e.replied && now.Sub(e.started) < prematureAge && !s.resets.spend(now) {
+	if now := time.Now(); !e.replied && now.Sub(e.started) < codec.PrematureAge && !s.resets.Spend(now) {
 		s.guard.tripped = floodError("premature resets")
 	}
 	v, violated := errors.AsType[violation](cause)

@@ -18,8 +18,8 @@ func (e *serverExchange) respond(asked section.Question, resp *message.Response)
 	}
 	e.toSend = a.ContentLength
 	var first part
-	if a.Body != nil && a.Body.Ready() {
-		first = e.pull(a.Body)
+	if a.Body != nil {
+		first = e.pull(a.Body, false)
 	}
 	if err := e.sendHead(a, &resp.Header, &first); err != nil {
 		return err

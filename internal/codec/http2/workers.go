@@ -80,7 +80,7 @@ func (s *server) findWork(w *worker, answered bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if answered {
-		s.resets.refund()
+		s.resets.Refund(1)
 	}
 	s.exchangeEnded()
 	pool := &s.workers

@@ -131,7 +131,10 @@ func (c *conn) writeBatch() error {
 	c.callNextInLine()
 	c.changed.Broadcast()
 	c.mu.Unlock()
-	_, err := c.wire.Write(batch.B)
+	err := c.opts.Panics.Do(func() error {
+		_, err := c.wire.Write(batch.B)
+		return err
+	})
 	batch.Release()
 	c.mu.Lock()
 	c.out.writing = err != nil // Nothing will be taken again, so the flood limits apply.

@@ -14,6 +14,7 @@ import (
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/codec/section"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 const defaultMaxResponseHeaderBytes = 60 << 10
@@ -40,8 +41,8 @@ type call struct {
 
 	mu sync.Mutex
 	// The call's room is free once neither direction is in use.
-	sending, receiving bool
-	opensTunnel        bool
+	sending, receiving, freed bool
+	opensTunnel               bool
 	// uploaded is set once all of the request is with quic-go.
 	uploaded bool
 }
@@ -138,11 +139,12 @@ func encodeRequest(req *message.Request) *fieldEncoder {
 // request's own codec ends with the exchange.
 func (k *call) startBody(length int64) {
 	body := k.req.Body
-	k.bodyTouched, k.sending = true, true
+	k.bodyTouched = true
+	k.update(func() { k.sending = true })
 	go func() {
 		// Closing tells a tunnel's server that this half is over.
-		defer body.Close()
-		err := k.out.sendBody(body, length)
+		defer k.client.opts.CloseBody(body)
+		err := k.client.opts.Panics.Do(func() error { return k.out.sendBody(body, length) })
 		switch {
 		case err == nil:
 		case k.out.err != nil:
@@ -160,9 +162,9 @@ func (k *call) startBody(length int64) {
 // update frees the call's room if change leaves it with nothing under way.
 func (k *call) update(change func()) {
 	k.mu.Lock()
-	wasBusy := k.sending || k.receiving
 	change()
-	ended, wasTunnel := wasBusy && !k.sending && !k.receiving, k.opensTunnel
+	ended, wasTunnel := !k.freed && !k.sending && !k.receiving, k.opensTunnel
+	k.freed = k.freed || ended
 	k.mu.Unlock()
 	if ended {
 		k.client.end(k, wasTunnel)
@@ -179,6 +181,10 @@ func (k *call) Abort(cause error) {
 	}
 	k.mu.Unlock()
 	reset(k.stream, code)
+	// A filter that has panicked may have been the only one to hold the response.
+	if panics.Is(cause) {
+		go k.update(func() { k.sending, k.receiving = false, false })
+	}
 }
 
 // Close implements message.Body.

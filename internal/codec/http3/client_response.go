@@ -13,7 +13,7 @@ import (
 )
 
 func (k *call) readResponse() (*message.Response, error) {
-	for {
+	for range codec.MaxInterimReplies + 1 {
 		if err := k.in.readHead(); errors.Is(err, io.EOF) {
 			return nil, errNoResponse
 		} else if err != nil {
@@ -39,6 +39,7 @@ func (k *call) readResponse() (*message.Response, error) {
 		}
 		resp.Close()
 	}
+	return nil, errInterimFlood
 }
 
 func (k *call) startResponse(resp *message.Response) error {
@@ -120,7 +121,7 @@ func (k *call) explain(err error) error {
 		failure.Reason = message.RemoteReset
 	case isMalformed:
 		reset(k.stream, breach.code())
-	case errors.Is(err, errNoResponse):
+	case errors.Is(err, errNoResponse), errors.Is(err, errInterimFlood):
 	case k.client.breach.Load() != nil:
 		failure.Err = k.client.breach.Load()
 	default:

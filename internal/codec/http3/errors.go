@@ -34,12 +34,14 @@ const (
 )
 
 var (
-	errGoingAway  = errors.New("http3: the upstream sent GOAWAY")
-	errNoResponse = errors.New("http3: the stream ended without a response")
-	errNoUpgrades = errors.New("http3: the upstream does not accept extended CONNECT; enable it there, or use HTTP/1.1 for upgrades")
+	errGoingAway    = errors.New("http3: the upstream sent GOAWAY")
+	errNoResponse   = errors.New("http3: the stream ended without a response")
+	errInterimFlood = errors.New("http3: there are too many 1xx responses")
+	errNoUpgrades   = errors.New("http3: the upstream does not accept extended CONNECT; enable it there, or use HTTP/1.1 for upgrades")
 
 	errTruncated   = &connError{codeFrameError, "a stream ends within a frame"}
 	errUnexpected  = &connError{codeFrameUnexpected, "a frame is out of place"}
+	errResetFlood  = &connError{codeExcessiveLoad, "too many premature resets"}
 	errUndecodable = &connError{codeDecompressionFailed, "a field section cannot be decoded"}
 )
 
@@ -50,6 +52,8 @@ type connError struct {
 }
 
 func (e *connError) Error() string { return fmt.Sprintf("http3: %s (%#x)", e.reason, uint64(e.code)) }
+
+func (*connError) Unwrap() error { return codec.ErrBreach }
 
 // malformed is a breach by the peer that ends one stream. It never quotes the message.
 type malformed section.Fault

@@ -30,6 +30,7 @@ type server struct {
 	active, requests int
 	idleSince        time.Time
 	idleAlarm        *time.Timer
+	resets           codec.Budget
 	// nextID follows the last request that was accepted.
 	nextID uint64
 	// finished is nil until further requests are refused, and is closed when the last has ended.
@@ -39,6 +40,7 @@ type server struct {
 // NewServer returns the server's side of conn, which [Of] must know. Nothing can have been read from it.
 func NewServer(conn net.Conn, _ []byte, opts *codec.Options, service codec.Service) codec.ServerConn {
 	s := &server{session: session{Conn: Of(conn), opts: opts, settled: make(chan struct{})}, service: service, drainAsked: make(chan struct{})}
+	s.resets = codec.NewResetBudget(opts.HTTP3.QUIC.MaxStreams)
 	s.drain = sync.OnceFunc(func() { close(s.drainAsked) })
 	return s
 }
@@ -95,6 +97,23 @@ func (s *server) admit(stream *quic.Stream) bool {
 		s.drain()
 	}
 	return true
+}
+
+// countReset takes a request that was reset before any reply, by the client or at its provocation.
+func (s *server) countReset(started time.Time) {
+	now := time.Now()
+	s.mu.Lock()
+	flooded := now.Sub(started) < codec.PrematureAge && !s.resets.Spend(now)
+	s.mu.Unlock()
+	if flooded {
+		s.punish(errResetFlood)
+	}
+}
+
+func (s *server) countAnswer() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.resets.Refund(1)
 }
 
 func (s *server) exchangeEnded(stream *quic.Stream) {

@@ -39,10 +39,12 @@ func newExchange(s *server, stream *quic.Stream) *exchange {
 }
 
 func (e *exchange) serve() {
+	defer e.server.opts.Panics.Recover(e.crash)
 	req, service := &e.req, e.server.service
 	if err := e.readRequest(); err != nil {
 		e.server.punish(err)
 		reset(e.stream, codeRequestIncomplete)
+		e.server.countReset(req.Info.Start)
 		return
 	}
 	_ = req.Watch(e) // Nothing can have cancelled it yet.
@@ -64,6 +66,9 @@ func (e *exchange) serve() {
 	} else {
 		resp, err = service.RoundTrip(req)
 	}
+	if e.wasReset || e.isCutShortByClient() {
+		e.server.countReset(req.Info.Start)
+	}
 	if e.wasReset {
 		err = e.rejection
 	} else if err == nil {
@@ -71,14 +76,27 @@ func (e *exchange) serve() {
 	}
 	service.Finish(req, resp, err)
 	if resp != nil {
-		resp.Close()
+		e.server.opts.CloseResponse(req, resp)
 	}
 	req.Cancel(message.ErrExchangeOver)
 	if err != nil {
 		reset(e.stream, codeInternalError)
 	} else {
 		e.stream.CancelRead(quic.StreamErrorCode(codeNoError))
+		e.server.countAnswer()
 	}
+}
+
+func (e *exchange) isCutShortByClient() bool {
+	cause := e.req.Err()
+	_, breached := errors.AsType[*codec.BadRequest](cause)
+	return breached || errors.Is(cause, message.ErrClientReset)
+}
+
+// crash follows a panic outside any body. Streams share no state, so the connection goes on.
+func (e *exchange) crash(fault error) {
+	e.req.Cancel(fault)
+	reset(e.stream, codeInternalError)
 }
 
 // Abort implements message.Aborter. It leaves the stream open for a last reply.
@@ -122,7 +140,7 @@ func (e *exchange) respond(asked section.Question, resp *message.Response) error
 	if a.Body == nil {
 		err = e.out.end()
 	} else {
-		err = e.out.sendBody(a.Body, a.ContentLength)
+		err = e.server.opts.Panics.Do(func() error { return e.out.sendBody(a.Body, a.ContentLength) })
 	}
 	if e.out.err != nil {
 		err = e.fail(e.out.err)

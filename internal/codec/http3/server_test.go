@@ -172,3 +172,31 @@ func TestDrainingRefusesOnlyWhatComesAfterTheLastGoAway(t *testing.T) {
 		equal(t, "end", awaitClose(r.peer), wasClosed(codeNoError))
 	})
 }
+
+func TestRapidResetsEndTheConnection(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := startServer(t, codec.DefaultOptions(), func(req *message.Request) (*message.Response, error) {
+			<-req.Context().Done()
+			return nil, req.Err()
+		})
+		resets := 0
+		for ; resets < 3000; resets++ {
+			stream, err := r.peer.quic.OpenStreamSync(t.Context())
+			if err != nil {
+				break
+			}
+			_, _ = stream.Write(request("POST", "content-length", "1"))
+			synctest.Wait()
+			reset(stream, codeRequestCancelled)
+			for len(r.finished) > 0 {
+				<-r.finished
+			}
+		}
+		equal(t, "the connection", awaitClose(r.peer), wasClosed(codeExcessiveLoad))
+		equal(t, "a thousand resets were put up with", resets > 1000, true)
+		for len(r.finished) > 0 {
+			<-r.finished
+			synctest.Wait()
+		}
+	})
+}

@@ -59,6 +59,7 @@ func (s *session) start(settings []byte) {
 			}
 			s.tasks.Go(func() {
 				defer stream.ReleaseStreamCredit()
+				defer s.opts.Panics.Recover(func(error) { s.Reset() })
 				s.punish(s.readStream(stream))
 			})
 		}

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/panics"
 )
 
 // stream is one call. Its goroutine owns the request and the response.
@@ -50,7 +51,11 @@ func (s *stream) run(req *message.Request) {
 			return c.broken(s.ctx.Err())
 		}
 	}
-	s.err = c.make(req)
+	// The call runs its cluster's filters. The cancellation frees a response that one was holding.
+	if fault := panics.Catch(func() { s.err = c.make(req) }); fault != nil {
+		s.err = fault
+		req.Cancel(fault)
+	}
 }
 
 func (s *stream) abort(err error) error {

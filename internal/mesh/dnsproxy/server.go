@@ -16,6 +16,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/sendling/sendling/internal/mesh/directory"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -41,6 +42,7 @@ type Options struct {
 	// MaxForwards bounds the queries that await a resolver. More get SERVFAIL. Zero is 512.
 	MaxForwards int
 	Log         *slog.Logger
+	Panics      *panics.Reporter
 	// Stats gets requests, upstream_requests, upstream_failures and overflows.
 	Stats stats.Scope
 }
@@ -96,6 +98,7 @@ func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener
 }
 
 func (s *Server) handle(ctx context.Context, w dns.ResponseWriter, query *dns.Msg, overTCP bool) {
+	defer s.opts.Panics.Recover(nil)
 	s.requests.Inc()
 	reply := s.answer(ctx, query, overTCP)
 	limit := dns.MinMsgSize

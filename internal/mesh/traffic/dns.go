@@ -23,7 +23,7 @@ func (m *Mesh) compileDNS(ctx extension.Context, cfg *meshv1.Dns) {
 	m.standIns = newStandIns(m.outside)
 	server, err := dnsproxy.New(dnsproxy.Options{
 		Directory: m.known.Directory, Resolvers: compileResolvers(s, cfg), Dial: m.dialer.DialContext, NoIPv6: cfg.GetDisableIpv6(),
-		StandIn: m.standIns.addressOf, Log: s.Log().With("component", "dns"), Stats: ctx.Stats.Sub("dns"),
+		StandIn: m.standIns.addressOf, Log: s.Log().With("component", "dns"), Stats: ctx.Stats.Sub("dns"), Panics: ctx.Panics,
 	})
 	if err != nil {
 		s.Fail(err.Error(), "list a DNS server under resolvers")

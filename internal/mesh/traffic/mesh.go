@@ -64,10 +64,12 @@ func Compile(ctx extension.Context, cfg *meshv1.Mesh) *Mesh {
 		s.Fail("this extension is configured twice, and shared (per-node) mode is not supported", "run one proxy for each workload")
 	}
 	ctx.Stats = scope
+	pooling := peering.Options(s.Field("pool"), cfg.GetPool())
+	pooling.Panics = ctx.Panics
 	m := &Mesh{
 		log:                s.Log().With("component", "mesh"),
 		reporter:           report.New(s.Log().With("component", "access"), scope),
-		tunnels:            tunnel.NewPool(peering.Options(s.Field("pool"), cfg.GetPool())),
+		tunnels:            tunnel.NewPool(pooling),
 		connections:        scope.Counter("peer_connections"),
 		ownPorts:           compilePorts(s.Field("own_ports"), cfg.GetOwnPorts()),
 		responseBaggage:    !cfg.GetDisableResponseBaggage(),

@@ -62,9 +62,9 @@ func (p *passage) end(flag report.Flag, err error) {
 
 // relay carries the connection to its end, and closes upstream.
 func (p *passage) relay(conn *message.Conn, upstream net.Conn) {
+	defer p.finish(nil)
+	defer upstream.Close()
 	relay.Conns(&p.life, conn.Conn, upstream, p.record.Open())
-	_ = upstream.Close()
-	p.finish(nil)
 }
 
 // answer accepts a CONNECT, and takes over upstream.

@@ -43,7 +43,7 @@ func (ss *Sinks) Compile(s compile.Scope, list []*accesslogv3.AccessLog) Loggers
 	var loggers Loggers
 	for i, cfg := range list {
 		s := s.Index(i)
-		l := &logger{tokens: &ss.tokens}
+		l := &logger{tokens: &ss.tokens, panics: ss.Panics}
 		if cfg.GetFilter() != nil {
 			l.accepts = compileFilter(s.Field("filter"), cfg.GetFilter(), ss.node)
 		}

@@ -4,6 +4,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
 
@@ -14,8 +15,9 @@ type logger struct {
 	// accepts is nil if everything is logged.
 	accepts Filter
 	output  output
-	// tokens belongs to the Sinks.
+	// These belong to the Sinks.
 	tokens *atomic.Pointer[format.TokenPlaces]
+	panics *panics.Reporter
 }
 
 // output renders an entry in scratch, and queues a copy.
@@ -51,6 +53,7 @@ func (ls Loggers) Log(in format.Input) {
 	if len(ls) == 0 {
 		return
 	}
+	defer ls[0].panics.Recover(nil) // Many entries are written from timers.
 	line := lineBuffers.Get().(*[]byte)
 	for _, l := range ls {
 		if l.accepts == nil || l.accepts(in) {

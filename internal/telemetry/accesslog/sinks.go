@@ -17,6 +17,7 @@ import (
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/internal/controlplane"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/telemetry/format"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -31,6 +32,9 @@ const (
 
 // Sinks holds the open logs of one proxy. Loggers with one path share one sink.
 type Sinks struct {
+	// Panics must be set before a log is compiled.
+	Panics *panics.Reporter
+
 	streams  map[string]io.Writer
 	log      *slog.Logger
 	counters counters

@@ -37,7 +37,7 @@ func NewHandler(w io.Writer, level slog.Level) *Handler {
 // NewHandler returns a handler that writes lines of this format.
 func (f Format) NewHandler(w io.Writer, level slog.Level) *Handler {
 	levels := newLevels(level)
-	return &Handler{out: &output{w: w}, format: f, levels: levels, level: levels.of(mainComponent), fields: fields{component: mainComponent}}
+	return &Handler{out: &output{stream: w}, format: f, levels: levels, level: levels.of(mainComponent), fields: fields{component: mainComponent}}
 }
 
 // LevelsOf returns the levels that control log, or nil if its handler is not a [Handler].
@@ -79,7 +79,7 @@ func (h *Handler) Handle(_ context.Context, record slog.Record) error {
 		e.add(h.group, attr)
 		return true
 	})
-	return h.out.write(h.format.append(make([]byte, 0, 64+len(e.Message)+len(e.text)), e))
+	return h.out.add(h.format.append(make([]byte, 0, 64+len(e.Message)+len(e.text)), e))
 }
 
 // fields are attributes, ready to be written.

@@ -24,6 +24,7 @@ import (
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/source/sourcetest"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -45,6 +46,8 @@ type rig struct {
 	// verdict stands in for the API server.
 	verdict    atomic.Pointer[func(context.Context) error]
 	maxCallers int64
+	// panicked counts the panics that the test has not claimed.
+	panicked atomic.Int64
 }
 
 func inRig(t *testing.T, test func(t *testing.T, r *rig)) {
@@ -61,12 +64,14 @@ func inRig(t *testing.T, test func(t *testing.T, r *rig)) {
 		r.set, err = sourcetest.Bench{Drivers: []source.Driver{tokens, objects}, Log: slog.New(slog.DiscardHandler)}.Compile(t, "{a: {env: a}, b: {env: b}}")
 		r.must(err)
 		scope := new(stats.Store).Root()
-		r.Service, err = NewService(access.NewDoor(io.Discard, io.Discard, scope), r.log.Logger(), scope, nil)
+		r.Service, err = NewService(access.NewDoor(io.Discard, io.Discard, scope), r.log.Logger(), panics.NewReporter(r.log.Logger(), func() { r.panicked.Add(1) }), scope, nil)
 		r.must(err)
 		t.Cleanup(func() { r.streams.Wait(); r.Wait() })
 		r.review(func(context.Context) error { return nil })
 		r.grant("a", "b")
-		test(t, r)
+		if test(t, r); r.panicked.Load() != 0 {
+			t.Error("the service panicked")
+		}
 	})
 }
 

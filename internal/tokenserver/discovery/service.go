@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
+	"github.com/sendling/sendling/internal/panics"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/telemetry/stats"
@@ -39,6 +40,7 @@ type Service struct {
 
 	door     *access.Door
 	log      *slog.Logger
+	panics   *panics.Reporter
 	empties  empties
 	stopping <-chan struct{}
 	// helpers are the goroutines that streams start.
@@ -49,10 +51,10 @@ type Service struct {
 }
 
 // NewService returns a service whose streams end, with nothing withdrawn, when stopping is closed.
-func NewService(door *access.Door, log *slog.Logger, scope stats.Scope, stopping <-chan struct{}) (*Service, error) {
+func NewService(door *access.Door, log *slog.Logger, reporter *panics.Reporter, scope stats.Scope, stopping <-chan struct{}) (*Service, error) {
 	empties, err := newEmpties()
 	return &Service{
-		door: door, log: log, empties: empties, stopping: stopping,
+		door: door, log: log, panics: reporter, empties: empties, stopping: stopping,
 		pushes: scope.Counter("pushes"), emptied: scope.Counter("withdrawals"), rejections: scope.Counter("rejections"),
 	}, err
 }
@@ -106,7 +108,8 @@ func (s *Service) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscover
 }
 
 // fetch is SDS's FetchSecrets. It reads the request only of a caller who has been let in.
-func (s *Service) fetch(ctx context.Context, read func(*discoveryv3.DiscoveryRequest) error) (*discoveryv3.DiscoveryResponse, error) {
+func (s *Service) fetch(ctx context.Context, read func(*discoveryv3.DiscoveryRequest) error) (_ *discoveryv3.DiscoveryResponse, err error) {
+	defer s.panics.Recover(func(error) { err = errPanicked })
 	v, err := s.admit(ctx)
 	if v != nil {
 		defer v.caller.Leave()

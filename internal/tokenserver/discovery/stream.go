@@ -28,7 +28,10 @@ const (
 	rejectionLogSpacing = time.Second
 )
 
-var errStopping = status.Error(codes.Unavailable, "the token server is stopping")
+var (
+	errStopping = status.Error(codes.Unavailable, "the token server is stopping")
+	errPanicked = status.Error(codes.Internal, "the token server has run into a bug; its log says where")
+)
 
 // stream serves one client. Only its own goroutine ever waits for that client.
 type stream[Request request] struct {
@@ -50,7 +53,8 @@ type stream[Request request] struct {
 	lastSent []string
 }
 
-func serveStream[Request request](ctx context.Context, service *Service, w wire[Request], aggregated bool) error {
+func serveStream[Request request](ctx context.Context, service *Service, w wire[Request], aggregated bool) (err error) {
+	defer service.panics.Recover(func(error) { err = errPanicked })
 	v, refusal := service.admit(ctx)
 	if v == nil {
 		return refusal
@@ -72,6 +76,7 @@ func serveStream[Request request](ctx context.Context, service *Service, w wire[
 }
 
 func (s *stream[Request]) read(ctx context.Context) {
+	defer s.panics.Recover(func(error) { s.broken <- errPanicked })
 	for {
 		req, err := s.wire.Recv()
 		if err != nil {
@@ -176,7 +181,7 @@ func (s *stream[Request]) nextAlarm(after time.Time) time.Time {
 func (s *stream[Request]) review(ctx context.Context, revoked chan<- error) {
 	ask := s.caller.Review()
 	s.helpers.Go(func() {
-		if refusal := ask(ctx); refusal != nil {
+		if refusal := s.panics.Do(func() error { return ask(ctx) }); refusal != nil {
 			select {
 			case revoked <- refusal:
 			default:

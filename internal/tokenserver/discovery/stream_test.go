@@ -184,3 +184,23 @@ func TestARejectionIsLoggedWithoutTheClientsWords(t *testing.T) {
 		}
 	})
 }
+
+func TestAPanicEndsOnlyItsStream(t *testing.T) {
+	inRig(t, func(t *testing.T, r *rig) {
+		r.rotate("a", "1", 0)
+		bystander := r.connect(asProcess(t), "a").saw("a=1").answer(nil)
+		reviewed := r.connect(asPod(t, time.Hour), "a").saw("a=1").answer(nil)
+		r.review(func(context.Context) error { panic("broken") })
+		r.connect(asPod(t, time.Hour), "a").saw("Internal")
+		if _, err := r.fetch(asPod(t, time.Hour), nil); !errors.Is(err, errPanicked) {
+			t.Errorf("a fetch gave %v", err)
+		}
+		time.Sleep(reviewInterval + time.Second)
+		reviewed.saw("Unauthenticated")
+		r.rotate("a", "2", 0)
+		bystander.saw("a=2")
+		if n := r.panicked.Swap(0); n != 3 {
+			t.Errorf("%d panics were counted, want 3", n)
+		}
+	})
+}

@@ -9,18 +9,16 @@ import (
 	"time"
 )
 
-const (
-	capacity      = 16 << 20
-	closePatience = time.Second
-)
+const closePatience = time.Second
 
 var errFull = errors.New("it is not being read fast enough")
 
 // Writer queues lines, and loses those for which it has no room. It is safe for concurrent use.
 type Writer struct {
-	out  io.Writer
-	lost func(error)
-	done chan struct{}
+	out      io.Writer
+	capacity int
+	lost     func(error)
+	done     chan struct{}
 
 	mu     sync.Mutex
 	filled *sync.Cond
@@ -29,23 +27,23 @@ type Writer struct {
 	closed bool
 }
 
-// New calls lost for each line that does not reach out.
-func New(out io.Writer, lost func(error)) *Writer {
-	w := &Writer{out: out, lost: lost, done: make(chan struct{})}
+// New queues up to capacity bytes, and calls lost for each line that does not reach out.
+func New(out io.Writer, capacity int, lost func(error)) *Writer {
+	w := &Writer{out: out, capacity: capacity, lost: lost, done: make(chan struct{})}
 	w.filled = sync.NewCond(&w.mu)
 	go w.drain()
 	return w
 }
 
 // Write takes one line, and never waits.
-func (w *Writer) Write(line []byte) (int, error) { return w.add(line, capacity) }
+func (w *Writer) Write(line []byte) (int, error) { return w.add(line, w.capacity) }
 
 // Lesser returns a writer for lines that may fill only half of the queue.
 func (w *Writer) Lesser() io.Writer { return lesser{w} }
 
 type lesser struct{ queue *Writer }
 
-func (l lesser) Write(line []byte) (int, error) { return l.queue.add(line, capacity/2) }
+func (l lesser) Write(line []byte) (int, error) { return l.queue.add(line, l.queue.capacity/2) }
 
 func (w *Writer) add(line []byte, limit int) (int, error) {
 	w.mu.Lock()

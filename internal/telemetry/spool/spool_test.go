@@ -10,7 +10,8 @@ func TestAStuckReaderCostsTheLesserLinesFirst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		reader, pipe := io.Pipe()
 		lost := 0
-		w := New(pipe, func(error) { lost++ })
+		const capacity = 1 << 10
+		w := New(pipe, capacity, func(error) { lost++ })
 		_, _ = io.WriteString(w, "stuck")
 		synctest.Wait()
 		quarter := make([]byte, capacity/4)
