@@ -1,9 +1,17 @@
 MODULE := github.com/sendling/sendling
 
-.PHONY: build test race lint bench soak generate
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+BINARY = bin/sendling
+DIST = dist
+PLATFORMS = linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
 
-build: ## bin/sendling, statically linked
-	CGO_ENABLED=0 go build -trimpath -o bin/sendling ./cmd/sendling
+.PHONY: build dist test race lint bench soak generate
+
+build: ## bin/sendling, statically linked; the image and the archives are built by this too
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X $(MODULE)/internal/version.stamp=$(VERSION)' -o $(BINARY) ./cmd/sendling
+
+dist: build ## archives and checksums in dist/; needs git and GNU tar
+	MAKE='$(MAKE)' scripts/dist '$(BINARY)' '$(DIST)' '$(VERSION)' $(PLATFORMS)
 
 test:
 	go test ./...

@@ -186,7 +186,7 @@ func TestLaunchedByConsul(t *testing.T) {
 	t.Parallel()
 	version := sendling(t, "--version")
 	version.Args[0] = "envoy"
-	if output := must(version.Output())(t); !regexp.MustCompile(`^\nenvoy  version: [0-9a-f]{40}/1\.36\.5/\w+/RELEASE/Sendling\n\n$`).Match(output) {
+	if output := must(version.Output())(t); !regexp.MustCompile(`^\nenvoy  version: [0-9a-f]{40}/1\.36\.5/\w+/RELEASE/Sendling(-[^/\s]+)?\n\n$`).Match(output) {
 		t.Errorf("--version printed %q", output)
 	}
 

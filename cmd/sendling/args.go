@@ -1,6 +1,8 @@
 package main
 
 import (
+	"path"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -9,6 +11,10 @@ import (
 // normaliseArgs reads a command line as Envoy does: "--flag value" may be one argument, and
 // what follows "--" is the launcher's own. A subcommand's arguments are left as they are.
 func normaliseArgs(flags *pflag.FlagSet, args []string) []string {
+	// Envoy's image takes the program's name as a first argument, and the manifests written for it pass one.
+	if len(args) > 0 && slices.Contains([]string{"envoy", "sendling"}, path.Base(args[0])) {
+		args = args[1:]
+	}
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
 		return args
 	}

@@ -16,6 +16,8 @@ func TestNormaliseArgs(t *testing.T) {
 		{[]string{"--log-format", "-l %v"}, []string{"--log-format", "-l %v"}},
 		{[]string{"--log-format", "--", "--cpuset-threads", "--", "--run-id", "1"}, []string{"--log-format", "--", "--cpuset-threads"}},
 		{[]string{"--", "demo"}, nil},
+		{[]string{"/usr/local/bin/envoy", "-c envoy"}, []string{"-c", "envoy"}},
+		{[]string{"sendling", "sds", "-l x"}, []string{"sds", "-l x"}},
 		{[]string{"--nothing here", "-c"}, []string{"--nothing here", "-c"}},
 		{[]string{"demo", "--", "-l x"}, []string{"demo", "--", "-l x"}},
 	} {

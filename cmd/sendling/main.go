@@ -16,7 +16,7 @@ func main() {
 	root := newServeCommand()
 	root.SetArgs(normaliseArgs(root.Flags(), os.Args[1:]))
 	root.AddCommand(newDemoCommand(), newConfigCommand(), newRunCommand(), newExplainCommand(), newSDSCommand(), newMeshCommand())
-	root.CompletionOptions.DisableDefaultCmd = true
+	addCompletion(root)
 	root.SilenceUsage, root.SilenceErrors = true, true
 	err := root.Execute()
 	if stopManaging(); err != nil {

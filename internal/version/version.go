@@ -17,10 +17,35 @@ const major, minor, patch = 1, 36, 5
 
 const product = "Sendling"
 
-// String has the five parts of Envoy's version. The last, where Envoy names its TLS library, is "Sendling".
+// stamp is Sendling's own version. `make build` has the linker set it.
+var stamp string
+
+// String has the five parts of Envoy's version. The last, where Envoy names its TLS library, is
+// "Sendling", followed by a hyphen and its own version if the build recorded one.
 func String() string {
 	commit, status := revision()
-	return fmt.Sprintf("%s/%d.%d.%d/%s/RELEASE/%s", commit, major, minor, patch, status, product)
+	name := product
+	if own := ownVersion(); own != "" {
+		// A tag may have the character that divides the parts.
+		name += "-" + strings.ReplaceAll(own, "/", "-")
+	}
+	return fmt.Sprintf("%s/%d.%d.%d/%s/RELEASE/%s", commit, major, minor, patch, status, name)
+}
+
+// ownVersion falls back on the module's version, which is all that `go install` records.
+func ownVersion() string {
+	if module := ownBuild().Main.Version; stamp == "" && module != "(devel)" {
+		return module
+	}
+	return stamp
+}
+
+// ownBuild is empty in a program that embeds the proxy, whose version and commit are not ours.
+func ownBuild() *debug.BuildInfo {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Path == "github.com/sendling/sendling" {
+		return info
+	}
+	return new(debug.BuildInfo)
 }
 
 // Identify returns a copy of node, which may be nil, as control planes are to see it.
@@ -49,12 +74,7 @@ func Identify(node *corev3.Node) *corev3.Node {
 // revision gives forty zeros for a build that recorded no commit.
 func revision() (commit, status string) {
 	commit, status = strings.Repeat("0", 40), "Clean"
-	info, ok := debug.ReadBuildInfo()
-	// The commit of a program that embeds the proxy is not ours.
-	if !ok || info.Main.Path != "github.com/sendling/sendling" {
-		return commit, status
-	}
-	for _, setting := range info.Settings {
+	for _, setting := range ownBuild().Settings {
 		switch {
 		case setting.Key == "vcs.revision":
 			commit = setting.Value

@@ -11,7 +11,7 @@ import (
 )
 
 func TestStringHasEnvoysShape(t *testing.T) {
-	if got := version.String(); !regexp.MustCompile(`^[0-9a-f]{40}/1\.36\.5/(Clean|Modified)/RELEASE/Sendling$`).MatchString(got) {
+	if got := version.String(); !regexp.MustCompile(`^[0-9a-f]{40}/1\.36\.5/(Clean|Modified)/RELEASE/Sendling(-[^/]+)?$`).MatchString(got) {
 		t.Errorf("version = %q", got)
 	}
 }
