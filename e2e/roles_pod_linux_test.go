@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -31,6 +32,7 @@ type roleTemplate struct {
 	Metadata struct{ Labels, Annotations map[string]string }
 	Spec     struct {
 		ServiceAccountName string
+		InitContainers     []roleContainer
 		Containers         []roleContainer
 		Volumes            []roleVolume
 	}
@@ -170,7 +172,7 @@ func (p *rolePod) files(template roleTemplate, volume roleVolume) map[string]str
 // mount writes a container's volumes, or brings them up to date.
 func (p *rolePod) mount(name string) (roleTemplate, roleContainer) {
 	template := p.template()
-	for _, container := range template.Spec.Containers {
+	for _, container := range slices.Concat(template.Spec.InitContainers, template.Spec.Containers) {
 		if container.Name != name {
 			continue
 		}

@@ -161,6 +161,14 @@ func (p *Proxy) sampleGauges() {
 	server.Gauge("memory_allocated").Set(int64(memory.GetAllocated()))
 	server.Gauge("memory_heap_size").Set(int64(memory.GetHeapSize()))
 	server.Gauge("memory_physical_size").Set(int64(memory.GetTotalPhysicalBytes()))
+	var stale int64
+	for _, keys := range p.services.KeySets.Overview() {
+		if keys.Err != nil {
+			stale++
+		}
+	}
+	server.Gauge("key_sets_stale").Set(stale)
+	p.services.Secrets.SampleExpiries()
 }
 
 func (p *Proxy) setState(state admin.State) { p.state.Store(uint32(state)) }

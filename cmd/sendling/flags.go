@@ -26,6 +26,7 @@ type commandLine struct {
 	concurrency                                                    uint16
 	printVersion, printHotRestartVersion                           bool
 	shutdownGrace                                                  time.Duration
+	readiness, metrics                                             statusAddress
 	// followed is the short file as it was first read, or nil if nothing is reloaded.
 	followed *filewatch.Snapshot
 }
@@ -50,6 +51,8 @@ func declareFlags(flags *pflag.FlagSet) *commandLine {
 	flags.Uint32Var(&c.drainSeconds, "drain-time-s", 600, "`seconds` that draining connections get; after SIGTERM, up to 5")
 	flags.StringVar(&c.drainStrategy, "drain-strategy", "gradual", "gradual, or immediate to ask every client to close at once")
 	flags.StringVar(&c.AdminAddressPath, "admin-address-path", "", "write the admin port's address to this `file`")
+	flags.Var(&c.readiness, "readiness-address", "serve /healthz/ready, and nothing else, at this `IP:port`")
+	flags.Var(&c.metrics, "metrics-address", "serve /metrics, and nothing else, at this `IP:port`")
 	flags.StringArrayVar(&c.StatsTag, "stats-tag", nil, "a tag for every statistic, as `name:value`; may be repeated")
 	flags.BoolVar(&c.EnableCoreDump, "enable-core-dump", false, "dump core on a crash")
 	flags.BoolVar(&c.printVersion, "version", false, "print the version and exit")

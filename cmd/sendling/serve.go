@@ -96,6 +96,9 @@ func (c *commandLine) runBootstrap(cmd *cobra.Command, log *slog.Logger) error {
 
 func (c *commandLine) readBootstrap() (*config.Bootstrap, error) {
 	bootstrap, err := config.Read(config.Source{Path: c.ConfigPath, YAML: c.ConfigYaml, AllowUnknownFields: c.AllowUnknownStaticFields})
+	if err == nil {
+		err = c.addStatusPorts(bootstrap.Proto())
+	}
 	if err != nil || c.ServiceNode+c.ServiceCluster+c.ServiceZone == "" {
 		return bootstrap, err
 	}
