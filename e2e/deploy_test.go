@@ -41,14 +41,15 @@ func TestDeployAlertsNameMetricsThatAreExported(t *testing.T) {
 	leaf := issue(t, files.ca, "client")
 	server := newTokenDaemon(t, "tls.pem", string(leaf.CertPEM)+string(leaf.KeyPEM)).start(
 		"secrets: {client: {certificate: {cert: {file: tls.pem}}}}", "grants: [{to: {uid: ME}, secrets: [client]}]")
-	configure := func(keys string) string {
-		return files.configure(
-			fmt.Sprintf(`secrets: {token: {file: token}, client: {sds: {address: "unix://%s"}}}`, server.socket()),
-			fmt.Sprintf(`callers: {ci: {jwt: {issuer: "https://idp.test", audience: egress, subject: ci, jwks_url: "http://%s/"}}}`, keys),
-			fmt.Sprintf(`upstreams: [{host: %q, bearer: token, client_cert: {secret: client}}]`, closedAddress(t)))
-	}
-	p := startProxy(t, "{}", "-c", configure(closedAddress(t)), "--metrics-address", "127.0.0.1:0")
+	idp.publishKey("1")
+	idp.failures.Store(1 << 20)
+	p := launchProxy(t, "{}", "--metrics-address", "127.0.0.1:0", "-c", files.configure(
+		fmt.Sprintf(`secrets: {token: {file: token}, client: {sds: {address: "unix://%s"}}}`, server.socket()),
+		fmt.Sprintf(`callers: {ci: {jwt: {issuer: "https://idp.test", audience: egress, subject: ci, jwks_url: "http://%s/"}}}`, idp.address()),
+		fmt.Sprintf(`upstreams: [{host: %q, bearer: token, client_cert: {secret: client}}]`, closedAddress(t))))
 	p.waitStat("server.key_sets_stale", 1)
+	idp.failures.Store(0)
+	p.waitStat("server.key_sets_stale", 0)
 	expires := must(tls.X509KeyPair(leaf.CertPEM, leaf.KeyPEM))(t).Leaf.NotAfter
 	p.waitStat("sds.client.expiry_timestamp_seconds", int(expires.Unix()))
 
@@ -61,18 +62,14 @@ func TestDeployAlertsNameMetricsThatAreExported(t *testing.T) {
 			t.Errorf("%s is neither a metric nor a label", name)
 		}
 	}
-
-	idp.publishKey("1")
-	configure(idp.address())
-	p.waitLog("configuration reloaded")
-	p.waitStat("server.key_sets_stale", 0)
-	wantContains(t, "the metrics after a reload", deployStatusPort(p, "metrics").get("/metrics").body, "envoy_server_live 1\n")
 }
 
 func TestDeployStatusPortsHaveOnePageEach(t *testing.T) {
 	t.Parallel()
-	p := startProxy(t, "{}", "-c", newEgressFolder(t).configure("upstreams: [{host: api.test}]"),
-		"--readiness-address", "127.0.0.1:0", "--metrics-address", "127.0.0.1:0")
+	files := newEgressFolder(t)
+	p := startProxy(t, "{}", "-c", files.configure("upstreams: [{host: api.test}]"), "--readiness-address", "127.0.0.1:0", "--metrics-address", "127.0.0.1:0")
+	files.configure("upstreams: [{host: other.test}]")
+	p.waitLog("configuration reloaded")
 	for name, page := range map[string]string{"readiness": "/healthz/ready", "metrics": "/metrics"} {
 		port := deployStatusPort(p, name)
 		wantEqual(t, page, port.get(page).status, http.StatusOK)
