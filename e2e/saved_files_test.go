@@ -48,12 +48,9 @@ func TestSavedFilesOfEveryKindServeOneRequest(t *testing.T) {
 
 func TestSavedTokenInQuotesIsWarnedOf(t *testing.T) {
 	t.Parallel()
-	up := startUpstream(t, nil)
-	config := bootstrap{
-		listeners: []listener{{filters: []string{injector("{name: token}")}}}, clusters: []cluster{up.cluster(h1)},
-		secrets: []string{staticToken("token", inline(`"`+newSecret()+"\" \r\n"))},
-	}
-	startProxy(t, config.String()).waitLog("the token has quotes around it")
+	files := newEgressFolder(t)
+	files.put("token", `"`+newSecret()+"\" \r\n")
+	files.serve("secrets: {token: {file: token}}", "upstreams: [{host: api.example.com, bearer: token}]").waitLog("the token has quotes around it")
 }
 
 func TestSavedShortFileIsKnownAtAnySize(t *testing.T) {

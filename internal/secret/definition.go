@@ -145,9 +145,13 @@ func (e *entry[T]) lastRead() *filewatch.Snapshot {
 // adoptAtRunTime is adopt where there is no configuration to attach warnings to.
 func (e *entry[T]) adoptAtRunTime(d *definition, a *attempt[T]) {
 	if e.adopt(d, a) {
-		for _, note := range a.report.Notes() {
-			e.log.Warn("secret may not be as intended", "field", string(note.Path), "reason", note.Text)
-		}
+		e.logNotes(a)
+	}
+}
+
+func (e *entry[T]) logNotes(a *attempt[T]) {
+	for _, note := range a.report.Notes() {
+		e.log.Warn("secret may not be as intended", "field", string(note.Path), "reason", note.Text)
 	}
 }
 

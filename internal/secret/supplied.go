@@ -140,6 +140,8 @@ func (p *pump[T]) update() {
 		if token, ok := any(a.value).(*Token); ok && token != nil {
 			token.expires = expires
 		}
-		p.set(a.value)
+		if p.set(a.value) {
+			p.logNotes(a)
+		}
 	}
 }
