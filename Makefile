@@ -11,7 +11,7 @@ build: ## bin/sendling, statically linked; the image and the archives are built 
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X $(MODULE)/internal/version.stamp=$(VERSION)' -o $(BINARY) ./cmd/sendling
 
 dist: build ## archives and checksums in dist/; needs git and GNU tar
-	MAKE='$(MAKE)' scripts/dist '$(BINARY)' '$(DIST)' '$(VERSION)' $(PLATFORMS)
+	scripts/dist '$(BINARY)' '$(DIST)' '$(VERSION)' $(PLATFORMS)
 
 test:
 	go test ./...
