@@ -24,10 +24,12 @@ import (
 
 // soakClients are net/http, grpc-go and plain sockets.
 type soakClients struct {
-	s       *soak
-	http    map[protocol]*client
-	grpc    *grpc.ClientConn
-	tunnels map[string]string
+	s    *soak
+	http map[protocol]*client
+	// careless has connections of its own: net/http can fail a request for the error of the next one on its connection.
+	careless *client
+	grpc     *grpc.ClientConn
+	tunnels  map[string]string
 }
 
 // newClients returns clients that close their connections when ctx ends.
@@ -37,10 +39,11 @@ func (s *soak) newClients(ctx context.Context) *soakClients {
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return s.dialTLS(ctx, s.gateway, address, h2) })))(s.t)
 	context.AfterFunc(ctx, func() { _ = overGRPC.Close() })
 	return &soakClients{
-		s:       s,
-		http:    map[protocol]*client{h1: s.newClient(ctx, s.gateway, h1), h2: s.newClient(ctx, s.gateway, h2)},
-		grpc:    overGRPC,
-		tunnels: map[string]string{soakEcho: s.gateway.address(soakEcho), soakSteady: s.gateway.address(soakSteady)},
+		s:        s,
+		http:     map[protocol]*client{h1: s.newClient(ctx, s.gateway, h1), h2: s.newClient(ctx, s.gateway, h2)},
+		careless: s.newClient(ctx, s.gateway, h1),
+		grpc:     overGRPC,
+		tunnels:  map[string]string{soakEcho: s.gateway.address(soakEcho), soakSteady: s.gateway.address(soakSteady)},
 	}
 }
 
@@ -140,10 +143,13 @@ func (c *soakClients) request(via protocol) func(*soakFlow) error {
 
 // abandonUpload breaks off a body of undeclared length, which must not reach the upstream as a whole one.
 func (c *soakClients) abandonUpload(f *soakFlow) error {
-	via, gaveUp := []protocol{h1, h2, h2, h2}[f.random.IntN(4)], errors.New("the client gave up")
+	via, gaveUp := c.http[h2], errors.New("the client gave up")
+	if f.random.IntN(4) == 0 {
+		via = c.careless
+	}
 	body := io.MultiReader(bytes.NewReader(f.payload()), iotest.ErrReader(gaveUp))
-	req := c.http[via].request(http.MethodPost, "/"+f.upstream, body, "Authorization", c.bearer())
-	if got, _ := c.http[via].try(req.WithContext(f.ctx)); got.status == http.StatusOK {
+	req := via.request(http.MethodPost, "/"+f.upstream, body, "Authorization", c.bearer())
+	if got, _ := via.try(req.WithContext(f.ctx)); got.status == http.StatusOK {
 		return soakInexcusable("half of an upload was accepted")
 	}
 	f.exchanged(0)

@@ -34,7 +34,8 @@ func TestSoak(t *testing.T) {
 	s.startLoad()
 	s.awaitProgress(5)
 	s.stopLoad()
-	baseline := s.measureBaseline()
+	baseline := s.measure(func(string, soakUsage) bool { return true })
+	t.Logf("the baseline: %+v", baseline)
 
 	began := time.Now()
 	s.startLoad()
@@ -44,8 +45,7 @@ func TestSoak(t *testing.T) {
 	s.stopLoad()
 	lasted := time.Since(began)
 
-	final := s.awaitReturnTo(baseline)
-	s.inspectAdminPorts()
+	final := s.measure(func(name string, least soakUsage) bool { return least.within(baseline[name]) })
 	t.Logf("%d rounds in %v, with seed %d\n%s%s", s.round, lasted.Round(time.Second), *soakSeed, &s.tally, describeSoakUsage(baseline, final))
 }
 

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -32,16 +33,18 @@ func (p soakProxy) statsMatching(filter string) map[string]int {
 	return values
 }
 
-func (p soakProxy) usage() soakUsage {
+// usage also returns how often garbage has been collected on demand.
+func (p soakProxy) usage() (_ soakUsage, collections int) {
+	const goroutines, heap, shrinks = "server.goroutines", "server.memory_allocated", "overload.envoy.overload_actions.shrink_heap.shrink_count"
 	descriptors := must(os.ReadDir(p.process.procFile("fd")))(p.t)
-	values := p.statsMatching("^server.(goroutines|memory_allocated)$")
-	if len(values) != 2 {
-		p.t.Fatalf("the gauges of goroutines and memory are %v", values)
+	values := p.statsMatching("^(" + goroutines + "|" + heap + "|" + shrinks + ")$")
+	if len(values) != 3 {
+		p.t.Fatalf("a statistic is missing from %v", values)
 	}
-	return soakUsage{values["server.goroutines"], len(descriptors), values["server.memory_allocated"]}
+	return soakUsage{values[goroutines], len(descriptors), values[heap]}, values[shrinks]
 }
 
-// awaitRest waits until the proxies hold only their discovery streams, and have then collected their garbage.
+// awaitRest waits until the proxies hold only their discovery streams.
 func (s *soak) awaitRest() {
 	s.await("the gateway has all of its discovery streams", func() bool {
 		streams := s.gateway.statsMatching("upstream_rq_active$")
@@ -55,50 +58,35 @@ func (s *soak) awaitRest() {
 		}
 		return true
 	})
-	const collections = "overload.envoy.overload_actions.shrink_heap.shrink_count"
-	targets := make(map[soakProxy]int)
-	for _, p := range []soakProxy{s.gateway, s.terminator} {
-		// Pooled buffers survive one collection.
-		targets[p] = p.statsMatching(collections)[collections] + 2
-	}
-	s.write("pressure", "1")
-	s.awaitBoth("has collected its garbage", func(p soakProxy) bool { return p.statsMatching(collections)[collections] >= targets[p] })
 }
 
-// measureBaseline takes the least of several readings, since a fetch of keys may be under way during any one.
-func (s *soak) measureBaseline() map[string]soakUsage {
+// measure takes the least of many readings, since any one may include garbage or a fetch of keys.
+// It goes on until each proxy has collected twice, as pooled buffers survive once, and its figures suffice.
+func (s *soak) measure(suffices func(name string, least soakUsage) bool) map[string]soakUsage {
 	// The pages have lazy tables of their own.
 	s.inspectAdminPorts()
 	s.awaitRest()
+	least, targets, pending := make(map[string]soakUsage), make(map[string]int), []soakProxy{s.gateway, s.terminator}
+	for _, p := range pending {
+		usage, collections := p.usage()
+		least[p.process.name], targets[p.process.name] = usage, collections+2
+	}
+	s.write("pressure", "1")
 	defer s.write("pressure", "0")
-	baseline := make(map[string]soakUsage)
-	for _, p := range []soakProxy{s.gateway, s.terminator} {
-		least := p.usage()
-		for range 5 {
-			time.Sleep(soakPause / 2)
-			least = least.least(p.usage())
+	for deadline := time.Now().Add(patience); len(pending) > 0; time.Sleep(soakPause) {
+		if p := pending[0].process; time.Now().After(deadline) {
+			s.violate("the %s does not get below %+v", p.name, least[p.name])
+			p.dumpGoroutines()
+			s.t.FailNow()
 		}
-		baseline[p.process.name] = least
+		pending = slices.DeleteFunc(pending, func(p soakProxy) bool {
+			name := p.process.name
+			usage, collections := p.usage()
+			least[name] = least[name].least(usage)
+			return collections >= targets[name] && suffices(name, least[name])
+		})
 	}
-	return baseline
-}
-
-func (s *soak) awaitReturnTo(baseline map[string]soakUsage) map[string]soakUsage {
-	s.awaitRest()
-	final := make(map[string]soakUsage)
-	for _, p := range []soakProxy{s.gateway, s.terminator} {
-		name, least := p.process.name, p.usage()
-		for deadline := time.Now().Add(patience); !least.within(baseline[name]); least = least.least(p.usage()) {
-			if time.Now().After(deadline) {
-				s.violate("the %s rests at %+v, and its baseline was %+v", name, least, baseline[name])
-				p.process.dumpGoroutines()
-				s.t.FailNow()
-			}
-			time.Sleep(soakPause)
-		}
-		final[name] = least
-	}
-	return final
+	return least
 }
 
 func describeSoakUsage(baseline, final map[string]soakUsage) (text string) {
