@@ -24,21 +24,25 @@ func TestManualBlocks(t *testing.T) {
 	pages, checks := must(readManual())(t), manualChecks()
 	for _, name := range slices.Sorted(maps.Keys(pages)) {
 		for _, block := range pages[name].blocks {
-			left := checks[block.section()]
-			if len(left) == 0 {
-				t.Errorf("%s:%d: this block has no check; add one to manualChecks, under %q", name, block.line, block.section())
-				continue
+			check := unchecked
+			if left := checks[block.section()]; len(left) > 0 {
+				check, checks[block.section()] = left[0], left[1:]
 			}
-			checks[block.section()] = left[1:]
 			// A slash would stand for a level of subtests in -run.
-			t.Run(fmt.Sprint(strings.ReplaceAll(name, "/", "_"), ":", block.line), func(t *testing.T) { left[0](t, block) })
+			t.Run(fmt.Sprint(strings.ReplaceAll(name, "/", "_"), ":", block.line), func(t *testing.T) { check(t, block) })
 		}
 	}
-	for section, left := range checks {
-		if len(left) > 0 {
-			t.Errorf("manualChecks has %d more under %q than there are blocks", len(left), section)
+	t.Run("each check has a block", func(t *testing.T) {
+		for section, left := range checks {
+			if len(left) > 0 {
+				t.Errorf("manualChecks has %d more under %q than there are blocks", len(left), section)
+			}
 		}
-	}
+	})
+}
+
+func unchecked(t *testing.T, b manualBlock) {
+	t.Errorf("this block has no check; add one to manualChecks, under %q", b.section())
 }
 
 // provided skips the check on a machine that lacks what it needs.

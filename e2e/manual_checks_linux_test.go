@@ -99,6 +99,7 @@ func manualChecks() map[string][]manualCheck {
 		"docs/reference/external-services.md#ext_proc":                 {httpFilters},
 		"docs/reference/forward-proxy.md#forward-proxy":                {wholeCluster},
 		"docs/reference/forward-proxy.md#through-a-parent-proxy":       {clusterFields},
+		"docs/reference/fuzzing.md#fuzzing-and-property-tests":         {notRun("it takes hours")},
 		"docs/reference/hbone-go.md#dialling":                          {excerptOf("hbone/manual_test.go")},
 		"docs/reference/hbone-go.md#listening":                         {excerptOf("hbone/manual_test.go")},
 		"docs/reference/hbone.md#hbone":                                {clusterFields},
