@@ -64,13 +64,14 @@ func TestLogFileAndLevels(t *testing.T) {
 		content, _ := os.ReadFile(file)
 		return strings.Contains(string(content), text)
 	}
-	wantEqual(t, "the admin address is in the file", logged("admin: admin address: "), true)
+	eventually(t, "the admin address is in the file", func() bool { return logged("admin: admin address: ") })
 
 	p.adminCommand("/logging?admin=off")
 	p.adminCommand("/healthcheck/fail")
 	wantContains(t, "/logging", p.adminCommand("/logging?admin=info").body, "  admin: info\n", "  main: trace\n")
 	p.adminCommand("/healthcheck/ok")
-	wantEqual(t, "logged while off, and while on", fmt.Sprint(logged("failed=true"), logged("failed=false")), "false true")
+	eventually(t, "what was logged while on is in the file", func() bool { return logged("failed=false") })
+	wantEqual(t, "logged while off", logged("failed=true"), false)
 
 	for _, reopen := range []func(){
 		func() { p.adminCommand("/reopen_logs").want(t, 200, "OK\n") },

@@ -133,6 +133,8 @@ func startBuggyProxy(t *testing.T, yaml string) *buggyProxy {
 	}
 	t.Cleanup(func() {
 		p.Close()
+		p.mu.Lock()
+		defer p.mu.Unlock()
 		if text := p.out.String(); strings.Contains(text, panicValue) || !strings.Contains(text, "panic_test.go") {
 			t.Errorf("the log should say where the panic was, and not with what:\n%s", text)
 		}

@@ -11,10 +11,9 @@ import (
 )
 
 func TestAPanicIsReportedOnceAndWithoutItsValue(t *testing.T) {
-	var none map[string]int
 	for want, work := range map[string]func(){
 		"a value of type string": func() { panic("canary") },
-		"entry in nil map":       func() { none["canary"]++ }, //nolint:staticcheck // It is meant to panic.
+		"index out of range":     func() { _ = strings.Fields("canary")[1] },
 	} {
 		var log bytes.Buffer
 		count := 0
