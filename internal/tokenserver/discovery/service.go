@@ -12,6 +12,7 @@ import (
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	secretv3 "github.com/envoyproxy/go-control-plane/envoy/service/secret/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
@@ -31,6 +32,8 @@ const (
 	maxHeaderSize           = 64 << 10
 	maxStreamsPerConnection = 10_000
 	handshakeTimeout        = 10 * time.Second
+	// verdictLife is how long a call's admission stands for a request that is yet to come.
+	verdictLife = 10 * time.Second
 )
 
 // Service answers the streams of every listener.
@@ -117,9 +120,13 @@ func (s *Service) fetch(ctx context.Context, read func(*discoveryv3.DiscoveryReq
 	if err != nil {
 		return nil, err
 	}
-	req := new(discoveryv3.DiscoveryRequest)
+	req, admitted := new(discoveryv3.DiscoveryRequest), time.Now()
 	if err := read(req); err != nil {
 		return nil, err
+	}
+	// Or a call that is kept open would outlast the revocation of its certificate or token.
+	if time.Since(admitted) > verdictLife {
+		return nil, status.Errorf(codes.DeadlineExceeded, "the request came more than %v after the start of its call; call again", verdictLife)
 	}
 	if err := checkType(req.GetTypeUrl()); err != nil {
 		return nil, err

@@ -173,6 +173,24 @@ func TestTooManyObjectsWithholdNothingElse(t *testing.T) {
 	})
 }
 
+func TestAFetchThatIsKeptOpenDoesNotOutlastItsCredential(t *testing.T) {
+	inRig(t, func(t *testing.T, r *rig) {
+		r.rotate("a", "1", 0)
+		for delay, want := range map[time.Duration]int{verdictLife: 1, verdictLife + time.Second: 0} {
+			r.review(func(context.Context) error { return nil })
+			resp, err := r.fetch(asPod(t, time.Hour), func(req *discoveryv3.DiscoveryRequest) error {
+				r.review(func(context.Context) error { return errors.New("the Pod is gone") })
+				time.Sleep(delay)
+				req.ResourceNames = []string{"a"}
+				return nil
+			})
+			if len(resp.GetResources()) != want || (err == nil) != (want == 1) {
+				t.Errorf("after %v: got %d secrets, and the error %v", delay, len(resp.GetResources()), err)
+			}
+		}
+	})
+}
+
 func TestARejectionIsLoggedWithoutTheClientsWords(t *testing.T) {
 	inRig(t, func(t *testing.T, r *rig) {
 		r.rotate("a", "hunter2", 0)
