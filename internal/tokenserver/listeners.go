@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/admin"
+	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/internal/tokenserver/endpoint"
 	"github.com/sendling/sendling/internal/tokenserver/metadata"
 )
@@ -20,6 +21,8 @@ const (
 	shutdownGrace  = time.Second
 	httpTimeout    = 30 * time.Second
 	maxHeaderBytes = 64 << 10
+	// spareConnections is what a listener takes beyond one for each stream, for those that are idle or new.
+	spareConnections = 1000
 )
 
 func (s *Server) listen(e endpoint.Endpoint) error {
@@ -48,12 +51,24 @@ func (s *Server) listen(e endpoint.Endpoint) error {
 	}
 	s.tasks.Go(func() {
 		defer l.Close()
-		if err := serve(l); s.ctx.Err() == nil {
+		if err := serve(s.limit(l, e)); s.ctx.Err() == nil {
 			s.env.Log.Error("a listener has stopped", "listener", e.String(), "error", err)
 		}
 	})
 	s.env.Log.Info("listening", "protocol", string(e.Protocol), "address", l.Addr().String())
 	return nil
+}
+
+// limit counts each listener apart, so that a flood on one leaves the others reachable.
+func (s *Server) limit(l net.Listener, e endpoint.Endpoint) net.Listener {
+	var warnings logging.Throttle
+	return endpoint.Limit(l, func(open int64) bool {
+		hasRoom := open < s.current.Load().policy.MaxCallers+spareConnections
+		if !hasRoom && warnings.Allow(time.Minute) {
+			s.env.Log.Warn("new connections are being closed, as too many are open; raise max_streams", "listener", e.String(), "open", open)
+		}
+		return hasRoom
+	})
 }
 
 func (s *Server) adoptHTTP(server *http.Server) (serve func(net.Listener) error) {

@@ -13,6 +13,9 @@ func (e Endpoint) Evidence(conn net.Conn) identity.Evidence {
 	if secured, ok := conn.(*tls.Conn); ok {
 		conn = secured.NetConn()
 	}
+	if wrapped, ok := conn.(*counted); ok {
+		conn = wrapped.Conn
+	}
 	shown := identity.Evidence{Listener: e.String()}
 	local, ok := conn.(*net.UnixConn)
 	if !ok {
