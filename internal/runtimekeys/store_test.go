@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -149,6 +151,24 @@ func TestProblems(t *testing.T) {
 	} {
 		compiletest.WantProblem(t, configure(t, layers).bootstrap, want)
 	}
+}
+
+func TestADiskLayerIsBoundedAsAWhole(t *testing.T) {
+	root := t.TempDir()
+	write := func(name string, size int) {
+		// A comment, so that no time goes into reading it as a value.
+		if err := os.WriteFile(filepath.Join(root, name), []byte(strings.Repeat("#", size)), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	layers := fmt.Sprintf("[{name: a, disk_layer: {symlink_root: %q}}]", root)
+	write("a", 8<<20)
+	write("b", 8<<20)
+	if problems := configure(t, layers).bootstrap.Problems(); len(problems) > 0 {
+		t.Errorf("at the limit: %v", problems)
+	}
+	write("c", 1)
+	compiletest.WantProblem(t, configure(t, layers).bootstrap, "hold more than 16 MiB together")
 }
 
 func TestKeysThatOnlyEnvoyActsOnAreNoted(t *testing.T) {
