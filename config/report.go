@@ -6,12 +6,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/document"
 )
 
 // Err returns the mistakes that reading found, or nil. proxy.Validate returns these and all
-// others. Each gets one line, in the order of the file:
+// others. Each of the first 100 gets one line, in the order of the file:
 //
 //	envoy.yaml:42: listener "egress": filter_chains[0].filters[0].name: cause; fix
 func (b *Bootstrap) Err() error { return b.report(nil) }
@@ -43,13 +44,14 @@ func (b *Bootstrap) report(found error) error {
 	}
 
 	slices.SortStableFunc(r.findings, func(x, y finding) int {
-		return cmp.Or(cmp.Compare(x.layer, y.layer), cmp.Compare(x.line, y.line))
+		return cmp.Or(cmp.Compare(x.origin.layer, y.origin.layer), cmp.Compare(x.line, y.line))
 	})
 	var errs []error
-	for _, f := range r.findings {
-		errs = append(errs, errors.New(f.text))
+	for _, f := range r.findings[:min(len(r.findings), blame.MostShown+1)] {
+		text := b.describe(f.origin, f.path) + ": " + f.problem.Cause + "; " + f.problem.Fix
+		errs = append(errs, errors.New(strings.NewReplacer("\n", `\n`, "\r", `\r`).Replace(text)))
 	}
-	return errors.Join(append(errs, others...)...)
+	return blame.JoinFirst(append(errs, others...))
 }
 
 type report struct {
@@ -62,14 +64,14 @@ type report struct {
 }
 
 type finding struct {
-	layer, line int
-	text        string
+	origin  origin
+	line    int
+	path    compile.Path
+	problem *compile.Problem
 }
 
 func (r *report) add(o origin, path compile.Path, problem *compile.Problem) {
-	text := r.bootstrap.describe(o, path) + ": " + problem.Cause + "; " + problem.Fix
-	text = strings.NewReplacer("\n", `\n`, "\r", `\r`).Replace(text)
-	r.findings = append(r.findings, finding{o.layer, r.bootstrap.line(o), text})
+	r.findings = append(r.findings, finding{o, r.bootstrap.line(o), path, problem})
 	r.reported[path] = true
 	r.faulty[document.Parent(path)] = true
 }

@@ -175,24 +175,38 @@ func (p *Proxy) compileResources(ctx extension.Context, cfg *bootstrapv3.Bootstr
 	p.configureRuntime(ctx.Field("layered_runtime"), cfg.GetLayeredRuntime())
 	ctx.Overload.Configure(ctx.Scope.Field("overload_manager"), ctx.RootStats, cfg.GetOverloadManager())
 
-	for i, s := range static.GetSecrets() {
-		resource, ctx := ctx.Open(staticPath("secrets", i), s)
+	// No more would be reported, and a small file can list very many faulty resources.
+	faulty := 0
+	add := func(build func() *compile.Resource) {
+		if faulty > blame.MostShown {
+			return
+		}
+		resource := build()
 		p.resources = append(p.resources, resource)
-		ctx.Secrets.Define(ctx.Scope, s)
+		faulty += min(len(resource.Problems()), 1)
+	}
+	for i, s := range static.GetSecrets() {
+		add(func() *compile.Resource {
+			resource, ctx := ctx.Open(staticPath("secrets", i), s)
+			ctx.Secrets.Define(ctx.Scope, s)
+			return resource
+		})
 	}
 	p.defineSources(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	p.actAsAgent(ctx.Scope.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	clusters := make(map[string]*compile.Resource)
 	for i, c := range static.GetClusters() {
-		clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
-		p.resources = append(p.resources, clusters[c.GetName()])
+		add(func() *compile.Resource {
+			clusters[c.GetName()] = p.clusterSet.AddStatic(staticPath("clusters", i), c.GetName(), c)
+			return clusters[c.GetName()]
+		})
 	}
 	ctx.Tracers.Configure(ctx.Scope.Field("tracing"), cfg.GetTracing())
 	p.statSinks = statsink.Compile(ctx, cfg, &p.stats, p.sampleGauges)
 	p.install(ctx.Field("bootstrap_extensions"), cfg.GetBootstrapExtensions())
 	for i, l := range static.GetListeners() {
 		name := cmp.Or(l.GetName(), fmt.Sprint("listener_", i))
-		p.resources = append(p.resources, p.listeners.Set().AddStatic(staticPath("listeners", i), name, l))
+		add(func() *compile.Resource { return p.listeners.Set().AddStatic(staticPath("listeners", i), name, l) })
 	}
 	if dynamic.GetLdsConfig() == nil {
 		ctx.Tracers.WarnIfUnused(ctx.Scope.Field("tracing"))

@@ -1,10 +1,13 @@
 package proxy_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
 	"runtime/debug"
+	"strings"
+	"sync/atomic"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
@@ -36,6 +39,31 @@ func TestMalformedBootstrapsDoNotPanic(t *testing.T) {
 	}
 	if m.refused == 0 {
 		t.Error("no mutant was refused, so none was malformed")
+	}
+}
+
+func TestCheckingStopsAfterTheProblemsThatAreShown(t *testing.T) {
+	const (
+		tlsTypes   = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3."
+		trustFromV = "{validation_context: {trusted_ca: {environment_variable: V}}}"
+	)
+	for list, entry := range map[string]string{
+		"secrets":   "{name: a, generic_secret: {secret: {environment_variable: V}}},",
+		"clusters":  "{name: '', transport_socket: {name: tls, typed_config: {'@type': " + tlsTypes + "UpstreamTlsContext, common_tls_context: " + trustFromV + "}}},",
+		"listeners": "{filter_chains: [{transport_socket: {name: tls, typed_config: {'@type': " + tlsTypes + "DownstreamTlsContext, common_tls_context: " + trustFromV + "}}}]},",
+	} {
+		bootstrap, err := config.Read(config.Source{YAML: "static_resources: {" + list + ": [" + strings.Repeat(entry, 300) + "]}"})
+		if err != nil {
+			t.Fatal(err)
+		}
+		var compiled atomic.Int64
+		err = proxy.Validate(bootstrap, proxy.WithEnvironment(func(string) (string, bool) { compiled.Add(1); return "", false }))
+		if lines := strings.Split(fmt.Sprint(err), "\n"); len(lines) != 101 || !strings.Contains(lines[100], "more problems") {
+			t.Errorf("%s: got %d lines, ending in %q", list, len(lines), lines[len(lines)-1])
+		}
+		if n := compiled.Load(); n == 0 || n >= 300 {
+			t.Errorf("%s: the variable was read %d times", list, n)
+		}
 	}
 }
 

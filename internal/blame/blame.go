@@ -1,5 +1,6 @@
 // Package blame lets the proxy have a config.Bootstrap put file and line to what the compilers
 // found. That takes internal types, so it stays out of the public API.
+// It also bounds how many problems a file is blamed for.
 package blame
 
 // Reporter is embedded in a config.Bootstrap. It has no exported method, so it adds none there.

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	sdsv1 "github.com/sendling/sendling/api/sds/v1"
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/document"
 	"github.com/sendling/sendling/internal/filewatch"
@@ -46,12 +47,19 @@ func read(name, path string, files *filewatch.Snapshot) (*File, error) {
 	if f.doc, err = document.Decode(name, data, f.config); err != nil {
 		return nil, err
 	}
-	// Of a key that comes twice, the half that is lost may be a condition.
-	err = f.doc.Err()
-	for _, warning := range f.doc.Warnings() {
-		err = errors.Join(err, errors.New(warning))
+	var errs []error
+	for _, problem := range f.doc.Problems() {
+		errs = append(errs, f.locate(problem))
 	}
-	return f, err
+	// Of a key that comes twice, the half that is lost may be a condition.
+	for _, warning := range f.doc.Warnings() {
+		errs = append(errs, errors.New(warning))
+	}
+	return f, blame.JoinFirst(errs)
+}
+
+func (f *File) locate(problem *compile.Problem) error {
+	return fmt.Errorf("%s: %w", f.doc.Place(problem.Path), problem)
 }
 
 // refuseBlanks reports the fields that are written without a value, as a template with a missing
@@ -100,15 +108,16 @@ func isOurs(field protoreflect.FieldDescriptor) bool {
 }
 
 // explain gives the first problem of each field, with its line.
-func (f *File) explain(problems []*compile.Problem) (err error) {
+func (f *File) explain(problems []*compile.Problem) error {
+	var errs []error
 	said := make(map[compile.Path]bool)
 	for _, problem := range problems {
 		if !said[problem.Path] {
-			err = errors.Join(err, fmt.Errorf("%s: %w", f.doc.Place(problem.Path), problem))
+			errs = append(errs, f.locate(problem))
 		}
 		said[problem.Path] = true
 	}
-	return err
+	return blame.JoinFirst(errs)
 }
 
 // newChecker covers the file's messages. Being ours, they have no field that is not honoured.

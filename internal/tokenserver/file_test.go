@@ -1,6 +1,7 @@
 package tokenserver
 
 import (
+	"fmt"
 	"io"
 	"log/slog"
 	"os"
@@ -8,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/tokenserver/identity"
 )
 
@@ -112,6 +114,15 @@ func TestTokensAreJudgedAgainOnlyIfTheRulesChange(t *testing.T) {
 			t.Errorf("%s\nthe rules are the same: %v", text, same)
 		}
 		next.release()
+	}
+}
+
+func TestOnlyTheFirstProblemsAreReported(t *testing.T) {
+	for _, grant := range []string{"{},", "a,"} {
+		_, err := compileText(t, "grants: ["+strings.Repeat(grant, 2*blame.MostShown)+"]")
+		if lines := strings.Split(fmt.Sprint(err), "\n"); len(lines) != blame.MostShown+1 || !strings.Contains(lines[blame.MostShown], "more problems") {
+			t.Errorf("%s gave %d lines, ending in %q", grant, len(lines), lines[len(lines)-1])
+		}
 	}
 }
 
