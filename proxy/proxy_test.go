@@ -93,18 +93,25 @@ func TestEndingTheContextClosesTheProxy(t *testing.T) {
 }
 
 func TestValidateRefuses(t *testing.T) {
+	const socketByState = `  clusters:
+  - name: a
+    transport_socket_matcher:
+      matcher_tree:
+        input: {name: i, typed_config: {"@type": type.googleapis.com/envoy.extensions.matching.common_inputs.transport_socket.v3.FilterStateInput, key: k}}
+`
 	const credentials = `{name: c, typed_config: {"@type": type.googleapis.com/sendling.bootstrap.v1.Credentials, key_staleness_limit: 0s}}`
 	replace := func(old, replacement string) string { return strings.Replace(greeter, old, replacement, 1) }
 	for want, yaml := range map[string]string{
-		"another listener has this name":     greeter + "  - *listener",
-		"has the address 127.0.0.1:1":        strings.ReplaceAll(greeter, "port_value: 0", "port_value: 1") + "  - {<<: *listener, name: other}",
-		"another cluster has this name":      greeter + "  clusters: [{name: a}, {name: a}]",
-		"is not an IP address":               replace("127.0.0.1", "localhost"),
-		"stale as soon as":                   greeter + "bootstrap_extensions: [" + credentials + "]",
-		"ads_config":                         greeter + "dynamic_resources: {lds_config: {ads: {}}}",
-		"cannot end the chain":               replace("filters.http.router.v3.Router", "filters.http.jwt_authn.v3.JwtAuthentication"),
-		"is not supported as an HTTP filter": replace("filters.http.router.v3.Router", "filters.http.upstream_codec.v3.UpstreamCodec"),
-		"chosen by its type":                 greeter + "          - name: envoy.filters.http.cors",
+		"another listener has this name":       greeter + "  - *listener",
+		"has the address 127.0.0.1:1":          strings.ReplaceAll(greeter, "port_value: 0", "port_value: 1") + "  - {<<: *listener, name: other}",
+		"another cluster has this name":        greeter + "  clusters: [{name: a}, {name: a}]",
+		"v3.FilterStateInput is not supported": greeter + socketByState,
+		"is not an IP address":                 replace("127.0.0.1", "localhost"),
+		"stale as soon as":                     greeter + "bootstrap_extensions: [" + credentials + "]",
+		"ads_config":                           greeter + "dynamic_resources: {lds_config: {ads: {}}}",
+		"cannot end the chain":                 replace("filters.http.router.v3.Router", "filters.http.jwt_authn.v3.JwtAuthentication"),
+		"is not supported as an HTTP filter":   replace("filters.http.router.v3.Router", "filters.http.upstream_codec.v3.UpstreamCodec"),
+		"chosen by its type":                   greeter + "          - name: envoy.filters.http.cors",
 	} {
 		if err := proxy.Validate(read(t, yaml)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("error = %v, want one with %q", err, want)

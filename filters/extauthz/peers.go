@@ -10,6 +10,7 @@ import (
 
 	"github.com/sendling/sendling/internal/callout"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/tlstext"
 )
 
@@ -72,9 +73,7 @@ func protoAddress(address net.Addr) *corev3.Address {
 		return nil
 	}
 	if ip, err := netip.ParseAddrPort(address.String()); err == nil {
-		return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-			Address: ip.Addr().Unmap().String(), PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(ip.Port())},
-		}}}
+		return protopart.SocketAddress(ip.Addr().Unmap().String(), uint32(ip.Port()))
 	}
 	name := callout.Text(address.String())
 	if address.Network() == "unix" {

@@ -7,6 +7,7 @@ import (
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/socket"
 )
 
@@ -54,8 +55,5 @@ func addressProto(addr net.Addr) *corev3.Address {
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: addr.String()}}}
 	}
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       tcp.IP.String(),
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(tcp.Port)},
-	}}}
+	return protopart.SocketAddress(tcp.IP.String(), uint32(tcp.Port))
 }

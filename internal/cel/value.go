@@ -9,6 +9,8 @@ import (
 	"cel.dev/cel-go/common/types/ref"
 	"cel.dev/cel-go/common/types/traits"
 	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/sendling/sendling/internal/protopart"
 )
 
 // Value is the result of an expression.
@@ -59,7 +61,7 @@ func (v Value) Proto() *structpb.Value {
 		fields := make(map[string]*structpb.Value)
 		for keys := val.Iterator(); keys.HasNext() == types.True; {
 			key := keys.Next()
-			fields[Value{key}.validText()] = Value{val.Get(key)}.Proto()
+			fields[protopart.Text(Value{key}.String())] = Value{val.Get(key)}.Proto()
 		}
 		return structpb.NewStructValue(&structpb.Struct{Fields: fields})
 	case traits.Lister:
@@ -69,10 +71,8 @@ func (v Value) Proto() *structpb.Value {
 		}
 		return structpb.NewListValue(&list)
 	}
-	return structpb.NewStringValue(v.validText())
+	return structpb.NewStringValue(protopart.Text(v.String()))
 }
-
-func (v Value) validText() string { return strings.ToValidUTF8(v.String(), "!") }
 
 // compactJSON does without protojson, whose spacing varies on purpose.
 func compactJSON(value *structpb.Value) string {

@@ -5,9 +5,6 @@ import (
 
 	xdsmatcherv3 "github.com/cncf/xds/go/xds/type/matcher/v3"
 	socketv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/matching/common_inputs/transport_socket/v3"
-	"google.golang.org/protobuf/reflect/protopath"
-	"google.golang.org/protobuf/reflect/protorange"
-	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/sendling/sendling/internal/compile"
@@ -29,9 +26,6 @@ func (all transportSockets) useMatcher(s compile.Scope, cfg *xdsmatcherv3.Matche
 			s.Field("transport_socket_matches").Index(i).Field("name").Fail("another entry has this name", "give each a name of its own")
 		}
 	}
-	if readsFilterState(cfg) {
-		at.Fail("an endpoint has one transport socket, which filter state cannot choose", "match on endpoint or locality metadata")
-	}
 	all[len(all)-1].matcher = unified.Compile(at, cfg, unified.Place[*transportSocket]{
 		Inputs: unified.Endpoint, Stats: root,
 		Action: func(s compile.Scope, packed *anypb.Any) *transportSocket {
@@ -46,18 +40,6 @@ func (all transportSockets) useMatcher(s compile.Scope, cfg *xdsmatcherv3.Matche
 			return nil
 		},
 	})
-}
-
-func readsFilterState(cfg *xdsmatcherv3.Matcher) (found bool) {
-	// The walk cannot fail, since this function never does.
-	_ = protorange.Range(cfg.ProtoReflect(), func(path protopath.Values) error {
-		if m, ok := path.Index(-1).Value.Interface().(protoreflect.Message); ok {
-			_, is := m.Interface().(*socketv3.FilterStateInput)
-			found = found || is
-		}
-		return nil
-	})
-	return found
 }
 
 // byMatcher returns nil if the cluster has no matcher.

@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/cluster/balancer"
 	"github.com/sendling/sendling/internal/cluster/outlier"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/protopart"
 )
 
 // Status describes the clusters in service, for /clusters.
@@ -153,20 +154,13 @@ func addressOf(address net.Addr) *corev3.Address {
 		}}}
 	}
 	if to, ok := address.(destination); ok {
-		return socketAddressOf(to.host.String(), uint32(to.port))
+		return protopart.SocketAddress(to.host.String(), uint32(to.port))
 	}
 	tcp, ok := address.(*net.TCPAddr)
 	if !ok {
 		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: address.String()}}}
 	}
-	return socketAddressOf(tcp.AddrPort().Addr().Unmap().String(), uint32(tcp.Port))
-}
-
-func socketAddressOf(host string, port uint32) *corev3.Address {
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address:       host,
-		PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: port},
-	}}}
+	return protopart.SocketAddress(tcp.AddrPort().Addr().Unmap().String(), uint32(tcp.Port))
 }
 
 func localityOf(l balancer.Locality) *corev3.Locality {

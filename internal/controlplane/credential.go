@@ -10,6 +10,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/secret/tokentext"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // source is a compiled DataSource: a file that is read for each use, or fixed data.
@@ -28,7 +29,7 @@ func compileSource(parent compile.Scope, field string, cfg *corev3.DataSource) s
 	case name == "":
 		data, _ := compile.DataSource(parent.Field(field), cfg)
 		return source{name: field, data: data}
-	case isPasted(name):
+	case userpath.IsPasted(name):
 		parent.Field(field).Field("filename").Fail("it holds a file's content, not its name", "use inline_string")
 		return source{name: field}
 	default:

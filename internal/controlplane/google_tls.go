@@ -48,9 +48,6 @@ func failOn(s compile.Scope, err error, fix string) {
 	s.Fail(strings.TrimSuffix(err.Error(), "; "+fix), fix)
 }
 
-// isPasted reports whether a file name is really a key or the like, which must not be quoted.
-func isPasted(filename string) bool { return strings.Contains(filename, "-----BEGIN ") }
-
 // loadRoots returns nil for the system's.
 func (c *channelTLS) loadRoots() (*x509.CertPool, error) {
 	if !c.roots.isSet() {

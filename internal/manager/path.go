@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/sendling/sendling/internal/urlpath"
 )
 
 var slashUnescaper = strings.NewReplacer("%2F", "/", "%2f", "/", "%5C", `\`, "%5c", `\`)
@@ -13,13 +15,6 @@ func unescapeSlashes(path string) string {
 		return path
 	}
 	return slashUnescaper.Replace(path)
-}
-
-func mergeSlashes(path string) string {
-	for strings.Contains(path, "//") {
-		path = strings.ReplaceAll(path, "//", "/")
-	}
-	return path
 }
 
 // canonicalPath normalises an absolute path as RFC 3986 and browsers do: unreserved
@@ -33,7 +28,7 @@ func canonicalPath(path string) (string, bool) {
 		}
 	}
 	if strings.Contains(path, "/.") {
-		path = resolveDots(path)
+		path = urlpath.ResolveDots(path)
 	}
 	return path, true
 }
@@ -66,24 +61,6 @@ func normaliseEscapes(path string) (string, bool) {
 		}
 	}
 	return string(out), true
-}
-
-func resolveDots(path string) string {
-	segments := strings.Split(path[1:], "/")
-	kept := segments[:0]
-	for i, segment := range segments {
-		if segment != "." && segment != ".." {
-			kept = append(kept, segment)
-			continue
-		}
-		if segment == ".." && len(kept) > 0 {
-			kept = kept[:len(kept)-1]
-		}
-		if i == len(segments)-1 {
-			kept = append(kept, "")
-		}
-	}
-	return "/" + strings.Join(kept, "/")
 }
 
 func isUnreserved(c byte) bool {

@@ -9,6 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/runtimekeys"
+	"github.com/sendling/sendling/internal/urlpath"
 )
 
 // targetRules say how a request's host and path are cleaned before anything reads them.
@@ -96,7 +97,7 @@ func (r *targetRules) normalisePath(req *message.Request) *message.Response {
 		}
 	}
 	if r.mergeSlashes {
-		path = mergeSlashes(path)
+		path = urlpath.MergeSlashes(path)
 	}
 	if path != original {
 		req.Path = path + req.Path[len(original):]

@@ -1,13 +1,12 @@
 package manager
 
 import (
-	"errors"
-	"io"
 	"slices"
 	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/message"
 )
@@ -50,7 +49,7 @@ type checkedBody struct {
 
 func (b *checkedBody) Next() ([]byte, error) {
 	chunk, err := b.Body.Next()
-	if errors.Is(err, io.EOF) {
+	if bodyedit.IsEnd(err) {
 		if trailer := b.Trailer(); trailer != nil && !b.rule.apply(trailer) {
 			why := underscoreBreach(b.req)
 			b.req.Cancel(why)

@@ -73,18 +73,18 @@ func CompileString(s compile.Scope, cfg *matcherv3.StringMatcher) String {
 // CompileRegex compiles a RegexMatcher, which must match the whole value.
 func CompileRegex(s compile.Scope, cfg *matcherv3.RegexMatcher) String {
 	// Checked alone first, so that an unbalanced ")" cannot escape the anchors.
-	if CompileSearch(s, cfg) == nil {
+	if compileSearch(s, cfg) == nil {
 		return matchNothing
 	}
-	anchored := CompileSearch(s, &matcherv3.RegexMatcher{Regex: `^(?:` + cfg.GetRegex() + `)$`})
+	anchored := compileSearch(s, &matcherv3.RegexMatcher{Regex: `^(?:` + cfg.GetRegex() + `)$`})
 	if anchored == nil {
 		return matchNothing
 	}
 	return anchored.MatchString
 }
 
-// CompileSearch compiles a RegexMatcher that may match anywhere. It returns nil if that fails.
-func CompileSearch(s compile.Scope, cfg *matcherv3.RegexMatcher) *regexp.Regexp {
+// compileSearch compiles a RegexMatcher that may match anywhere. It returns nil if that fails.
+func compileSearch(s compile.Scope, cfg *matcherv3.RegexMatcher) *regexp.Regexp {
 	re, err := regexp.Compile(cfg.GetRegex())
 	if err != nil {
 		// The error itself quotes the expression, which may be there to match a credential.

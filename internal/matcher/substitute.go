@@ -11,7 +11,7 @@ import (
 // CompileSubstitution returns a function that replaces every match in a text. A nil cfg changes nothing.
 func CompileSubstitution(s compile.Scope, cfg *matcherv3.RegexMatchAndSubstitute) func(text string) string {
 	if cfg != nil {
-		if re := CompileSearch(s.Field("pattern"), cfg.GetPattern()); re != nil {
+		if re := compileSearch(s.Field("pattern"), cfg.GetPattern()); re != nil {
 			template := translateSubstitution(s.Field("substitution"), cfg.GetSubstitution(), re.NumSubexp())
 			return func(text string) string { return re.ReplaceAllString(text, template) }
 		}

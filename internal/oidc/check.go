@@ -21,11 +21,11 @@ func (o Origin) Check(s compile.Scope, keysField string) {
 	case o.Issuer == "":
 		s.Field("issuer").Fail("no issuer is given", "give the tokens' iss claim")
 	case o.URL != "":
-		if err := CheckKeyURL(o.URL); err != nil {
+		if err := checkKeyURL(o.URL); err != nil {
 			s.Field("jwks_url").Fail(err.Error(), "give the https:// URL of the key set")
 		}
 	default:
-		if err := CheckKeyURL(o.Issuer); err != nil {
+		if err := checkKeyURL(o.Issuer); err != nil {
 			s.Field("issuer").Fail("keys cannot be discovered here: "+err.Error(), "give jwks_url or "+keysField+" as well")
 		}
 	}

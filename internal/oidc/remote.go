@@ -149,7 +149,7 @@ func (r *RemoteKeys) locate(ctx context.Context, transport *http.Transport) (str
 	if json.Unmarshal(document, &found) != nil || found.Issuer != r.origin.Issuer {
 		return "", errors.New("the reply is not this issuer's document; check the issuer, or give jwks_url")
 	}
-	if err := CheckKeyURL(found.Keys); err != nil {
+	if err := checkKeyURL(found.Keys); err != nil {
 		return "", fmt.Errorf("jwks_uri: %w", err)
 	}
 	return found.Keys, nil
@@ -176,8 +176,8 @@ func download(ctx context.Context, transport *http.Transport, location string) (
 	return document, err
 }
 
-// CheckKeyURL says why keys cannot be trusted if they come from a URL.
-func CheckKeyURL(text string) error {
+// checkKeyURL says why keys cannot be trusted if they come from a URL.
+func checkKeyURL(text string) error {
 	u, err := url.Parse(text)
 	if err != nil || u.Host == "" || u.User != nil || u.Scheme != "https" && u.Scheme != "http" {
 		return errors.New("it is not an https:// URL without a user name")

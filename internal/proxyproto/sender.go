@@ -50,8 +50,8 @@ type entry struct {
 	template *format.Body
 }
 
-// CompileEntries compiles a list of TLVs. s is the list's position.
-func CompileEntries(s compile.Scope, list []*corev3.TlvEntry) (entries Entries) {
+// compileEntries compiles a list of TLVs. s is the list's position.
+func compileEntries(s compile.Scope, list []*corev3.TlvEntry) (entries Entries) {
 	for i, cfg := range list {
 		e := entry{ProxyTLV: message.ProxyTLV{Type: byte(cfg.GetType()), Value: string(cfg.GetValue())}}
 		if (e.Value == "") == (cfg.GetFormatString() == nil) {
@@ -91,7 +91,7 @@ func CompilePerHost(s compile.Scope, cfg *corev3.Metadata) []message.ProxyTLV {
 		at.Field("added_tlvs").Fail("an endpoint's TLV takes a type below 256 and a fixed value", "correct it, or move it to the transport socket's added_tlvs")
 		return nil
 	}
-	return CompileEntries(at.Field("added_tlvs"), host.GetAddedTlvs()).For(nil)
+	return compileEntries(at.Field("added_tlvs"), host.GetAddedTlvs()).For(nil)
 }
 
 // Sender is a compiled ProxyProtocolConfig.
@@ -106,7 +106,7 @@ func CompileSender(s compile.Scope, cfg *corev3.ProxyProtocolConfig) *Sender {
 	sender := &Sender{
 		binary: cfg.GetVersion() == corev3.ProxyProtocolConfig_V2,
 		passes: CompileTypes(cfg.GetPassThroughTlvs()),
-		added:  CompileEntries(s.Field("added_tlvs"), cfg.GetAddedTlvs()),
+		added:  compileEntries(s.Field("added_tlvs"), cfg.GetAddedTlvs()),
 	}
 	if !sender.binary && (cfg.GetPassThroughTlvs() != nil || len(sender.added) > 0) {
 		s.Field("version").Fail("version 1 cannot carry TLVs", "write version: V2, or remove added_tlvs and pass_through_tlvs")

@@ -13,6 +13,7 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/matcher"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/runtimekeys"
 	"github.com/sendling/sendling/internal/telemetry/format"
 )
@@ -36,7 +37,7 @@ func compileAction(s compile.Scope, cfg *routev3.RateLimit_Action) action {
 	value := a.value
 	a.value = func(subject Subject) (string, bool) {
 		text, found := value(subject)
-		return strings.ToValidUTF8(text, "!"), found
+		return protopart.Text(text), found
 	}
 	return a
 }

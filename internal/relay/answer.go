@@ -25,7 +25,7 @@ import (
 // over, so neither it nor the meters may use req. The server codec counts req.Info's bytes.
 func Answer(req *message.Request, upstream net.Conn, meters Meters, done func(error)) *message.Response {
 	t := &answer{req: req, upstream: upstream, done: done}
-	t.Body = NewBody(&t.life, upstream, meters.Sent)
+	t.Body = newBody(&t.life, upstream, meters.Sent)
 	t.open.Store(2)
 	if cause := req.Watch(t); cause != nil {
 		t.Abort(cause)

@@ -7,9 +7,9 @@ import (
 	"github.com/sendling/sendling/internal/socket"
 )
 
-// NewBody returns the input of conn as a body, which takes over the read deadline. It
+// newBody returns the input of conn as a body, which takes over the read deadline. It
 // fails with the cause once life is cancelled. Closing it leaves conn open.
-func NewBody(life *message.Lifetime, conn net.Conn, meter Meter) message.Body {
+func newBody(life *message.Lifetime, conn net.Conn, meter Meter) message.Body {
 	return &connBody{in: newReader(life, conn), meter: meter}
 }
 

@@ -13,8 +13,6 @@ import (
 // Refusal is an answer other than 2xx to a request for a tunnel.
 type Refusal struct {
 	Status int
-	// Local is true if one of our own filters answered, as when it lacks its credential.
-	Local bool
 }
 
 func (r *Refusal) Error() string {
@@ -43,7 +41,7 @@ func Open(life *message.Lifetime, next message.Handler, req *message.Request) (*
 		t.resp, err = next.RoundTrip(req)
 	}
 	if err == nil && t.resp.Status/100 != 2 {
-		err = &Refusal{Status: t.resp.Status, Local: t.resp.Local}
+		err = &Refusal{Status: t.resp.Status}
 	}
 	if err != nil {
 		t.Close()
@@ -100,7 +98,7 @@ func (t *Tunnel) dropUntil(uploaded <-chan struct{}) {
 		select {
 		case <-dropped:
 		case <-time.After(lingerTime):
-			t.life.Cancel(ErrPeerLeft)
+			t.life.Cancel(errPeerLeft)
 		}
 	})
 	var err error

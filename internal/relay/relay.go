@@ -27,6 +27,10 @@ func (m Meter) count(n int) {
 // Meters count both directions, as the client's side sees them.
 type Meters struct{ Received, Sent Meter }
 
+// errPeerLeft means that a connection's peer closed in good order before it had taken
+// everything. What it sent can still be read.
+var errPeerLeft = errors.New("the peer has closed the connection")
+
 // peerLeft reports whether a write failed because the peer had closed in good order.
 // Unlike after ECONNRESET, what it sent before then is still to be passed on.
 func peerLeft(err error) bool { return errors.Is(err, syscall.EPIPE) }

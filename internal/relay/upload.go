@@ -27,7 +27,7 @@ type upload struct {
 }
 
 func (u *upload) start(client net.Conn, meter Meter) {
-	u.body, u.unwanted = NewBody(u.life, client, meter), &flow{from: client, life: u.life}
+	u.body, u.unwanted = newBody(u.life, client, meter), &flow{from: client, life: u.life}
 	close(u.started)
 }
 

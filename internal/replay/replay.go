@@ -5,10 +5,10 @@ package replay
 import (
 	"cmp"
 	"errors"
-	"io"
 	"slices"
 	"sync"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/panics"
 )
@@ -94,7 +94,7 @@ func (r *Recording) Whole() (message.Body, bool) {
 			r.data = append(r.data, chunk...)
 		}
 	}
-	if r.final || !errors.Is(r.err, io.EOF) {
+	if r.final || !bodyedit.IsEnd(r.err) {
 		return nil, false
 	}
 	r.whole = true
@@ -134,7 +134,7 @@ func (r *Recording) unlockAndPassOnClose() {
 func (r *Recording) Failure() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if errors.Is(r.err, io.EOF) {
+	if bodyedit.IsEnd(r.err) {
 		return nil
 	}
 	return r.err
@@ -150,7 +150,7 @@ func (r *Recording) read() []byte {
 		err     error
 	)
 	fault := panics.Catch(func() {
-		if chunk, err = r.source.Next(); errors.Is(err, io.EOF) {
+		if chunk, err = r.source.Next(); bodyedit.IsEnd(err) {
 			trailer = cloneHeader(r.source.Trailer())
 		}
 	})

@@ -2,11 +2,11 @@ package replay
 
 import (
 	"errors"
-	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -64,7 +64,7 @@ func (t *Tee) claim(who int32) bool {
 func (t *Tee) pull() ([]byte, error) {
 	chunk, err := t.Body.Next()
 	var trailer *message.Header
-	if errors.Is(err, io.EOF) {
+	if bodyedit.IsEnd(err) {
 		trailer = t.Trailer()
 	}
 	for _, b := range t.branches {

@@ -81,7 +81,7 @@ func (m *Mirror) Copy(req *message.Request) *message.Request {
 	mirrored.Header.DropCredentials()
 	m.mutations.Apply(&mirrored.Header, format.Input{Request: mirrored, Info: info})
 	info.Route, info.Preferred, info.Trace, info.Upstream = nil, nil, nil, message.UpstreamInfo{}
-	maps.DeleteFunc(info.Metadata, func(namespace string, _ *structpb.Struct) bool { return namespace != BalancerNamespace })
+	maps.DeleteFunc(info.Metadata, func(namespace string, _ *structpb.Struct) bool { return namespace != balancerNamespace })
 	if m.host != "" {
 		mirrored.Authority = m.host
 	} else if m.suffixed {

@@ -20,8 +20,8 @@ import (
 	"github.com/sendling/sendling/internal/support"
 )
 
-// BalancerNamespace is the part of metadata by which endpoints are picked.
-const BalancerNamespace = "envoy.lb"
+// balancerNamespace is the part of metadata by which endpoints are picked.
+const balancerNamespace = "envoy.lb"
 
 func selectionTables() []support.Table {
 	return []support.Table{
@@ -49,7 +49,7 @@ func (f *Forwarding) Selection(req *message.Request) (sel extension.Selection, c
 
 // Subset lays the criteria of a metadata_match over those of the level above, which may be nil.
 func Subset(outer *structpb.Struct, match *corev3.Metadata) *structpb.Struct {
-	inner := match.GetFilterMetadata()[BalancerNamespace].GetFields()
+	inner := match.GetFilterMetadata()[balancerNamespace].GetFields()
 	if len(inner) == 0 {
 		return outer
 	}
@@ -82,7 +82,7 @@ func compileAvoidance(s compile.Scope, cfg *routev3.RetryPolicy) *extension.Avoi
 	}
 	if omitted != nil {
 		a.Rejects = func(metadata map[string]*structpb.Struct) bool {
-			return slices.ContainsFunc(omitted, func(labels map[string]*structpb.Value) bool { return hasLabels(metadata[BalancerNamespace], labels) })
+			return slices.ContainsFunc(omitted, func(labels map[string]*structpb.Value) bool { return hasLabels(metadata[balancerNamespace], labels) })
 		}
 	}
 	if priority := cfg.GetRetryPriority(); priority != nil {

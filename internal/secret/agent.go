@@ -6,7 +6,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
@@ -15,6 +14,8 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/internal/mesh/agentpb"
+	"github.com/sendling/sendling/internal/userpath"
+	"github.com/sendling/sendling/internal/xds"
 )
 
 // The names that Istio's pilot-agent answers.
@@ -108,7 +109,7 @@ func fileNamed(path string) *corev3.DataSource {
 // mistake then stops its own traffic, and not the update that carries it.
 func askAgent[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecretConfig) *Handle[T] {
 	name := cfg.GetName()
-	if isPasted(name) {
+	if userpath.IsPasted(name) {
 		s.Field("name").Fail("it holds a file's content, not its name", "give the path")
 		return new(Handle[T])
 	}
@@ -140,12 +141,9 @@ func askAgent[T Value](st *Store, s compile.Scope, k kind[T], cfg *tlsv3.SdsSecr
 		feed.update()
 		return true
 	})
-	e.await(s, compile.Duration(cfg.GetSdsConfig().GetInitialFetchTimeout(), agentFetchTimeout))
+	e.await(s, compile.Duration(cfg.GetSdsConfig().GetInitialFetchTimeout(), xds.DefaultFetchTimeout))
 	return &e.handle
 }
-
-// agentFetchTimeout is the default of a ConfigSource.
-const agentFetchTimeout = 15 * time.Second
 
 // agentFeed copies the workload's certificate or roots to an entry.
 type agentFeed[T Value] struct {
@@ -209,7 +207,7 @@ func (e *entry[T]) answer(secret *tlsv3.Secret) {
 func (in *inputs) istioHasNoCRL(secret *tlsv3.Secret) bool {
 	path := secret.GetValidationContext().GetCrl().GetFilename()
 	isAgents := secret.GetName() == agentRoots || strings.HasPrefix(secret.GetName(), agentFileRoots)
-	if !isAgents || path == "" || isPasted(path) {
+	if !isAgents || path == "" || userpath.IsPasted(path) {
 		return false
 	}
 	data, err := in.files.Read(path)

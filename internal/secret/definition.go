@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // kind is what differs between tokens, certificates and validation contexts.
@@ -57,7 +57,7 @@ func (in *inputs) read(s compile.Scope, source *corev3.DataSource) (data []byte,
 	if name == "" {
 		return compile.DataSource(s, source)
 	}
-	if isPasted(name) {
+	if userpath.IsPasted(name) {
 		s.Field("filename").Fail("it holds a file's content, not its name", "use inline_string")
 		return nil, false
 	}
@@ -68,9 +68,6 @@ func (in *inputs) read(s compile.Scope, source *corev3.DataSource) (data []byte,
 	}
 	return data, err == nil
 }
-
-// isPasted reports whether a file name is really a key or the like, which must not be quoted.
-func isPasted(filename string) bool { return strings.Contains(filename, "-----BEGIN ") }
 
 // attempt is the outcome of building a definition once.
 type attempt[T Value] struct {

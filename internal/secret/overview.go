@@ -9,6 +9,8 @@ import (
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // Overview describes a secret without giving its value away.
@@ -99,7 +101,7 @@ func DescribeDefinition(secret *tlsv3.Secret) string {
 }
 
 func describeData(data *corev3.DataSource) string {
-	if name := data.GetFilename(); name != "" && !isPasted(name) {
+	if name := data.GetFilename(); name != "" && !userpath.IsPasted(name) {
 		return "file " + name
 	}
 	if name := data.GetEnvironmentVariable(); name != "" {

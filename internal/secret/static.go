@@ -12,6 +12,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
+	"github.com/sendling/sendling/internal/userpath"
 )
 
 // Define adds one of static_resources.secrets, until s is released. It must precede any
@@ -114,7 +115,7 @@ func digestOf(msg proto.Message) ([sha256.Size]byte, error) {
 }
 
 func inlineName(source *corev3.DataSource) string {
-	if name := source.GetFilename(); name != "" && !isPasted(name) {
+	if name := source.GetFilename(); name != "" && !userpath.IsPasted(name) {
 		return name
 	}
 	return "inline"

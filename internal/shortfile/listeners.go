@@ -21,6 +21,7 @@ import (
 
 	egressv1 "github.com/sendling/sendling/api/egress/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/protopart"
 )
 
 const (
@@ -184,14 +185,14 @@ func (c *compiler) bindAddress(s compile.Scope, text string, authenticated bool)
 	switch {
 	case !ok || err != nil:
 		s.Fail("this is not an address to listen on", "write a port, or an IP address and a port as in 127.0.0.1:3128")
-		return socketAddress("127.0.0.1", 0)
+		return protopart.SocketAddress("127.0.0.1", 0)
 	case ip.IsLoopback() || authenticated || c.file.GetAllowUnauthenticated():
 	case s.Path() == "listen":
 		s.Fail("anyone who can reach this address could use the credentials", "listen on loopback, add callers, or set allow_unauthenticated: true")
 	default:
 		s.Fail("this port does not ask who is calling, and is not on loopback", "use a loopback address, or set allow_unauthenticated: true")
 	}
-	return socketAddress(ip.String(), port)
+	return protopart.SocketAddress(ip.String(), port)
 }
 
 func isLoopback(address *corev3.Address) bool {

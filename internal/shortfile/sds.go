@@ -18,6 +18,7 @@ import (
 	injectorv1 "github.com/sendling/sendling/api/injector/v1"
 	secretsv1 "github.com/sendling/sendling/api/secrets/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/protopart"
 )
 
 // compileSDS adds the cluster of a secret's server, and returns how to ask it.
@@ -40,7 +41,7 @@ func (c *compiler) compileSDS(s compile.Scope, name string, cfg *secretsv1.Sourc
 			s.Field("connection").Fail("a Unix socket is used without TLS", "remove it, or give the address as host:port")
 		}
 	} else if host, port, ok := splitAddress(server.GetAddress()); ok && host != "" && port != 0 {
-		setEndpoint(cluster, socketAddress(host, port))
+		setEndpoint(cluster, protopart.SocketAddress(host, port))
 		if net.ParseIP(host) == nil {
 			cluster.ClusterDiscoveryType = &clusterv3.Cluster_Type{Type: clusterv3.Cluster_STRICT_DNS}
 			cluster.DnsLookupFamily = clusterv3.Cluster_ALL

@@ -26,9 +26,9 @@ var errPending = errors.New("it has not answered yet")
 
 // Feed is one running source. It is safe for concurrent use.
 type Feed struct {
-	name, driver string
-	kind         Kind
-	inputs       []*Feed
+	name   string
+	kind   Kind
+	inputs []*Feed
 	// demand is nil unless the source is fetched.
 	demand *renewal.Demand
 	value  atomic.Pointer[Value]
@@ -116,9 +116,7 @@ func (e *MissingError) Unwrap() error { return e.Cause }
 
 // Status is what may be shown of a source.
 type Status struct {
-	// Driver is the field that defines it, such as oauth2.
-	Driver string
-	Held   bool
+	Held bool
 	// Pending is true until the source has given a value or failed.
 	Pending bool
 	// Since is when the value last changed. Expires is zero if it has no end.
@@ -131,7 +129,7 @@ type Status struct {
 func (f *Feed) Status() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	status := Status{Driver: f.driver, Since: f.since, Err: f.err, Pending: f.pending()}
+	status := Status{Since: f.since, Err: f.err, Pending: f.pending()}
 	if value, ok := f.Load(); ok {
 		status.Held, status.Expires = true, value.expires
 	} else {

@@ -125,7 +125,7 @@ func (set *Set) candidate(label, driver string, definition []byte, plan Plan, in
 	for _, input := range inputs {
 		identity = append(identity, input.key[:]...)
 	}
-	feed := &Feed{name: label, driver: driver, kind: plan.Gives, err: errPending}
+	feed := &Feed{name: label, kind: plan.Gives, err: errPending}
 	return &running{Feed: feed, key: sha256.Sum256(identity), plan: plan, inputs: inputs}
 }
 

@@ -108,7 +108,7 @@ func (p *Pool) Open(ctx context.Context, req Request) (*Conn, error) {
 		reply, err := l.Connect(ctx, req.Authority, req.Header)
 		switch {
 		case err == nil && reply.Tunnel == nil:
-			return nil, &RefusedError{Status: reply.Status, Header: reply.Header}
+			return nil, &RefusedError{Status: reply.Status}
 		case err == nil:
 			return &Conn{Tunnel: reply.Tunnel, Header: reply.Header, TLS: l.tls}, nil
 		case !s.mayRetry(l, err):

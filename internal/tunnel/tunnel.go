@@ -61,7 +61,6 @@ type Conn struct {
 // RefusedError is an answer to CONNECT other than 2xx.
 type RefusedError struct {
 	Status int
-	Header message.Header
 }
 
 func (e *RefusedError) Error() string {

@@ -9,7 +9,8 @@ import (
 	"github.com/sendling/sendling/internal/compile"
 )
 
-const defaultFetchTimeout = 15 * time.Second
+// DefaultFetchTimeout is the initial_fetch_timeout of a ConfigSource that gives none.
+const DefaultFetchTimeout = 15 * time.Second
 
 // Source is a compiled ConfigSource.
 type Source struct {
@@ -44,7 +45,7 @@ func (c *Client) UseADS(s compile.Scope, cfg *corev3.ApiConfigSource) {
 
 // Compile returns nil if cfg cannot be used, which it reports at s.
 func (c *Client) Compile(s compile.Scope, cfg *corev3.ConfigSource) *Source {
-	src := &Source{client: c, FetchTimeout: compile.Duration(cfg.GetInitialFetchTimeout(), defaultFetchTimeout)}
+	src := &Source{client: c, FetchTimeout: compile.Duration(cfg.GetInitialFetchTimeout(), DefaultFetchTimeout)}
 	switch specifier := cfg.GetConfigSourceSpecifier().(type) {
 	case *corev3.ConfigSource_Path:
 		src.transport = &fileTransport{field: "path", config: &corev3.PathConfigSource{Path: specifier.Path}}

@@ -223,6 +223,7 @@ func (x *GateRoute) GetClosed() bool {
 	return false
 }
 
+// CallerProof is how a caller shows who it is.
 type CallerProof struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Proof:
@@ -516,6 +517,7 @@ func (x *Path) GetPattern() string {
 	return ""
 }
 
+// ProxyPort is the entrance that clients name as their proxy.
 type Gate_ProxyPort struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// With any, a request from none of them gets 407.
@@ -561,6 +563,7 @@ func (x *Gate_ProxyPort) GetCallers() map[string]*CallerProof {
 	return nil
 }
 
+// Intercepted is the entrance behind a ProxyPort, and has no settings.
 type Gate_Intercepted struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -597,6 +600,7 @@ func (*Gate_Intercepted) Descriptor() ([]byte, []int) {
 	return file_sendling_egress_v1_extensions_proto_rawDescGZIP(), []int{0, 1}
 }
 
+// LocalPort is the entrance that clients take for the destination itself.
 type Gate_LocalPort struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// host:port.

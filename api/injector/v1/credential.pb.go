@@ -182,6 +182,7 @@ func (*Credential_Placeholder) isCredential_Form() {}
 
 func (*Credential_Aws) isCredential_Form() {}
 
+// Header sends the secret in a header of its own.
 type Header struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`

@@ -24,6 +24,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// OriginalSource says whether to dial the workload from the peer's address.
 type Mesh_OriginalSource int32
 
 const (

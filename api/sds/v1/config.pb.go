@@ -152,6 +152,7 @@ func (x *Config) GetMaxStreams() uint32 {
 	return 0
 }
 
+// Listener is one address of the token server.
 type Listener struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// unix://PATH or host:port.
@@ -214,6 +215,7 @@ func (x *Listener) GetSocketMode() string {
 	return ""
 }
 
+// Tls secures a listener.
 type Tls struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Certificate *v1.Source             `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
@@ -267,6 +269,7 @@ func (x *Tls) GetClientCa() *v1.Source {
 	return nil
 }
 
+// Grant lets some callers have some secrets.
 type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	To    *Callers               `protobuf:"bytes,1,opt,name=to,proto3" json:"to,omitempty"`
@@ -400,6 +403,7 @@ func (x *Callers) GetServiceAccount() string {
 	return ""
 }
 
+// JwtCallers are those who show a JWT that matches.
 type JwtCallers struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// One of jwt_providers.

@@ -591,6 +591,7 @@ func (*Source_GeneratedCa) isSource_Kind() {}
 
 func (*Source_Sds) isSource_Kind() {}
 
+// Alternatives gives the value of the first source that has one.
 type Alternatives struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sources       []*Source              `protobuf:"bytes,1,rep,name=sources,proto3" json:"sources,omitempty"`

@@ -2,12 +2,12 @@ package composite
 
 import (
 	"errors"
-	"io"
 	"sync/atomic"
 
 	matchingv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/matching/v3"
 	compositev3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/composite/v3"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/matcher/unified"
@@ -135,7 +135,7 @@ type tappedBody struct {
 
 func (b *tappedBody) Next() ([]byte, error) {
 	chunk, err := b.Body.Next()
-	if err == io.EOF && b.trailer.Load() == nil && b.Trailer() != nil { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
+	if bodyedit.IsEnd(err) && b.trailer.Load() == nil && b.Trailer() != nil {
 		b.trailer.Store(new(b.Trailer().Clone()))
 	}
 	return chunk, err

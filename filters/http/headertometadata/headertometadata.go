@@ -17,6 +17,7 @@ import (
 	"github.com/sendling/sendling/internal/lookup"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -149,7 +150,7 @@ func parse(text string, pair *h2mv3.Config_KeyValuePair) *structpb.Value {
 			return value
 		}
 	default:
-		return structpb.NewStringValue(strings.ToValidUTF8(text, "!"))
+		return structpb.NewStringValue(protopart.Text(text))
 	}
 	return nil
 }

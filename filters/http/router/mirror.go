@@ -6,6 +6,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/replay"
@@ -54,7 +55,7 @@ type mirror struct {
 }
 
 func (m *mirror) bodyEnded(how error) {
-	if errors.Is(how, io.EOF) {
+	if bodyedit.IsEnd(how) {
 		m.req.Info.RequestEnded.Store(true)
 		startRouteTimeout(m.req, m.timeout, time.Now())
 		return

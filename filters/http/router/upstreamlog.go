@@ -2,7 +2,6 @@ package router
 
 import (
 	"errors"
-	"io"
 	"slices"
 	"sync"
 	"time"
@@ -10,6 +9,7 @@ import (
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
 	routerv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/router/v3"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/telemetry/accesslog"
@@ -144,7 +144,7 @@ type loggedBody struct {
 func (b *loggedBody) Next() ([]byte, error) {
 	chunk, err := b.Body.Next()
 	b.entry.in.Info.BytesReceived.Add(int64(len(chunk)))
-	if err == io.EOF { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
+	if bodyedit.IsEnd(err) {
 		b.entry.end(nil, b.Trailer())
 	} else if err != nil {
 		b.entry.end(err, nil)

@@ -177,9 +177,6 @@ func (b *Balancer[H]) Find(address string) (host H, ok bool) {
 	return host, ok
 }
 
-// Pick is PickFor a request that asks for nothing.
-func (b *Balancer[H]) Pick() (host H, panicking, ok bool) { return b.PickFor(&Request{}) }
-
 // PickFor returns a host, if there is one to use, and whether its level is in a panic.
 func (b *Balancer[H]) PickFor(r *Request) (host H, panicking, ok bool) {
 	if b.subsets != nil {

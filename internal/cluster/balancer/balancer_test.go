@@ -152,3 +152,6 @@ func TestTrafficFollowsShares(t *testing.T) {
 		t.Errorf("picks = %v, want 70%%, none and 30%%", got)
 	}
 }
+
+// Pick is PickFor a request that asks for nothing.
+func (b *Balancer[H]) Pick() (host H, panicking, ok bool) { return b.PickFor(&Request{}) }

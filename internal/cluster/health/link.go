@@ -5,9 +5,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"io"
 	"net"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/codec"
 	"github.com/sendling/sendling/internal/headeredit"
 	"github.com/sendling/sendling/internal/message"
@@ -156,7 +156,7 @@ func consume(body message.Body, limit uint64, take func([]byte)) error {
 		chunk = chunk[:min(uint64(len(chunk)), limit)]
 		limit -= uint64(len(chunk))
 		take(chunk)
-		if errors.Is(err, io.EOF) {
+		if bodyedit.IsEnd(err) {
 			break
 		}
 		if err != nil {

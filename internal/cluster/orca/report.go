@@ -2,7 +2,6 @@ package orca
 
 import (
 	"encoding/base64"
-	"io"
 	"math"
 	"strconv"
 	"strings"
@@ -10,6 +9,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -36,7 +36,7 @@ type inspectedBody struct {
 
 func (b *inspectedBody) Next() ([]byte, error) {
 	chunk, err := b.Body.Next()
-	if err == io.EOF && !b.ended && b.Trailer() != nil { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
+	if bodyedit.IsEnd(err) && !b.ended && b.Trailer() != nil {
 		b.ended = true
 		if report := parse(b.Trailer()); report != nil {
 			b.take(report)

@@ -43,13 +43,5 @@ func after(start time.Time, limit time.Duration) time.Time {
 	return start.Add(limit)
 }
 
-// earlier takes the zero time for never.
-func earlier(a, b time.Time) time.Time {
-	if a.IsZero() || (!b.IsZero() && b.Before(a)) {
-		return b
-	}
-	return a
-}
-
 // hasCome takes the zero time for never.
 func hasCome(at time.Time) bool { return !at.IsZero() && time.Until(at) <= 0 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/socket"
 )
 
@@ -156,10 +157,10 @@ func (c *client) becomeIdle(now time.Time) {
 	c.alarm.set(c.watchAt())
 }
 
-func (c *client) watchAt() time.Time { return earlier(c.idleSince.Add(c.watchDelay), c.closeAt()) }
+func (c *client) watchAt() time.Time { return due.Earlier(c.idleSince.Add(c.watchDelay), c.closeAt()) }
 
 func (c *client) closeAt() time.Time {
-	return earlier(after(c.idleSince, c.opts.IdleTimeout), c.expires)
+	return due.Earlier(after(c.idleSince, c.opts.IdleTimeout), c.expires)
 }
 
 func (c *client) ring() {

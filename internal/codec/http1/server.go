@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -178,7 +179,7 @@ func (s *server) awaitHead(start time.Time) (block string, err error) {
 	defer setReadDeadline(s.conn, time.Time{})
 	overall := after(start, s.opts.RequestHeadersTimeout)
 	for block == "" && err == nil {
-		deadline := earlier(overall, after(time.Now(), s.opts.StreamIdleTimeout))
+		deadline := due.Earlier(overall, after(time.Now(), s.opts.StreamIdleTimeout))
 		setReadDeadline(s.conn, deadline)
 		switch err = s.in.fill(smallBuffer); {
 		case err == nil:

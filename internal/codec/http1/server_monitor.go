@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sendling/sendling/internal/codec"
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/socket"
 )
@@ -106,7 +107,7 @@ func (m *monitor) enter(next phase, dueAt time.Time) {
 func (m *monitor) setAlarm() {
 	at := m.dueAt
 	if !m.draining.Load() {
-		at = earlier(at, m.expires)
+		at = due.Earlier(at, m.expires)
 	}
 	if !at.IsZero() {
 		m.alarm.set(at)

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"slices"
 	"strings"
+
+	"github.com/sendling/sendling/internal/urlpath"
 )
 
 // Pattern is a compiled pattern. It is safe for concurrent use.
@@ -36,7 +38,7 @@ func Compile(pattern string) (*Pattern, error) {
 		switch {
 		case strings.Count(r.pattern, "*") > strings.Count(pattern, "*"):
 			err = errors.New("the path has an encoded asterisk; write *, which matches that too")
-		case hasDotSegment(r.pattern):
+		case urlpath.HasDotSegment(r.pattern):
 			err = errors.New("the path has a . or .. segment; write the path that it leads to")
 		default:
 			return true

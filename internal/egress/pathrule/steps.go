@@ -6,6 +6,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/sendling/sendling/internal/urlpath"
 )
 
 // steps are what servers are known to do to a path. Each keeps the leading slash.
@@ -17,8 +19,8 @@ var steps = [...]func(string) string{
 	func(path string) string { return decode(path, func(c byte) bool { return c == '.' }) },
 	decodeUTF16,
 	func(path string) string { return strings.ReplaceAll(path, `\`, "/") },
-	mergeSlashes,
-	resolveDots,
+	urlpath.MergeSlashes,
+	urlpath.ResolveDots,
 	dropParameters,
 	dropAuthority,
 	cutAt(";"),
@@ -38,7 +40,7 @@ func isPlain(path string) bool {
 			return false
 		}
 	}
-	return !strings.Contains(path, "//") && !hasDotSegment(path)
+	return !strings.Contains(path, "//") && !urlpath.HasDotSegment(path)
 }
 
 func isSeparator(c byte) bool { return c == '/' || c == '\\' }
@@ -99,36 +101,6 @@ func escapeUnprintable(path string) string {
 		}
 	}
 	return string(out)
-}
-
-func mergeSlashes(path string) string {
-	for strings.Contains(path, "//") {
-		path = strings.ReplaceAll(path, "//", "/")
-	}
-	return path
-}
-
-func hasDotSegment(path string) bool {
-	return strings.Contains(path, "/./") || strings.Contains(path, "/../") || strings.HasSuffix(path, "/.") || strings.HasSuffix(path, "/..")
-}
-
-func resolveDots(path string) string {
-	if !hasDotSegment(path) {
-		return path
-	}
-	var kept []string
-	var segment string
-	for segment = range strings.SplitSeq(path[1:], "/") {
-		if segment == ".." {
-			kept = kept[:max(len(kept)-1, 0)]
-		} else if segment != "." {
-			kept = append(kept, segment)
-		}
-	}
-	if segment == "." || segment == ".." {
-		kept = append(kept, "")
-	}
-	return "/" + strings.Join(kept, "/")
 }
 
 // dropParameters makes .. of ..;x, as servlet containers do.

@@ -59,8 +59,6 @@ type Data struct {
 	ResponseTrailer *message.Header
 
 	EndpointMetadata, LocalityMetadata map[string]*structpb.Struct
-	// State is what the client's side shares with an upstream connection.
-	State message.State
 
 	// Final takes a certificate or a query that cannot be there for a missing one, so that
 	// the matcher goes on to its other rules rather than stay [Pending].

@@ -194,8 +194,6 @@ func otherInput(s compile.Scope, input proto.Message) (reader, Inputs) {
 		return func(d Data) (string, Result) { return hostMetadata(d.EndpointMetadata, cfg.GetFilter(), cfg.GetPath()) }, Endpoint
 	case *socketv3.LocalityMetadataInput:
 		return func(d Data) (string, Result) { return hostMetadata(d.LocalityMetadata, cfg.GetFilter(), cfg.GetPath()) }, Endpoint
-	case *socketv3.FilterStateInput:
-		return func(d Data) (string, Result) { return found(d.State.Lookup(cfg.GetKey())) }, Endpoint
 	}
 	return nil, 0
 }

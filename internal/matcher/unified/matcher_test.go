@@ -195,7 +195,6 @@ func TestInputsOutsideHTTP(t *testing.T) {
 		{"network.v3.FilterStateInput", "key: 'to' field: 'port'", "80", arrival},
 		{"transport_socket.v3.EndpointMetadataInput", "path {key: 'zone'}", "z", unified.Data{EndpointMetadata: zone}},
 		{"transport_socket.v3.LocalityMetadataInput", "path {key: 'zone'}", "z", unified.Data{LocalityMetadata: zone}},
-		{"transport_socket.v3.FilterStateInput", "key: 'to'", "127.0.0.3:80", unified.Data{State: arrival.Arrival.Conn.State}},
 	} {
 		m := newMatcher(t, list(rule(is("input "+typed(inputs+tt.input, tt.fields), tt.want), do("hit"))),
 			unified.Place[string]{Inputs: unified.ArrivalInputs | unified.Endpoint})

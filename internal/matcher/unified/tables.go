@@ -85,6 +85,5 @@ func inputTables() []support.Table {
 		support.Honour(&socketv3.EndpointMetadataInput_PathSegment{}, "key"),
 		support.Honour(&socketv3.LocalityMetadataInput{}, "filter", "path"),
 		support.Honour(&socketv3.LocalityMetadataInput_PathSegment{}, "key"),
-		support.Honour(&socketv3.FilterStateInput{}, "key"),
 	}
 }

@@ -25,13 +25,6 @@ type Supplier interface {
 	Need() (*source.Value, error)
 }
 
-// Fixed returns a supplier of one value.
-func Fixed(value *source.Value) Supplier { return fixed{value} }
-
-type fixed struct{ value *source.Value }
-
-func (f fixed) Need() (*source.Value, error) { return f.value, nil }
-
 // optional gives nil in place of an error.
 type optional struct{ Supplier }
 

@@ -108,7 +108,7 @@ func TestVerifyingTheServer(t *testing.T) {
 		{domains("b.test", "c.test"), id, "no roots for trust domain"},
 		{domains("a.test", "b.test"), "idp.test", "only for SPIFFE IDs"},
 	} {
-		conn, req := connect(t, Settings{CA: Fixed(tt.ca), ServerName: tt.name}, url)
+		conn, req := connect(t, Settings{CA: fixed{tt.ca}, ServerName: tt.name}, url)
 		_, err := conn.Do(t.Context(), req)
 		wantError(t, err, tt.want)
 	}
@@ -177,3 +177,7 @@ func TestRetryAfter(t *testing.T) {
 		}
 	}
 }
+
+type fixed struct{ value *source.Value }
+
+func (f fixed) Need() (*source.Value, error) { return f.value, nil }

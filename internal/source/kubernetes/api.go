@@ -41,7 +41,7 @@ type server struct {
 
 func (s surroundings) compileAPI(c source.Context, cfg *secretsv1.KubernetesApi) *api {
 	a := &api{surroundings: s, configuredNamespace: cfg.GetNamespace()}
-	if cfg.GetNamespace() != "" && !IsNamespace(cfg.GetNamespace()) {
+	if cfg.GetNamespace() != "" && !isNamespace(cfg.GetNamespace()) {
 		c.Field("namespace").Fail("this is not the name of a namespace", "use at most 63 lower-case letters, digits and hyphens")
 	}
 	if cfg.GetKubeconfig() != "" {
@@ -135,7 +135,7 @@ func (a *api) locate(given string) (at *server, namespace string, err error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return at, "default", nil
 	}
-	if namespace = tokentext.Trim(data); err == nil && !IsNamespace(namespace) {
+	if namespace = tokentext.Trim(data); err == nil && !isNamespace(namespace) {
 		err = fmt.Errorf("%s does not hold the name of a namespace; set namespace", path)
 	}
 	return at, namespace, err

@@ -124,7 +124,7 @@ func (k *kubeconfig) parse(text []byte) (*server, error) {
 		return nil, err
 	}
 	at := &server{namespace: chosen.Context.Namespace, token: k.token(user.User)}
-	if at.namespace != "" && !IsNamespace(at.namespace) {
+	if at.namespace != "" && !isNamespace(at.namespace) {
 		return nil, fmt.Errorf("context %q: %q is not the name of a namespace", name, at.namespace)
 	}
 	settings := connection.Settings{ServerName: cluster.Cluster.ServerName}

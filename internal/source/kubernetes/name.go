@@ -61,11 +61,11 @@ func splitName(text string) (namespace, name string, ok bool) {
 	if !qualified {
 		return "", text, isSubdomain(text)
 	}
-	return namespace, name, IsNamespace(namespace) && isSubdomain(name)
+	return namespace, name, isNamespace(namespace) && isSubdomain(name)
 }
 
-// IsNamespace reports whether a namespace could have this name.
-func IsNamespace(name string) bool { return len(name) <= 63 && isLabel(name) }
+// isNamespace reports whether a namespace could have this name.
+func isNamespace(name string) bool { return len(name) <= 63 && isLabel(name) }
 
 func isSubdomain(name string) bool {
 	for label := range strings.SplitSeq(name, ".") {

@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"maps"
 	"slices"
-	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	datav3 "github.com/envoyproxy/go-control-plane/envoy/data/accesslog/v3"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/tlstext"
 )
 
@@ -48,7 +48,7 @@ func (in Input) HTTPEntry(extra ExtraFields) *datav3.HTTPAccessLogEntry {
 		Response: &datav3.HTTPResponseProperties{
 			ResponseHeadersBytes: in.responseHeaderBytes(),
 			ResponseBodyBytes:    uint64(in.Info.BytesSent.Load()),
-			ResponseCodeDetails:  validText(in.Info.Details),
+			ResponseCodeDetails:  protopart.Text(in.Info.Details),
 			ResponseHeaders:      in.namedFields(responseHeader, extra.ResponseHeaders),
 			ResponseTrailers:     in.namedFields(responseTrailer, extra.ResponseTrailers),
 		},
@@ -119,10 +119,7 @@ func (in Input) namedFields(lookup func(Input, string) value, names []string) ma
 	return fields
 }
 
-func (in Input) entryText(v value) string { return validText(in.redact(v).text) }
-
-// validText mends what a protobuf string cannot hold, as Envoy does.
-func validText(text string) string { return strings.ToValidUTF8(text, "!") }
+func (in Input) entryText(v value) string { return protopart.Text(in.redact(v).text) }
 
 func httpVersion(protocol message.Protocol) datav3.HTTPAccessLogEntry_HTTPVersion {
 	switch protocol {
@@ -147,8 +144,8 @@ func (in Input) commonProperties(extra ExtraFields) *datav3.AccessLogCommon {
 		DownstreamLocalAddress:         listenerAddress(in).proto(),
 		UpstreamRemoteAddress:          upstreamAddress(in).proto(),
 		UpstreamLocalAddress:           fromNet(info.Upstream.LocalAddr).proto(),
-		UpstreamCluster:                validText(info.Upstream.Cluster),
-		UpstreamTransportFailureReason: validText(info.Upstream.TransportFailure),
+		UpstreamCluster:                protopart.Text(info.Upstream.Cluster),
+		UpstreamTransportFailureReason: protopart.Text(info.Upstream.TransportFailure),
 		UpstreamRequestAttemptCount:    uint32(info.Upstream.Attempts),
 		StartTime:                      timestamppb.New(info.Start),
 		Duration:                       durationpb.New(in.Duration()),
@@ -187,11 +184,9 @@ func (in Input) commonProperties(extra ExtraFields) *datav3.AccessLogCommon {
 func (a address) proto() *corev3.Address {
 	switch {
 	case a.ip.IsValid():
-		return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-			Address: a.ip.Addr().String(), PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(a.ip.Port())},
-		}}}
+		return protopart.SocketAddress(a.ip.Addr().String(), uint32(a.ip.Port()))
 	case a.name != "":
-		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: validText(a.name)}}}
+		return &corev3.Address{Address: &corev3.Address_Pipe{Pipe: &corev3.Pipe{Path: protopart.Text(a.name)}}}
 	}
 	return nil
 }
@@ -245,7 +240,7 @@ func tlsProperties(conn *message.Conn) *datav3.TLSProperties {
 		// Both number the versions in order.
 		TlsVersion:                 datav3.TLSProperties_TLSv1 + datav3.TLSProperties_TLSVersion(conn.TLS.Version-tls.VersionTLS10),
 		TlsCipherSuite:             wrapperspb.UInt32(uint32(conn.TLS.CipherSuite)),
-		TlsSniHostname:             validText(conn.TLS.ServerName),
+		TlsSniHostname:             protopart.Text(conn.TLS.ServerName),
 		LocalCertificateProperties: certificateProperties(localCertificate(conn)),
 		PeerCertificateProperties:  certificateProperties(peerCertificate(conn.TLS)),
 		Ja3Fingerprint:             conn.JA3,
@@ -257,14 +252,14 @@ func certificateProperties(cert *x509.Certificate) *datav3.TLSProperties_Certifi
 		return nil
 	}
 	type altName = datav3.TLSProperties_CertificateProperties_SubjectAltName
-	properties := &datav3.TLSProperties_CertificateProperties{Subject: validText(tlstext.Subject(cert)), Issuer: validText(tlstext.Issuer(cert))}
+	properties := &datav3.TLSProperties_CertificateProperties{Subject: protopart.Text(tlstext.Subject(cert)), Issuer: protopart.Text(tlstext.Issuer(cert))}
 	for _, uri := range cert.URIs {
 		properties.SubjectAltName = append(properties.SubjectAltName,
-			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Uri{Uri: validText(uri.String())}})
+			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Uri{Uri: protopart.Text(uri.String())}})
 	}
 	for _, name := range cert.DNSNames {
 		properties.SubjectAltName = append(properties.SubjectAltName,
-			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Dns{Dns: validText(name)}})
+			&altName{San: &datav3.TLSProperties_CertificateProperties_SubjectAltName_Dns{Dns: protopart.Text(name)}})
 	}
 	return properties
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/lookup"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -77,7 +78,7 @@ func (tags Tags) All(in Input) iter.Seq2[string, string] {
 		for _, t := range tags {
 			text := t.template.Text(in)
 			if text == "" {
-				text = validText(t.fallback)
+				text = protopart.Text(t.fallback)
 			}
 			if text != "" && !yield(t.key, text) {
 				return
@@ -89,5 +90,5 @@ func (tags Tags) All(in Input) iter.Seq2[string, string] {
 // Text returns the text for a field of a protobuf: valid UTF-8, redacted but not escaped.
 func (t *Template) Text(in Input) string {
 	var room [128]byte
-	return validText(string(t.appendEscaped(room[:0], in, forPlainBody)))
+	return protopart.Text(string(t.appendEscaped(room[:0], in, forPlainBody)))
 }

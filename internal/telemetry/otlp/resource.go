@@ -11,6 +11,7 @@ import (
 	commonpb "go.opentelemetry.io/proto/otlp/common/v1"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/support"
 )
 
@@ -32,8 +33,8 @@ func Tables() []support.Table {
 // Text returns an attribute whose value is text. What is not UTF-8 in it is replaced.
 func Text(key, value string) *commonpb.KeyValue {
 	return &commonpb.KeyValue{
-		Key:   strings.ToValidUTF8(key, "!"),
-		Value: &commonpb.AnyValue{Value: &commonpb.AnyValue_StringValue{StringValue: strings.ToValidUTF8(value, "!")}},
+		Key:   protopart.Text(key),
+		Value: &commonpb.AnyValue{Value: &commonpb.AnyValue_StringValue{StringValue: protopart.Text(value)}},
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/telemetry/otlp"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
@@ -113,7 +114,7 @@ func (o *openTelemetry) name(id stats.Identity) string {
 	if o.cfg.GetPrefix() != "" {
 		name = o.cfg.GetPrefix() + "." + name
 	}
-	return validText(name)
+	return protopart.Text(name)
 }
 
 func (o *openTelemetry) attributes(id stats.Identity) attribute.Set {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	metricsv3 "github.com/envoyproxy/go-control-plane/envoy/config/metrics/v3"
@@ -15,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/sendling/sendling/internal/controlplane"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -105,11 +105,11 @@ func (m *metricsService) families(snap *snapshot) (families []*dto.MetricFamily)
 		if m.cfg.GetEmitTagsAsLabels() {
 			name = id.Family
 			for _, label := range id.Labels {
-				metric.Label = append(metric.Label, &dto.LabelPair{Name: new(label.Tag()), Value: new(validText(label.Value))})
+				metric.Label = append(metric.Label, &dto.LabelPair{Name: new(label.Tag()), Value: new(protopart.Text(label.Value))})
 			}
 		}
 		metric.TimestampMs = new(snap.at.UnixMilli())
-		families = append(families, &dto.MetricFamily{Name: new(validText(name)), Type: &kind, Metric: []*dto.Metric{metric}})
+		families = append(families, &dto.MetricFamily{Name: new(protopart.Text(name)), Type: &kind, Metric: []*dto.Metric{metric}})
 	}
 	for _, c := range snap.counters {
 		value := c.total
@@ -131,8 +131,6 @@ func (m *metricsService) families(snap *snapshot) (families []*dto.MetricFamily)
 	}
 	return families
 }
-
-func validText(text string) string { return strings.ToValidUTF8(text, "!") }
 
 func (d distribution) summary() *dto.Summary {
 	summary, estimates := &dto.Summary{SampleCount: &d.count, SampleSum: &d.sum}, stats.Estimate(d.buckets, d.count)

@@ -3,12 +3,12 @@ package tracing
 import (
 	"cmp"
 	"errors"
-	"io"
 	"strconv"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/sendling/sendling/internal/bodyedit"
 	"github.com/sendling/sendling/internal/message"
 )
 
@@ -85,7 +85,7 @@ func (b *tracedBody) Next() ([]byte, error) {
 	if err == nil {
 		return chunk, nil
 	}
-	if err == io.EOF { //nolint:errorlint // an error that only wraps io.EOF is a body cut short
+	if bodyedit.IsEnd(err) {
 		describeGRPCStatus(b.span, b.Trailer())
 	} else {
 		describeFailure(b.span, err)

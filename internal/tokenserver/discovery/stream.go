@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/tokenserver/identity"
 )
@@ -167,12 +168,12 @@ func (s *stream[Request]) run(ctx context.Context) error {
 
 // nextAlarm returns when there is next something to do unprompted, or the zero time.
 func (s *stream[Request]) nextAlarm(after time.Time) time.Time {
-	next := earlier(s.all.nextExpiry(after), s.caller.Identity().Expires)
+	next := due.Earlier(s.all.nextExpiry(after), s.caller.Identity().Expires)
 	if end := s.sentAt.Add(answerPatience); s.awaited != "" && end.After(after) {
-		next = earlier(next, end)
+		next = due.Earlier(next, end)
 	}
 	if s.all.any((*subscription).unopened) {
-		next = earlier(next, after.Add(reopenInterval))
+		next = due.Earlier(next, after.Add(reopenInterval))
 	}
 	return next
 }

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/source"
 	"github.com/sendling/sendling/internal/tokenserver/access"
 	"github.com/sendling/sendling/internal/tokenserver/catalog"
@@ -198,18 +199,10 @@ func (sub *subscription) mustGiveUp() bool {
 func (all *subscriptions) nextExpiry(after time.Time) (next time.Time) {
 	for _, sub := range all.byName {
 		if sub.held.expires.After(after) {
-			next = earlier(next, sub.held.expires)
+			next = due.Earlier(next, sub.held.expires)
 		}
 	}
 	return next
-}
-
-// earlier takes the zero time for never.
-func earlier(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
 }
 
 // refusals returns the refused names of which the client has not been told, which then count as told.

@@ -1,8 +1,6 @@
 package relay
 
 import (
-	"cmp"
-	"errors"
 	"net"
 
 	"github.com/sendling/sendling/internal/bodyedit"
@@ -10,27 +8,8 @@ import (
 	"github.com/sendling/sendling/internal/socket"
 )
 
-// ErrPeerLeft means that a connection's peer closed in good order before it had taken
-// everything. What it sent can still be read.
-var ErrPeerLeft = errors.New("the peer has closed the connection")
-
-// Pump writes body, which may be nil, to conn, and then ends conn's output. It returns
-// nil if all of it was written, and does not close the body.
-//
-// After any error but [ErrPeerLeft], conn has been reset. Cancelling life ends a write,
-// but only cancelling the body's own request ends a wait for the body.
-func Pump(life *message.Lifetime, conn net.Conn, body message.Body, meter Meter) error {
-	bodyErr, writeErr := copyBody(life, conn, body, meter)
-	switch {
-	case peerLeft(writeErr):
-		return ErrPeerLeft
-	case bodyErr == nil && writeErr == nil:
-		return nil
-	}
-	socket.Reset(conn)
-	return cmp.Or(bodyErr, writeErr)
-}
-
+// copyBody writes body, which may be nil, to conn, and then ends conn's output. It does not close
+// the body. Cancelling life ends a write, but only cancelling the body's own request ends a wait for the body.
 func copyBody(life *message.Lifetime, conn net.Conn, body message.Body, meter Meter) (bodyErr, writeErr error) {
 	out := &interrupter{conn}
 	if cause := life.Watch(out); cause != nil {
