@@ -64,8 +64,15 @@ func deployDecode[T any](t *testing.T, text []byte) (value T) {
 func deployApply(t *testing.T, cluster *kubetest.Cluster, cache, folder string) *deployPod {
 	kubectl := exec.Command(needRunProgram(t, "kubectl"), "--kubeconfig", cluster.Kubeconfig(t, cluster.AdminToken, ""), "--cache-dir", cache,
 		"apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-o", "json", "-k", "../deploy/kubernetes/"+folder)
+	// Its remarks, as on a slow server, must stay out of the JSON.
+	var remarks strings.Builder
+	kubectl.Stderr = &remarks
+	applied, err := kubectl.Output()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", kubectl, err, &remarks)
+	}
 	p := &deployPod{objects: make(map[string]deployObject)}
-	for _, object := range deployDecode[struct{ Items []deployObject }](t, []byte(packagingRun(t, kubectl))).Items {
+	for _, object := range deployDecode[struct{ Items []deployObject }](t, applied).Items {
 		p.objects[object.Kind] = object
 	}
 	deployment := p.objects["Deployment"]
