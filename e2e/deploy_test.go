@@ -39,16 +39,19 @@ func TestDeployAlertsNameMetricsThatAreExported(t *testing.T) {
 	t.Parallel()
 	files, idp := newEgressFolder(t), startIssuer(t, "idp")
 	leaf := issue(t, files.ca, "client")
-	server := newTokenDaemon(t, "tls.pem", string(leaf.CertPEM)+string(leaf.KeyPEM)).start(
-		"secrets: {client: {certificate: {cert: {file: tls.pem}}}}", "grants: [{to: {uid: ME}, secrets: [client]}]")
 	idp.publishKey("1")
 	idp.failures.Store(1 << 20)
+	server := newTokenDaemon(t, "tls.pem", string(leaf.CertPEM)+string(leaf.KeyPEM)).start(
+		"secrets: {client: {certificate: {cert: {file: tls.pem}}}}", "grants: [{to: {uid: ME}, secrets: [client]}]",
+		fmt.Sprintf(`jwt_providers: {ci: {issuer: "https://idp.test", audiences: [sds], jwks_url: "http://%s/"}}`, idp.address()))
 	p := launchProxy(t, "{}", "--metrics-address", "127.0.0.1:0", "-c", files.configure(
 		fmt.Sprintf(`secrets: {token: {file: token}, client: {sds: {address: "unix://%s"}}}`, server.socket()),
 		fmt.Sprintf(`callers: {ci: {jwt: {issuer: "https://idp.test", audience: egress, subject: ci, jwks_url: "http://%s/"}}}`, idp.address()),
 		fmt.Sprintf(`upstreams: [{host: %q, bearer: token, client_cert: {secret: client}}]`, closedAddress(t))))
 	p.waitStat("server.key_sets_stale", 1)
+	server.waitMetric("envoy_token_server_key_sets_stale 1")
 	idp.failures.Store(0)
+	server.waitMetric("envoy_token_server_key_sets_stale 0")
 	p.waitStat("server.key_sets_stale", 0)
 	expires := must(tls.X509KeyPair(leaf.CertPEM, leaf.KeyPEM))(t).Leaf.NotAfter
 	p.waitStat("sds.client.expiry_timestamp_seconds", int(expires.Unix()))
@@ -62,6 +65,27 @@ func TestDeployAlertsNameMetricsThatAreExported(t *testing.T) {
 			t.Errorf("%s is neither a metric nor a label", name)
 		}
 	}
+}
+
+func TestDeployAlertsFollowASecretFromSDSUntilItIsRemoved(t *testing.T) {
+	t.Parallel()
+	const secrets = "secrets: {api: {file: token}, other: {file: token}}"
+	files := newEgressFolder(t)
+	server := newTokenDaemon(t, "token", newSecret()).start(secrets, "grants: [{to: {uid: ME}, secrets: [api]}]")
+	p := startProxy(t, "{}", "-c", files.configure(
+		fmt.Sprintf(`secrets: {api: {sds: {address: "unix://%s"}}}`, server.socket()),
+		fmt.Sprintf(`upstreams: [{host: %q, bearer: api}]`, closedAddress(t))))
+	p.waitStat("server.secrets_missing", 0)
+
+	server.configure(secrets, "grants: [{to: {uid: ME}, secrets: [other]}]")
+	p.waitStat("server.secrets_missing", 1)
+	server.stop()
+	p.waitStat("control_plane.connected_state", 0)
+
+	files.configure("upstreams: [{host: api.test}]")
+	p.waitStat("control_plane.connected_state", 1)
+	p.waitStat("server.secrets_missing", 0)
+	p.waitStat("sds.api.expiry_timestamp_seconds", -1)
 }
 
 func TestDeployStatusPortsHaveOnePageEach(t *testing.T) {

@@ -161,13 +161,24 @@ func (p *Proxy) sampleGauges() {
 	server.Gauge("memory_allocated").Set(int64(memory.GetAllocated()))
 	server.Gauge("memory_heap_size").Set(int64(memory.GetHeapSize()))
 	server.Gauge("memory_physical_size").Set(int64(memory.GetTotalPhysicalBytes()))
-	var stale int64
+	p.sampleCredentials(server)
+}
+
+// sampleCredentials updates the gauges that alerts on keys and secrets read.
+func (p *Proxy) sampleCredentials(server stats.Scope) {
+	var stale, missing int64
 	for _, keys := range p.services.KeySets.Overview() {
 		if keys.Err != nil {
 			stale++
 		}
 	}
 	server.Gauge("key_sets_stale").Set(stale)
+	for _, held := range p.services.Secrets.Overview() {
+		if !held.Held {
+			missing++
+		}
+	}
+	server.Gauge("secrets_missing").Set(missing)
 	p.services.Secrets.SampleExpiries()
 }
 

@@ -30,20 +30,20 @@ groups:
     annotations:
       summary: "Secret {{ $labels.secret }} has not been renewed, and is about to expire or has"
   - alert: SendlingSecretMissing
-    expr: envoy_source_valid{sendling_source!~".*[.]first_of[.].*"} == 0
+    expr: envoy_source_valid{sendling_source!~".*[.]first_of[.].*"} == 0 or envoy_server_secrets_missing > 0
     for: 5m
     labels: {severity: critical}
     annotations:
-      summary: "Source {{ $labels.sendling_source }} has no value"
+      summary: 'A secret has no value: {{ or $labels.sendling_source "the log says which" }}'
 
 - name: sendling-keys
   rules:
   - alert: SendlingKeysStale
-    expr: envoy_server_key_sets_stale > 0
+    expr: envoy_server_key_sets_stale > 0 or envoy_token_server_key_sets_stale > 0
     for: 15m
     labels: {severity: warning}
     annotations:
-      summary: "The keys that verify JWTs cannot be fetched; /status says which, and how long the last ones serve"
+      summary: "The keys that verify JWTs cannot be fetched; the log says which, and why"
 
 - name: sendling-control-plane
   rules:

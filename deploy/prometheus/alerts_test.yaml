@@ -21,6 +21,8 @@ tests:
   - {series: 'envoy_source_valid{job="a", instance="1", sendling_source="x.first_of.sources[0]"}', values: 0x20}
   - {series: 'envoy_source_valid{job="a", instance="1", sendling_source="short"}', values: 0 1x19}
   - {series: 'envoy_server_key_sets_stale{job="a"}', values: 0 1x9 0x9}
+  - {series: 'envoy_token_server_key_sets_stale{job="b"}', values: 0 1x9 0x9}
+  - {series: 'envoy_server_secrets_missing{job="a"}', values: 1 0x19}
   - {series: 'envoy_control_plane_connected_state{job="a"}', values: 1 0x3 1x15}
   - {series: 'envoy_control_plane_locked_out{job="a"}', values: 0 1x3 0x15}
   - {series: 'envoy_token_server_config_stale{job="a"}', values: 0 1x3 0x15}
@@ -53,7 +55,9 @@ tests:
   input_series:
   - {series: 'envoy_source_expiry_timestamp_seconds{job="a", sendling_source="api"}', values: _x10 60x10}
   - {series: 'envoy_source_valid{job="a", sendling_source="api"}', values: 1 0x19}
+  - {series: 'envoy_server_secrets_missing{job="a"}', values: 0 1x19}
   - {series: 'envoy_server_key_sets_stale{job="a"}', values: 0 1x19}
+  - {series: 'envoy_token_server_key_sets_stale{job="b"}', values: 0 1x19}
   - {series: 'envoy_control_plane_connected_state{job="a"}', values: 1 0x19}
   - {series: 'envoy_control_plane_locked_out{job="a"}', values: 0 1x19}
   - {series: 'envoy_token_server_config_stale{job="a"}', values: 0 1x19}
@@ -63,8 +67,8 @@ tests:
     eval_time: 20m
     exp_samples:
     - {labels: '{alertname="SendlingSecretNearExpiry"}', value: 1}
-    - {labels: '{alertname="SendlingSecretMissing"}', value: 1}
-    - {labels: '{alertname="SendlingKeysStale"}', value: 1}
+    - {labels: '{alertname="SendlingSecretMissing"}', value: 2}
+    - {labels: '{alertname="SendlingKeysStale"}', value: 2}
     - {labels: '{alertname="SendlingControlPlaneLost"}', value: 1}
     - {labels: '{alertname="SendlingControlPlaneLockedOut"}', value: 1}
     - {labels: '{alertname="SendlingTokenServerConfigRefused"}', value: 1}

@@ -45,8 +45,8 @@ func (s *Server) listen(e endpoint.Endpoint) error {
 	case endpoint.Admin:
 		pages := http.NewServeMux()
 		pages.HandleFunc("GET /ready", s.serveReady)
-		pages.Handle("GET /metrics", admin.Metrics(&s.stats))
-		pages.Handle("GET /stats/prometheus", admin.Metrics(&s.stats))
+		pages.HandleFunc("GET /metrics", s.serveMetrics)
+		pages.HandleFunc("GET /stats/prometheus", s.serveMetrics)
 		serve = s.adoptHTTP(&http.Server{Handler: pages})
 	}
 	s.tasks.Go(func() {
@@ -108,6 +108,17 @@ func (s *Server) tlsConfig(e endpoint.Endpoint) *tls.Config {
 			return value.Certificate(), nil
 		},
 	}
+}
+
+func (s *Server) serveMetrics(w http.ResponseWriter, req *http.Request) {
+	var stale int64
+	for _, provider := range s.current.Load().policy.Verifier.Providers {
+		if provider.KeysAreStale() {
+			stale++
+		}
+	}
+	s.scope().Gauge("key_sets_stale").Set(stale)
+	admin.Metrics(&s.stats).ServeHTTP(w, req)
 }
 
 func (s *Server) serveReady(w http.ResponseWriter, _ *http.Request) {

@@ -120,12 +120,12 @@ func (c *Client) after(ctx context.Context, d time.Duration, change func()) (sto
 }
 
 // showConnections sets control_plane.connected_state. It follows the aggregated stream
-// if that runs, and otherwise is 1 while every stream is up.
+// if that runs, and otherwise is 1 while no stream is down, even if a reload has left none.
 func (c *Client) showConnections() {
 	if c.connectedState == nil {
 		c.connectedState = c.opts.Stats.Sub("control_plane").Gauge("connected_state")
 	}
-	up := c.streams > 0 && c.connected == c.streams
+	up := c.ctx.Err() == nil && c.connected == c.streams
 	if c.ads != nil && c.ads.running() {
 		up = c.ads.connected
 	}

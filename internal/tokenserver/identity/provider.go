@@ -56,6 +56,9 @@ func CompileProvider(s compile.Scope, set *source.Set, name string, cfg *sdsv1.J
 	return p
 }
 
+// KeysAreStale reports whether the last fetch of its keys failed.
+func (p *Provider) KeysAreStale() bool { return p.remote != nil && p.remote.Overview().Err != nil }
+
 func (p *Provider) roots() (*x509.CertPool, error) {
 	bundle, err := p.Input.Need()
 	if err != nil {
