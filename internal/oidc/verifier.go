@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -96,6 +97,10 @@ func (v *Verifier) Verify(ctx context.Context, text string) (jwt.MapClaims, erro
 func (v *Verifier) candidates(ctx context.Context, token *jwt.Token) (candidates jwt.VerificationKeySet, err error) {
 	if issuer, _ := token.Claims.GetIssuer(); v.issuer != "" && issuer != v.issuer {
 		return candidates, ErrOtherIssuer
+	}
+	// The parser stops at the end of the first value.
+	if payload, _ := v.parser.DecodeSegment(strings.Split(token.Raw, ".")[1]); !json.Valid(payload) {
+		return candidates, errors.New("its claims are followed by other text")
 	}
 	// RFC 7515 has a token refused if it marks an extension as critical, as we know none.
 	if _, critical := token.Header["crit"]; critical {

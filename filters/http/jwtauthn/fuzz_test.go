@@ -61,7 +61,7 @@ func FuzzVerify(f *testing.F) {
 	for _, header := range []string{`{"alg":"none"}`, `{"alg":"HS256","kid":"r"}`, `{"alg":"HS256","crit":["b64"],"b64":false}`, `{"alg":"HS256","alg":"none"}`} {
 		f.Add(uint8(0), header, good, uint16(0), uint8(0), ".")
 	}
-	for _, claims := range []string{`"exp":1.5`, `"exp":99999999999,"nbf":9999999999`, `"exp":99999999999,"nbf":1e19`, `"exp":1e19,"iss":"other"`, `"exp":"99999999999"`} {
+	for _, claims := range []string{`"exp":1.5`, `"exp":99999999999,"nbf":9999999999`, `"exp":99999999999,"nbf":1e19`, `"exp":1e19,"iss":"other"`, `"exp":"99999999999"`, `"exp":99999999999}{`} {
 		f.Add(uint8(0), `{"alg":"HS256"}`, `{"iss":"idp","aud":"api",`+claims+`}`, uint16(20), uint8(200), "")
 	}
 
