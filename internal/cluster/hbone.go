@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"strconv"
 	"sync"
 	"time"
+	"weak"
 
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
@@ -141,24 +143,29 @@ func (h *hbone) warn(text string, about ...any) {
 // tunnelPools outlive the clusters that use them, whose tunnels may stay open long after
 // they are replaced. Only the configuration lock guards them.
 type tunnelPools struct {
-	byOptions map[tunnel.Options]*tunnel.Pool
+	// byOptions is weak, so that a pool goes once no cluster and no connection refers to it.
+	byOptions map[tunnel.Options]weak.Pointer[tunnel.Pool]
 	users     uint64
 }
 
 // join returns a pool, and a name that none of its other users has.
 func (p *tunnelPools) join(options tunnel.Options) (pool *tunnel.Pool, id string) {
 	if p.byOptions == nil {
-		p.byOptions = make(map[tunnel.Options]*tunnel.Pool)
+		p.byOptions = make(map[tunnel.Options]weak.Pointer[tunnel.Pool])
 	}
-	if p.byOptions[options] == nil {
-		p.byOptions[options] = tunnel.NewPool(options)
+	if pool = p.byOptions[options].Value(); pool == nil {
+		maps.DeleteFunc(p.byOptions, func(_ tunnel.Options, held weak.Pointer[tunnel.Pool]) bool { return held.Value() == nil })
+		pool = tunnel.NewPool(options)
+		p.byOptions[options] = weak.Make(pool)
 	}
 	p.users++
-	return p.byOptions[options], strconv.FormatUint(p.users, 10)
+	return pool, strconv.FormatUint(p.users, 10)
 }
 
 func (p *tunnelPools) close() {
-	for _, pool := range p.byOptions {
-		pool.Close()
+	for _, held := range p.byOptions {
+		if pool := held.Value(); pool != nil {
+			pool.Close()
+		}
 	}
 }

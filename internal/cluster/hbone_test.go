@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/extension"
 	"github.com/sendling/sendling/internal/message"
+	"github.com/sendling/sendling/internal/tunnel"
 )
 
 // echoPeer is an HBONE peer whose tunnels echo.
@@ -85,6 +87,22 @@ func TestATunnelOutlivesItsCluster(t *testing.T) {
 	wantEcho(t, conn)
 	conn.Close()
 	r.eventually("only the new version's connection is open", func() bool { return peer.open.Load() == 1 })
+}
+
+func TestATunnelPoolGoesOnceNothingUsesIt(t *testing.T) {
+	var pools tunnelPools
+	kept, _ := pools.join(tunnel.Options{})
+	for timeout := range 5 {
+		runtime.GC()
+		pools.join(tunnel.Options{DialTimeout: time.Duration(timeout + 1)})
+	}
+	if got := len(pools.byOptions); got != 2 {
+		t.Errorf("%d pools are held, want the one in use and the latest", got)
+	}
+	pools.close()
+	if _, err := kept.Open(t.Context(), tunnel.Request{Authority: "db.example.test:5432"}); !errors.Is(err, tunnel.ErrClosed) {
+		t.Errorf("the pool in use was not closed with the rest: %v", err)
+	}
 }
 
 // countingSupply gives the token "1", and the next number each time that one is refused.
