@@ -12,6 +12,7 @@ RUN install -D bin/sendling /image/usr/local/bin/sendling \
  && ln -s sendling /image/usr/local/bin/envoy \
  && install -D -m 0644 /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ca-certificates.crt \
  && install -D -m 0644 LICENSE /image/usr/share/doc/sendling/LICENSE \
+ && GOOS=$TARGETOS GOARCH=$TARGETARCH scripts/notices >/image/usr/share/doc/sendling/THIRD-PARTY-LICENSES \
  && install -d /image/etc/envoy \
  && install -d -m 1777 /image/tmp
 

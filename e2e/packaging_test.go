@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"debug/buildinfo"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -54,6 +55,19 @@ func TestPackagingTheImageIsBuiltByTheMakefile(t *testing.T) {
 	for path := range strings.FieldsSeq(string(packages)) {
 		if folder := packagingMatch(t, `/sendling/([^/]+)`, path); !slices.Contains(admitted, "!"+folder) {
 			t.Fatalf("the build needs %s, which .dockerignore leaves out", folder)
+		}
+	}
+}
+
+func TestPackagingNoticesCoverEveryModuleOfTheBinary(t *testing.T) {
+	t.Parallel()
+	script := exec.Command(needRunProgram(t, "bash"), "scripts/notices")
+	script.Dir = ".."
+	notices := packagingRun(t, script)
+	wantContains(t, "the notices", notices, "==== go go1.", "Apache License")
+	for _, module := range must(buildinfo.ReadFile(must(buildSendling())(t)))(t).Deps {
+		if !strings.Contains(notices, "==== "+module.Path+" "+module.Version+": ") {
+			t.Errorf("no licence of %s", module.Path)
 		}
 	}
 }
