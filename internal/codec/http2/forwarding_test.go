@@ -279,7 +279,8 @@ func forwardResponses(from, to *httpVersion, methods []string, answers [][]byte,
 		if err != nil {
 			continue
 		}
-		if body, err := io.ReadAll(resp.Body); err == nil {
+		// Over HTTP/2, net/http misses the body whose length a 304 may give, though it has none.
+		if body, err := io.ReadAll(resp.Body); err == nil || resp.StatusCode == 304 {
 			l.add(&l.read, describeMessage(fmt.Sprint(req.URL.Path, " ", resp.StatusCode), resp.Header, body, resp.Trailer))
 		}
 		resp.Body.Close()

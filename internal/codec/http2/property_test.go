@@ -131,6 +131,7 @@ func betweenAllVersions(t *testing.T, forward func(t *rapid.T, from, to *httpVer
 	for _, from := range []*httpVersion{version1, version2} {
 		for _, to := range []*httpVersion{version1, version2} {
 			t.Run(from.name+" to "+to.name, func(t *testing.T) {
+				t.Parallel()
 				proptest.Check(t, func(t *rapid.T) {
 					rapid.SyncTest(t, func(t *rapid.T) {
 						drafts, l := forward(t, from, to, oneOf(t, 1<<20, 1000, 61))
