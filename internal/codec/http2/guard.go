@@ -3,6 +3,8 @@ package http2
 import (
 	"time"
 
+	"golang.org/x/net/http2"
+
 	"github.com/sendling/sendling/internal/codec"
 )
 
@@ -20,6 +22,15 @@ type floodGuard struct {
 
 func newFloodGuard() floodGuard {
 	return floodGuard{chatter: codec.Budget{Burst: 10_000, PerSecond: 1000}}
+}
+
+// isChatter leaves out credit, which has its own allowance, and the reset that ends a stream:
+// a peer may have more streams than the budget has frames, and abandon them all at once.
+func (c *conn) isChatter(control http2.FrameHeader) bool {
+	if control.Type == http2.FrameRSTStream {
+		return c.streams[control.StreamID] == nil
+	}
+	return control.Type != http2.FrameWindowUpdate
 }
 
 // countChatter takes a frame that carries no message, such as a PING, from a peer that may well

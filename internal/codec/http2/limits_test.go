@@ -164,6 +164,21 @@ func TestHPACKTableSize(t *testing.T) {
 	})
 }
 
+// A client may have more streams than the allowance for frames that carry no message.
+func TestEndingAnOpenStreamIsNotChatter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := dial(t, hang)
+		times(100, func(i uint32) { c.get(2*i + 1) })
+		pass(2 * codec.PrematureAge)
+		times(9950, func(uint32) { _ = c.WritePing(true, [8]byte{}) })
+		times(100, func(i uint32) { c.cancel(2*i + 1) })
+		c.none(http2.FrameGoAway, 0)
+		times(60, func(i uint32) { c.cancel(2*i + 1) })
+		c.wantGoAway(http2.ErrCodeEnhanceYourCalm)
+		pass(time.Second)
+	})
+}
+
 func TestServerToleratesOrdinaryPings(t *testing.T) {
 	bubble(t, "spread out", func(t *testing.T) {
 		c := dial(t, hello)

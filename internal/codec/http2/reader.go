@@ -176,7 +176,7 @@ func (c *conn) readControl(head http2.FrameHeader) error {
 }
 
 func (c *conn) handleControl(frame http2.Frame) error {
-	if _, isCredit := frame.(*http2.WindowUpdateFrame); !isCredit {
+	if c.isChatter(frame.Header()) {
 		c.countChatter()
 	}
 	switch f := frame.(type) {
