@@ -72,6 +72,36 @@ func TestStarvedOfDescriptors(t *testing.T) {
 	})
 }
 
+// lowestFreeDescriptor is the number that the process would get for its next file.
+func (p *proxy) lowestFreeDescriptor() (fd uint64) {
+	for ; ; fd++ {
+		if _, err := os.Lstat(fmt.Sprintf("/proc/%d/fd/%d", p.cmd.Process.Pid, fd)); err != nil {
+			return fd
+		}
+	}
+}
+
+func TestStarvedReloadIsTriedAgain(t *testing.T) {
+	t.Parallel()
+	f := newEgressFolder(t)
+	api := f.startAPI(nil)
+	file := []string{tokenFromFile, "upstreams:", rulesEntry(api.address(), "allow: /old")}
+	e := f.serve(file...)
+	file[2] = rulesEntry(api.address(), "allow: /new")
+	// There is room to read the file, so its change is seen, but not for its ports.
+	const room, ports = 3, 24
+	for i := range ports {
+		file = append(file, rulesEntry(fmt.Sprintf("host%d.test", i), "local_port: 0"))
+	}
+	e.setLimit(unix.RLIMIT_NOFILE, e.lowestFreeDescriptor()+room)
+	f.configure(file...)
+	e.waitLog("the changed file", "too many open files")
+
+	e.setLimit(unix.RLIMIT_NOFILE, 8*ports)
+	e.waitLog("configuration reloaded")
+	e.clientOf("https://"+api.address(), h1, nil).get("/new").want(t, 200, "ok")
+}
+
 func TestStarvedOfLogReaders(t *testing.T) {
 	t.Parallel()
 	fifo := filepath.Join(t.TempDir(), "fifo")

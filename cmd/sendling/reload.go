@@ -1,15 +1,20 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"log/slog"
 	"os"
+	"strings"
+	"syscall"
 	"time"
 
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	"github.com/spf13/pflag"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/sendling/sendling/internal/backoff"
+	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/filewatch"
 	"github.com/sendling/sendling/proxy"
 )
@@ -45,10 +50,16 @@ func (c *commandLine) reloadOnChange(p *proxy.Proxy, seen *filewatch.Snapshot, l
 	files, done := filewatch.New(log), make(chan struct{})
 	go func() {
 		defer close(done)
-		files.Follow(ctx, filewatch.Target{Seen: seen}, func(*filewatch.Snapshot) bool {
-			next, err := c.readBootstrap()
-			if err == nil {
-				err = p.Reload(ctx, next)
+		files.Follow(ctx, filewatch.Target{Seen: seen}, func(changed *filewatch.Snapshot) bool {
+			err := c.reload(ctx, p)
+			if lacksDescriptors(err) {
+				log.Warn("the changed file is tried again until descriptors are free, and the last good one goes on serving", "error", err.Error())
+			}
+			for failures := 1; lacksDescriptors(err); failures++ {
+				if !c.awaitRetry(ctx, changed, failures) {
+					return true
+				}
+				err = c.reload(ctx, p)
 			}
 			if err == nil {
 				log.Info("configuration reloaded")
@@ -63,4 +74,31 @@ func (c *commandLine) reloadOnChange(p *proxy.Proxy, seen *filewatch.Snapshot, l
 		<-done
 		files.Close()
 	}
+}
+
+func (c *commandLine) reload(ctx context.Context, p *proxy.Proxy) error {
+	next, err := c.readBootstrap()
+	if err != nil {
+		return err
+	}
+	return p.Reload(ctx, next)
+}
+
+// lacksDescriptors goes by the text, which is all that a configuration's problems keep of their causes.
+// The words for the whole system's limit start the same way.
+func lacksDescriptors(err error) bool {
+	return err != nil && strings.Contains(err.Error(), syscall.EMFILE.Error())
+}
+
+// awaitRetry reports false if ctx ends, or if the file no longer is as it was in tried. The watcher
+// then takes it, once its writer has finished.
+func (c *commandLine) awaitRetry(ctx context.Context, tried *filewatch.Snapshot, failures int) bool {
+	pause := backoff.Policy{Base: 500 * time.Millisecond, Max: 5 * time.Second}
+	before, beforeErr := tried.Read(c.ConfigPath)
+	for ; backoff.Sleep(ctx, pause.Delay(failures)) == nil; failures++ {
+		if now, err := compile.ReadFile(c.ConfigPath); !lacksDescriptors(err) {
+			return beforeErr == nil && err == nil && bytes.Equal(now, before)
+		}
+	}
+	return false
 }
