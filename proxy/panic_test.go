@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -305,7 +306,7 @@ func TestAPanicEndsOnlyItsRequest(t *testing.T) {
 				{"/mirrored", "in-copy", "after", "200whole"},
 				{"/mirrored", "in-copy", "response.Next", "200whole"},
 			} {
-				if got := outcome(post(c.path, c.filter, c.where)); !strings.Contains(c.want, got) {
+				if got := outcome(post(c.path, c.filter, c.where)); !slices.Contains(strings.Split(c.want, " or "), got) {
 					t.Errorf("%+v: got %s", c, got)
 				}
 				p.awaitPanic()
