@@ -4,7 +4,6 @@
 package document
 
 import (
-	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -14,6 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/sendling/sendling/internal/blame"
 	"github.com/sendling/sendling/internal/compile"
 )
 
@@ -103,7 +103,7 @@ func (d *Document) decode(data []byte, into proto.Message) *unreadable {
 	}
 	namedYAML := isNamedYAML(extension)
 	d.sparse = d.fromServer && len(data) > largeResponse
-	if d.sparse && !namedYAML && decodeCanonicalJSON(data, into) {
+	if d.sparse && !namedYAML && checkTextValues(data, d.allowance(data)) == nil && decodeCanonicalJSON(data, into) {
 		return d.settleIfRead(into, nil)
 	}
 	text, failure := toUTF8(data)
@@ -161,13 +161,13 @@ func (d *Document) Problems() []*compile.Problem { return d.problems }
 // Warnings returns what Envoy accepts too but is probably a slip, each with its file and line.
 func (d *Document) Warnings() []string { return d.warnings }
 
-// Err joins the problems, each with its file and line. It is nil if there are none.
+// Err joins the first problems, each with its file and line. It is nil if there are none.
 func (d *Document) Err() error {
 	var errs []error
-	for _, problem := range d.problems {
+	for _, problem := range d.problems[:min(len(d.problems), blame.MostShown+1)] {
 		errs = append(errs, fmt.Errorf("%s: %w", d.Place(problem.Path), problem))
 	}
-	return errors.Join(errs...)
+	return blame.JoinFirst(errs)
 }
 
 // Enclosing returns path if the document has it, and else the nearest position around it.

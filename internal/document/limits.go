@@ -59,10 +59,16 @@ func checkTextValues(text []byte, allowance int) *unreadable {
 // countWireValues returns at least the number of messages and strings in data. It takes for a
 // message whatever reads as one, and so also sees into an Any.
 func countWireValues(data []byte, depth int) (count int) {
-	for len(data) > 0 && depth <= maxDepth {
+	// The root and each Any below it may nest to the full depth.
+	const deepest = (1 + maxPacking) * (maxDepth + 1)
+	for len(data) > 0 && depth <= deepest {
 		_, kind, tagSize := protowire.ConsumeTag(data)
-		if tagSize < 0 || kind == protowire.StartGroupType {
+		if tagSize < 0 {
 			break
+		}
+		if kind == protowire.StartGroupType || kind == protowire.EndGroupType {
+			data = data[tagSize:] // The library passes over an unknown group, and reads what follows.
+			continue
 		}
 		size := protowire.ConsumeFieldValue(0, kind, data[tagSize:])
 		if size < 0 {

@@ -41,6 +41,7 @@ func TestLimitsHoldInEveryFormat(t *testing.T) {
 		{"many.json", `{"filters": [` + strings.Repeat("1,", many) + "1]}", tooMany},
 		{"many.pb_text", strings.Repeat("filters{}", many), tooMany},
 		{"many.pb", filters, tooMany},
+		{"after-a-group.pb", "\xfb\x7f\xfc\x7f" + filters, tooMany},
 		{"hidden.pb", binary(&clusterv3.Cluster{Filters: []*clusterv3.Filter{{TypedConfig: hidden}}}), tooMany},
 		{"large.yaml", "a:\n  b: 1\n c: 1\n#" + strings.Repeat(" ", many), "in the block that starts here"},
 		{"deep.yaml", "filters: " + nest("[", "]", 300), tooDeep},
@@ -53,6 +54,19 @@ func TestLimitsHoldInEveryFormat(t *testing.T) {
 		if got := decode(tt.file, tt.text, &clusterv3.Cluster{}); len(got) != 1 || !strings.Contains(got[0], tt.want) {
 			t.Errorf("%s: got %.300q, want %q", tt.file, got, tt.want)
 		}
+	}
+}
+
+func TestALargeResponseInCanonicalJSONHasItsValuesCounted(t *testing.T) {
+	text := `{"filters":[` + strings.Repeat("{},", 1<<20) + "{}]}"
+	if _, err := document.Decode("r.json", []byte(text), &clusterv3.Cluster{}, document.FromServer); err == nil || !strings.Contains(err.Error(), "it has more than") {
+		t.Errorf("error = %v", err)
+	}
+}
+
+func TestOnlyTheFirstProblemsAreReported(t *testing.T) {
+	if got := decode("c.yaml", "filters: ["+strings.Repeat("a,", 200)+"]", &clusterv3.Cluster{}); len(got) != 101 || !strings.Contains(got[100], "more problems") {
+		t.Errorf("got %d lines: %.300q", len(got), got)
 	}
 }
 

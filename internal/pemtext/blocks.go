@@ -89,7 +89,7 @@ func wrapsCertificates(block *pem.Block) bool {
 func hasTypesetDashes(text []byte) bool {
 	for line := range bytes.Lines(text) {
 		label := bytes.TrimLeft(line, "-–—")
-		isMarker := bytes.HasPrefix(label, []byte("BEGIN ")) || bytes.HasPrefix(label, []byte("END "))
+		isMarker := len(label) < len(line) && (bytes.HasPrefix(label, []byte("BEGIN ")) || bytes.HasPrefix(label, []byte("END ")))
 		if isMarker && bytes.ContainsAny(line, "–—") {
 			return true
 		}

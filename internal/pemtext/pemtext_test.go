@@ -156,3 +156,10 @@ func TestKeysFromOpenSSL(t *testing.T) {
 		}
 	}
 }
+
+func TestANoteBetweenBlocksIsNoMarker(t *testing.T) {
+	cert := selfSigned(sure(ecdsa.GenerateKey(elliptic.P256(), rand.Reader)))
+	if bundle, err := pemtext.ParseRoots([]byte(cert + "END OF LIFE – 2030\n" + cert)); err != nil || len(bundle.Certificates) != 2 {
+		t.Errorf("got %d certificates, %v", len(bundle.Certificates), err)
+	}
+}
