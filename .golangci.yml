@@ -31,20 +31,20 @@ linters:
       require-explanation: true
       require-specific: true
     depguard:
-      # Imports point one way: cmd, proxy, config, filters, internal, message.
+      # Imports point one way: cmd, proxy, config, internal/filters, the rest of internal, message.
       rules:
         message:
           files: ["**/internal/message/**", "!$test"]
           deny:
             - {pkg: github.com/sendling/sendling, desc: message imports nothing of ours}
         internal:
-          files: ["**/internal/**", "!**/cmd/**", "!**/e2e/**", "!**/bench/**"]
+          files: ["**/internal/**", "!**/internal/filters/**", "!**/cmd/**", "!**/e2e/**", "!**/bench/**"]
           deny:
-            - {pkg: github.com/sendling/sendling/filters, desc: filters build on internal}
+            - {pkg: github.com/sendling/sendling/internal/filters, desc: filters build on the rest of internal}
             - {pkg: github.com/sendling/sendling/config, desc: config builds on internal}
             - {pkg: github.com/sendling/sendling/proxy, desc: proxy builds on internal}
         filters:
-          files: ["**/filters/**"]
+          files: ["**/internal/filters/**"]
           deny:
             - {pkg: github.com/sendling/sendling/config, desc: config builds on filters}
             - {pkg: github.com/sendling/sendling/proxy, desc: proxy builds on filters}

@@ -50,7 +50,7 @@ func publicAPI(t *testing.T, root string) (lines []string) {
 		switch base := path.Base(name); {
 		case err != nil:
 			return err
-		case entry.IsDir() && name != "." && (base == "internal" || base == "filters" || base == "testdata" || base[0] == '.'):
+		case entry.IsDir() && name != "." && (base == "internal" || base == "testdata" || base[0] == '.'):
 			return fs.SkipDir
 		case path.Ext(name) != ".go" || strings.HasSuffix(name, "_test.go"):
 			return nil

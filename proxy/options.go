@@ -10,8 +10,8 @@ import (
 	adminv3 "github.com/envoyproxy/go-control-plane/envoy/admin/v3"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/sendling/sendling/filters"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filters"
 	"github.com/sendling/sendling/internal/listener"
 	"github.com/sendling/sendling/internal/support"
 )

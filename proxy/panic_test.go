@@ -22,12 +22,12 @@ import (
 	"github.com/quic-go/quic-go/http3"
 
 	"github.com/sendling/sendling/config"
-	"github.com/sendling/sendling/filters/http/router"
-	"github.com/sendling/sendling/filters/http/upstreamcodec"
-	"github.com/sendling/sendling/filters/network/httpmanager"
-	"github.com/sendling/sendling/filters/network/tcpproxy"
 	"github.com/sendling/sendling/internal/devca"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filters/http/router"
+	"github.com/sendling/sendling/internal/filters/http/upstreamcodec"
+	"github.com/sendling/sendling/internal/filters/network/httpmanager"
+	"github.com/sendling/sendling/internal/filters/network/tcpproxy"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/support"
 )

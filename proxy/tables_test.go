@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/sendling/sendling/filters"
+	"github.com/sendling/sendling/internal/filters"
 )
 
 var update = flag.Bool("update", false, "rewrite the generated part of docs/compatibility.md")

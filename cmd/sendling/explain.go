@@ -9,8 +9,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/config"
-	"github.com/sendling/sendling/filters"
 	"github.com/sendling/sendling/internal/explain"
+	"github.com/sendling/sendling/internal/filters"
 	"github.com/sendling/sendling/proxy"
 )
 

@@ -5,9 +5,9 @@ import (
 
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 
-	"github.com/sendling/sendling/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/internal/message"
 )
 

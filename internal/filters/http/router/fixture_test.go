@@ -12,10 +12,10 @@ import (
 	routev3 "github.com/envoyproxy/go-control-plane/envoy/config/route/v3"
 	hcmv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/http_connection_manager/v3"
 
-	"github.com/sendling/sendling/filters/http/router"
-	"github.com/sendling/sendling/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
+	"github.com/sendling/sendling/internal/filters/http/router"
+	"github.com/sendling/sendling/internal/filters/http/upstreamcodec"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/panics"

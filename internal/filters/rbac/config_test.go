@@ -13,11 +13,11 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	filter "github.com/sendling/sendling/filters/rbac"
 	"github.com/sendling/sendling/internal/cel"
 	"github.com/sendling/sendling/internal/compile"
 	"github.com/sendling/sendling/internal/compile/compiletest"
 	"github.com/sendling/sendling/internal/extension"
+	filter "github.com/sendling/sendling/internal/filters/rbac"
 	"github.com/sendling/sendling/internal/matcher"
 	"github.com/sendling/sendling/internal/matcher/unified"
 	"github.com/sendling/sendling/internal/support"
@@ -63,7 +63,7 @@ func findFilters(value json.RawMessage) (found []json.RawMessage) {
 }
 
 func TestIstiosPoliciesAreAccepted(t *testing.T) {
-	files, _ := filepath.Glob("../../../shared/istio/captures/*/lds*.json")
+	files, _ := filepath.Glob("../../../../shared/istio/captures/*/lds*.json")
 	if len(files) == 0 && os.Getenv("CI") == "" {
 		t.Skip("the captures of istiod are absent")
 	}
