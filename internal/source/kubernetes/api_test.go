@@ -96,7 +96,8 @@ func TestKubeconfigMistakesAreNamed(t *testing.T) {
 		"no URL is given":                       kubeconfigOf("", "", ""),
 		"in plaintext":                          kubeconfigOf(`server: "http://api.invalid"`, "", ""),
 		"not the name of a namespace":           kubeconfigOf(server, "", "a/../b"),
-		`no context named "chosen"`:             "",
+		`no context named "chosen"`:             "kind: Config",
+		"it is empty":                           "",
 		"not a valid kubeconfig file at line 1": "users: hush",
 	} {
 		bench := newBench(t)
