@@ -36,7 +36,7 @@ func ExampleDialer() {
 func ExampleListenConfig() {
 	listener, err := hbone.Listen("tcp", ":15008", hbone.ListenConfig{
 		Trust: hbone.Trust{Certificate: currentCertificate, Roots: currentRoots, Peers: []string{"spiffe://example.org/ns/shop/*"}},
-		Authorize: func(ctx context.Context, req *hbone.Request) error {
+		Authorize: func(_ context.Context, req *hbone.Request) error {
 			if req.Target != "orders.shop:8080" {
 				return &hbone.RefusedError{Status: 403}
 			}

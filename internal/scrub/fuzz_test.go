@@ -67,7 +67,9 @@ func wholeFrames(data []byte) []byte {
 	rest := data
 	for len(rest) >= 2 && rest[1] < maskedBit {
 		head, length := 2, uint64(rest[1])
-		switch padded := append(rest[2:min(len(rest), 10):min(len(rest), 10)], make([]byte, 8)...); length {
+		padded := make([]byte, 8)
+		copy(padded, rest[2:])
+		switch length {
 		case length16:
 			head, length = 4, uint64(binary.BigEndian.Uint16(padded))
 		case length64:

@@ -265,7 +265,7 @@ func forwardResponses(from, to *httpVersion, methods []string, answers [][]byte,
 	}
 	ask := finalResponses(client)
 	if to == version2 {
-		conn, _ := (&http2.Transport{AllowHTTP: true, DisableCompression: true}).NewClientConn(client)
+		conn, _ := (&http2.Transport{AllowHTTP: true, DisableCompression: true}).NewClientConn(client) //nolint:staticcheck // net/http takes only a connection that it dialled.
 		ask = conn.RoundTrip
 	} else {
 		go func() {
