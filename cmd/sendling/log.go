@@ -3,11 +3,13 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"strings"
 
 	"github.com/spf13/pflag"
+	"google.golang.org/grpc/grpclog"
 
 	"github.com/sendling/sendling/config"
 	"github.com/sendling/sendling/internal/telemetry/logging"
@@ -69,4 +71,12 @@ func (c *commandLine) adoptLogFormat(flags *pflag.FlagSet, bootstrap *config.Boo
 	}
 	c.LogFormat = pattern
 	return c.openLog()
+}
+
+// spoolLog keeps anything from waiting for the log's reader, and must come before the first use of gRPC.
+// It takes in the libraries' lines too, which would go straight to standard error and could hold up a shutdown.
+func spoolLog(log *slog.Logger) (flush func()) {
+	slog.SetDefault(log)
+	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, slog.NewLogLogger(log.Handler(), slog.LevelError).Writer()))
+	return logging.Spool(log)
 }

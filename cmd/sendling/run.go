@@ -76,7 +76,7 @@ func (r *runCommand) run(args []string) int {
 	default:
 		r.Args, r.InitArgs, r.Environ = args, []string{"run", "--" + initFlag}, os.Environ()
 		r.Log = slog.New(logging.NewHandler(os.Stderr, level))
-		defer logging.Spool(r.Log)()
+		defer spoolLog(r.Log)()
 		return run.Run(r.Options)
 	}
 	return refuseRun(err)

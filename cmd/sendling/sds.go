@@ -38,7 +38,7 @@ The audit log goes to standard output. docs/token-server.md describes the file.`
 			log := slog.New(logging.NewHandler(os.Stderr, level))
 			opts := sds.Options{Logger: log, Audit: os.Stdout, LookupEnv: os.LookupEnv}
 			if !check {
-				defer logging.Spool(log)()
+				defer spoolLog(log)()
 				return serveSDS(path, opts)
 			}
 			if err := sds.Validate(path, opts); err != nil {

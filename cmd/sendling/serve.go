@@ -142,7 +142,7 @@ func (c *commandLine) serve(bootstrap *config.Bootstrap, log *slog.Logger) error
 			return fmt.Errorf("--base-id-path: %w; name a writable file", err)
 		}
 	}
-	defer logging.Spool(log)()
+	defer spoolLog(log)()
 	p, err := proxy.Start(context.Background(), bootstrap, c.proxyOptions(log)...)
 	if err != nil {
 		return err
