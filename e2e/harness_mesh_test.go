@@ -71,16 +71,6 @@ func startMeshPlane(t *testing.T, options meshPlaneOptions) *meshPlane {
 	return m
 }
 
-// listenOnceFree allows for a listener that was just closed, and that a child process holds until it execs.
-func listenOnceFree(t *testing.T, address string) (l net.Listener) {
-	eventually(t, address+" is free", func() bool {
-		var err error
-		l, err = net.Listen("tcp4", address)
-		return err == nil
-	})
-	return l
-}
-
 // start brings a stopped control plane back, with its resources.
 func (m *meshPlane) start() (address string) {
 	options := []grpc.ServerOption{grpc.WaitForHandlers(true)}

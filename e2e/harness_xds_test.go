@@ -89,23 +89,9 @@ func startControlPlaneWith(t *testing.T, options controlPlaneOptions) *controlPl
 	return c
 }
 
-// reservedAddress returns a loopback address on which a test can listen again and again.
-func reservedAddress(t *testing.T) string {
-	// An accepted connection keeps the kernel from handing the port to anyone else.
-	l := must(net.Listen("tcp4", "127.0.0.1:0"))(t)
-	defer l.Close()
-	dialled := must(net.Dial("tcp4", l.Addr().String()))(t)
-	accepted := must(l.Accept())(t)
-	t.Cleanup(func() {
-		_ = dialled.Close()
-		_ = accepted.Close()
-	})
-	return l.Addr().String()
-}
-
 func (c *controlPlane) listen(address string) net.Listener {
 	if c.options.loopback {
-		return must(net.Listen("tcp4", address))(c.t)
+		return listenOnceFree(c.t, address)
 	}
 	return must(net.Listen("unix", address))(c.t)
 }

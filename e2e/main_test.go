@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -138,16 +137,4 @@ func writeFile(t *testing.T, name, content string) string {
 // socketPath returns a path for a Unix socket. Those of t.TempDir can be too long for one.
 func socketPath(t *testing.T) string {
 	return filepath.Join(must(os.MkdirTemp(binDir, ""))(t), "socket") //nolint:usetesting // see above
-}
-
-// closedAddress returns an address that refuses connections, and that no other test can take.
-func closedAddress(t *testing.T) string {
-	// The client's end of a connection holds a port on which nothing listens.
-	listener := must(net.Listen("tcp4", "127.0.0.1:0"))(t)
-	holder := must(net.Dial("tcp4", listener.Addr().String()))(t)
-	t.Cleanup(func() {
-		_ = holder.Close()
-		_ = listener.Close()
-	})
-	return holder.LocalAddr().String()
 }

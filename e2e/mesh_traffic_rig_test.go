@@ -54,30 +54,10 @@ func startTrafficRig(t *testing.T) *trafficRig {
 	// No one else is given a port that is in use on all addresses.
 	holder := must(net.Listen("tcp4", "0.0.0.0:0"))(t)
 	_, r.hbonePort, _ = net.SplitHostPort(holder.Addr().String())
-	holdTrafficPort(t, holder, r.hbonePort)
+	holdPort(t, holder, "127.0.0.1", trafficWebIP, trafficAPIIP, trafficThirdIP)
 	r.service = meshService("api", trafficVIP, 80, r.echo.Port(), r.api)
 	r.plane.put(r.web, r.api, r.service)
 	return r
-}
-
-// holdTrafficPort closes a listener, and keeps its port from being handed out on the workloads' addresses.
-func holdTrafficPort(t *testing.T, holder net.Listener, port string) {
-	for _, ip := range []string{"127.0.0.1", trafficWebIP, trafficAPIIP, trafficThirdIP} {
-		dialled, accepted := must(net.Dial("tcp4", ip+":"+port))(t), must(holder.Accept())(t)
-		t.Cleanup(func() {
-			_ = dialled.Close()
-			_ = accepted.Close()
-		})
-	}
-	_ = holder.Close()
-	// A process that another test is starting has a copy of the listener until it execs.
-	eventually(t, "port "+port+" refuses connections", func() bool {
-		conn, err := net.Dial("tcp4", trafficAPIIP+":"+port)
-		if err == nil {
-			_ = conn.Close()
-		}
-		return errors.Is(err, syscall.ECONNREFUSED)
-	})
 }
 
 // startTrafficEcho echoes, and says "bye" after the end of its input.

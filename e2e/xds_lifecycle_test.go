@@ -60,6 +60,7 @@ func TestAListenerBindsOnceItsPortIsFree(t *testing.T) {
 	wantContains(t, "the NACK", plane.waitNack(ldsType, "1"), "cannot listen on "+address)
 
 	_ = occupant.Close()
+	waitNotListening(t, address)
 	plane.set("2", saysAt("in", address, "bound"))
 	waitForVersion(t, p, ldsType, "2")
 	newClient(t, address, h1, nil).get("/").want(t, 200, "bound")

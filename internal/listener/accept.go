@@ -22,7 +22,7 @@ func (b *boundSocket) acceptLoop(s *settings) {
 		case err == nil:
 			failures = 0
 			b.dispatch(conn)
-		case errors.Is(err, net.ErrClosed):
+		case errors.Is(err, net.ErrClosed) || b.open.Err() != nil:
 			return
 		default:
 			// Out of descriptors, most likely, which passes as connections end.

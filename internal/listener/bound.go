@@ -216,6 +216,12 @@ func (b *boundSocket) close() {
 	case b.backlog != nil:
 		_ = b.backlog.Close()
 	case b.socket != nil:
+		// Another process may serve on a socket that was handed to us.
+		if tcp, ok := b.socket.(*net.TCPListener); ok && b.manager.options.Listen == nil {
+			if raw, err := tcp.SyscallConn(); err == nil {
+				stopListening(raw)
+			}
+		}
 		_ = b.socket.Close()
 	case b.packets != nil:
 		b.closeUDP()
