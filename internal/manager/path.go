@@ -19,7 +19,7 @@ func unescapeSlashes(path string) string {
 
 // canonicalPath normalises an absolute path as RFC 3986 and browsers do: unreserved
 // characters are decoded, backslashes become slashes, and dot segments are resolved.
-// It fails on an encoded NUL.
+// It fails on a NUL, encoded or not.
 func canonicalPath(path string) (string, bool) {
 	if strings.ContainsFunc(path, func(r rune) bool { return r == '%' || r == '\\' || r > '~' || mustEscape(byte(r)) }) {
 		var ok bool
@@ -37,6 +37,8 @@ func normaliseEscapes(path string) (string, bool) {
 	out := make([]byte, 0, len(path))
 	for i := 0; i < len(path); i++ {
 		switch c := path[i]; {
+		case c == 0:
+			return "", false
 		case c == '\\':
 			out = append(out, '/')
 		case mustEscape(c):

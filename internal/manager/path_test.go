@@ -57,7 +57,7 @@ func TestTargetRules(t *testing.T) {
 
 // A route that matched a normalised path must mean the same to an upstream that normalises it again.
 func FuzzCanonicalPathIsStable(f *testing.F) {
-	for _, seed := range []string{"a/../b", "%2e%2e/", "%%32e", `\.\%5c`, "%2", "\xff"} {
+	for _, seed := range []string{"a/../b", "%2e%2e/", "%%32e", `\.\%5c`, "%2", "\xff", "\x00"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, rest string) {
