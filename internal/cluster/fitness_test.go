@@ -20,12 +20,14 @@ type patient struct {
 	net.Addr
 	// failsChecks and failsRequests give a 500. Checks get no answer once stallsChecks is set.
 	failsChecks, failsRequests, stallsChecks atomic.Bool
+	arrivals                                 atomic.Int32
 }
 
 func startPatient(t *testing.T) *patient {
 	p, server := new(patient), newServer(t)
 	usual := server.Config.Handler
 	server.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		p.arrivals.Add(1)
 		switch isCheck := req.URL.Path == "/health"; {
 		case isCheck && p.stallsChecks.Load():
 			<-req.Context().Done()

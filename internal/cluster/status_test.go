@@ -31,7 +31,8 @@ func TestStatus(t *testing.T) {
 		_, err := r.send(late)
 		result <- err
 	}()
-	r.awaitStat("upstream_rq_total", 3)
+	// One that is cancelled before it is sent leaves its connection open.
+	r.eventually("the third request has arrived", func() bool { return a.arrivals.Load() == 3 })
 	late.Cancel(message.RouteTimeout)
 	if err := <-result; !errors.Is(err, message.RouteTimeout) {
 		t.Fatalf("err = %v", err)
