@@ -7,8 +7,9 @@ import (
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
-	sendlingv1 "github.com/sendling/sendling/api/bootstrap/v1"
+	bootstrapv1 "github.com/sendling/sendling/api/bootstrap/v1"
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/protopart"
 )
 
 // statusAddress is a flag that opens one page of the admin port to other hosts.
@@ -35,14 +36,13 @@ func (a *statusAddress) proto() *corev3.Address {
 	if !a.at.IsValid() {
 		return nil
 	}
-	return &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-		Address: a.at.Addr().String(), PortSpecifier: &corev3.SocketAddress_PortValue{PortValue: uint32(a.at.Port())},
-		Ipv4Compat: a.at.Addr() == netip.IPv6Unspecified(),
-	}}}
+	address := protopart.SocketAddress(a.at.Addr().String(), uint32(a.at.Port()))
+	address.GetSocketAddress().Ipv4Compat = a.at.Addr() == netip.IPv6Unspecified()
+	return address
 }
 
 func (c *commandLine) addStatusPorts(bootstrap *bootstrapv3.Bootstrap) error {
-	ports := &sendlingv1.StatusPorts{Readiness: c.readiness.proto(), Metrics: c.metrics.proto()}
+	ports := &bootstrapv1.StatusPorts{Readiness: c.readiness.proto(), Metrics: c.metrics.proto()}
 	if ports.Readiness == nil && ports.Metrics == nil {
 		return nil
 	}

@@ -161,11 +161,16 @@ func (d *Document) Problems() []*compile.Problem { return d.problems }
 // Warnings returns what Envoy accepts too but is probably a slip, each with its file and line.
 func (d *Document) Warnings() []string { return d.warnings }
 
+// Locate puts a problem's file and line before it.
+func (d *Document) Locate(problem *compile.Problem) error {
+	return fmt.Errorf("%s: %w", d.Place(problem.Path), problem)
+}
+
 // Err joins the first problems, each with its file and line. It is nil if there are none.
 func (d *Document) Err() error {
 	var errs []error
 	for _, problem := range d.problems[:min(len(d.problems), blame.MostShown+1)] {
-		errs = append(errs, fmt.Errorf("%s: %w", d.Place(problem.Path), problem))
+		errs = append(errs, d.Locate(problem))
 	}
 	return blame.JoinFirst(errs)
 }

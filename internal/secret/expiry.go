@@ -3,6 +3,7 @@ package secret
 import (
 	"time"
 
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/telemetry/stats"
 )
 
@@ -20,9 +21,7 @@ func (st *Store) SampleExpiries() {
 		gauge, expires := held.entry.(interface {
 			expiry() (*stats.Gauge, time.Time)
 		}).expiry()
-		if other := earliest[gauge]; other.IsZero() || !expires.IsZero() && expires.Before(other) {
-			earliest[gauge] = expires
-		}
+		earliest[gauge] = due.Earlier(earliest[gauge], expires)
 	}
 	for gauge, expires := range earliest {
 		gauge.Set(max(expires.Unix(), 0))

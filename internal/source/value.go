@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/sendling/sendling/internal/compile"
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/message"
 	"github.com/sendling/sendling/internal/secret"
 	"github.com/sendling/sendling/internal/secret/renewal"
@@ -57,9 +58,7 @@ func newValue(c *content, expires time.Time) *Value {
 // NewText returns text that is good until expires or, if it is a JWT that ends sooner, until then.
 // The zero time is never.
 func NewText(text string, expires time.Time) *Value {
-	if claimed := tokentext.Expiry(text); !claimed.IsZero() && (expires.IsZero() || claimed.Before(expires)) {
-		expires = claimed
-	}
+	expires = due.Earlier(expires, tokentext.Expiry(text))
 	generic := &tlsv3.GenericSecret{Secret: secret.InlineBytes([]byte(text))}
 	return newValue(&content{text: text, wire: &tlsv3.Secret{Type: &tlsv3.Secret_GenericSecret{GenericSecret: generic}}}, expires)
 }

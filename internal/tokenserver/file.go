@@ -6,7 +6,6 @@ package tokenserver
 
 import (
 	"errors"
-	"fmt"
 
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
@@ -49,17 +48,13 @@ func read(name, path string, files *filewatch.Snapshot) (*File, error) {
 	}
 	var errs []error
 	for _, problem := range f.doc.Problems() {
-		errs = append(errs, f.locate(problem))
+		errs = append(errs, f.doc.Locate(problem))
 	}
 	// Of a key that comes twice, the half that is lost may be a condition.
 	for _, warning := range f.doc.Warnings() {
 		errs = append(errs, errors.New(warning))
 	}
 	return f, blame.JoinFirst(errs)
-}
-
-func (f *File) locate(problem *compile.Problem) error {
-	return fmt.Errorf("%s: %w", f.doc.Place(problem.Path), problem)
 }
 
 // refuseBlanks reports the fields that are written without a value, as a template with a missing
@@ -113,7 +108,7 @@ func (f *File) explain(problems []*compile.Problem) error {
 	said := make(map[compile.Path]bool)
 	for _, problem := range problems {
 		if !said[problem.Path] {
-			errs = append(errs, f.locate(problem))
+			errs = append(errs, f.doc.Locate(problem))
 		}
 		said[problem.Path] = true
 	}

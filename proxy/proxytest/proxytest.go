@@ -25,9 +25,9 @@ import (
 	"time"
 
 	bootstrapv3 "github.com/envoyproxy/go-control-plane/envoy/config/bootstrap/v3"
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 
 	"github.com/sendling/sendling/config"
+	"github.com/sendling/sendling/internal/protopart"
 	"github.com/sendling/sendling/internal/telemetry/logging"
 	"github.com/sendling/sendling/proxy"
 )
@@ -81,9 +81,7 @@ func ensureAdminPort(cfg *bootstrapv3.Bootstrap) {
 		cfg.Admin = &bootstrapv3.Admin{}
 	}
 	if cfg.Admin.GetAddress() == nil {
-		cfg.Admin.Address = &corev3.Address{Address: &corev3.Address_SocketAddress{SocketAddress: &corev3.SocketAddress{
-			Address: "127.0.0.1", PortSpecifier: &corev3.SocketAddress_PortValue{},
-		}}}
+		cfg.Admin.Address = protopart.SocketAddress("127.0.0.1", 0)
 	}
 }
 

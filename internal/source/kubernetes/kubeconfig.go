@@ -106,7 +106,7 @@ func (k *kubeconfig) parse(text []byte) (*server, error) {
 		return nil, fmt.Errorf("it is not a valid kubeconfig file at %w", err)
 	}
 	name := cmp.Or(k.context, file.CurrentContext)
-	if document.IsBlank(text) {
+	if file.CurrentContext == "" && document.IsBlank(text) {
 		return nil, errors.New("it is empty")
 	} else if name == "" {
 		return nil, errors.New("it has no current-context, and context names none")

@@ -10,6 +10,7 @@ import (
 
 	"github.com/golang-jwt/jwt/v5"
 
+	"github.com/sendling/sendling/internal/due"
 	"github.com/sendling/sendling/internal/oidc"
 )
 
@@ -47,11 +48,7 @@ type Identity struct {
 	bearerExpires time.Time
 }
 
-func (id *Identity) endBy(end time.Time) {
-	if !end.IsZero() && (id.Expires.IsZero() || end.Before(id.Expires)) {
-		id.Expires = end
-	}
-}
+func (id *Identity) endBy(end time.Time) { id.Expires = due.Earlier(id.Expires, end) }
 
 // LogValue implements slog.LogValuer.
 func (id Identity) LogValue() slog.Value {
