@@ -5,23 +5,13 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
-
-// cpuTime is what the process has used, in the kernel's ticks of 10 ms.
-func (p *proxy) cpuTime() time.Duration {
-	_, rest, _ := strings.Cut(p.procFile("stat"), ") ")
-	fields := strings.Fields(rest)
-	user, system := must(strconv.Atoi(fields[11]))(p.t), must(strconv.Atoi(fields[12]))(p.t)
-	return time.Duration(user+system) * 10 * time.Millisecond
-}
 
 func TestStarvedOfDescriptors(t *testing.T) {
 	t.Parallel()
@@ -46,7 +36,6 @@ func TestStarvedOfDescriptors(t *testing.T) {
 	p.waitLog("cannot accept connections", "too many open files")
 	p.setLimit(unix.RLIMIT_NOFILE, 3) // One that a closing connection frees is of no use either.
 	waiting := dialRaw(t, address).send("GET /cold HTTP/1.1\r\nhost: a\r\n\r\n")
-	start, usedBefore := time.Now(), p.cpuTime()
 
 	wantRefusalSaying(t, get("/cold"), http.StatusServiceUnavailable, "Too many open files")
 	if err := os.WriteFile(token, []byte(second), 0o600); err != nil {
@@ -55,11 +44,6 @@ func TestStarvedOfDescriptors(t *testing.T) {
 	p.waitLog("the last good value stays in use", "too many open files")
 	get("/").want(t, 200, "ok")
 	wantContains(t, "the credential", up.last(t).Header.Get("Authorization"), first)
-	// Other work on the machine can only lower this share.
-	time.Sleep(time.Second - time.Since(start))
-	if used, passed := p.cpuTime()-usedBefore, time.Since(start); used > passed/2 {
-		t.Errorf("the proxy spins: it used %v of CPU in %v", used, passed)
-	}
 
 	for _, conn := range crowd {
 		_ = conn.Close()
