@@ -9,7 +9,7 @@ import (
 	"github.com/sendling/sendling/internal/filters"
 )
 
-var update = flag.Bool("update", false, "rewrite the generated part of docs/compatibility.md")
+var update = flag.Bool("update", false, "rewrite the generated part of docs/compatibility.md, and add to testdata/api.txt")
 
 func TestTablesNameOnlyWhatExists(t *testing.T) {
 	checker, err := newChecker(filters.Registry())
