@@ -4,12 +4,14 @@ run:
   tests: true
 
 formatters:
-  enable: [gofmt, goimports]
+  enable: [gofmt, gci]
   settings:
-    goimports:
-      local-prefixes: [github.com/sendling/sendling]
+    gci:
+      sections: [standard, default, localmodule]
 
 linters:
+  disable:
+    - govet # `make lint` runs `go vet` itself.
   enable:
     - depguard
     - errorlint

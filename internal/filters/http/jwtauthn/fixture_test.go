@@ -15,7 +15,6 @@ import (
 	jwtv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/http/jwt_authn/v3"
 	"github.com/go-jose/go-jose/v4"
 	"go.uber.org/goleak"
-
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sendling/sendling/internal/compile"
